@@ -1,0 +1,1 @@
+"""Records, protocols and errors that everything else builds on. Imports no framework."""
