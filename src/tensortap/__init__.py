@@ -1,5 +1,44 @@
 """See inside a compiled model, and find the step that goes wrong."""
 
-from tensortap._core.errors import Error
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Error"]
+from tensortap._api import check, load
+from tensortap._core import frameworks as _frameworks
+from tensortap._core.errors import Error
+from tensortap._core.records import Event, Line, Step
+from tensortap._program import Program
+from tensortap._report.report import Culprit, Report
+
+if TYPE_CHECKING:
+    from tensortap._dynamo.compile import compile
+    from tensortap._dynamo.comptime import comptime_print, debug_repr
+
+__all__ = [
+    "Culprit",
+    "Error",
+    "Event",
+    "Line",
+    "Program",
+    "Report",
+    "Step",
+    "check",
+    "compile",
+    "comptime_print",
+    "debug_repr",
+    "load",
+]
+
+# These need torch, which `import tensortap` must not load.
+_ON_FIRST_USE = {
+    "compile": "tensortap._dynamo.compile",
+    "comptime_print": "tensortap._dynamo.comptime",
+    "debug_repr": "tensortap._dynamo.comptime",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'tensortap' has no attribute {name!r}")
+    _frameworks.require("torch")
+    return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)

@@ -1,0 +1,73 @@
+"""Source lines, put in the order in which a user wants to read them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+from tensortap._core.records import Line
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+)')
+_OWN_FOLDER = Path(__file__).parents[1]
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+_PLUMBING_PACKAGES = {"torch", "onnx", "onnxruntime", "onnxscript", "tvm", "_pytest", "pluggy"}
+_USER, _LIBRARY, _PLUMBING = range(3)
+
+
+@functools.cache
+def _distance(file: str) -> int:
+    """How far a file is from being the user's own."""
+    path = Path(file)
+    if path.is_relative_to(_OWN_FOLDER) or file.startswith(("<eval_with_key", "<frozen")):
+        return _PLUMBING
+    for folder, package in itertools.pairwise(path.parts):
+        if folder in _INSTALL_FOLDERS:
+            return _PLUMBING if package in _PLUMBING_PACKAGES else _LIBRARY
+    return _PLUMBING if path.is_relative_to(_STANDARD_LIBRARY) else _USER
+
+
+def is_plumbing(file: str) -> bool:
+    """Whether a file belongs to Python, a compiler or tensortap, and so not to any model."""
+    return _distance(file) == _PLUMBING
+
+
+def from_stack(innermost_first: Iterable[Line]) -> tuple[Line, ...]:
+    """One operation's lines: the user's, then a library's; the framework's only if that is all."""
+    stack = list(dict.fromkeys(innermost_first))
+    own = [line for line in stack if not is_plumbing(line.file)]
+    if own:
+        return tuple(sorted(own, key=lambda line: _distance(line.file)))
+    real = (x for x in stack if x.file[0] != "<" and not Path(x.file).is_relative_to(_OWN_FOLDER))
+    return tuple(itertools.islice(real, 1))
+
+
+def parse_stack(text: str | None) -> tuple[Line, ...]:
+    """The lines of a printed Python stack, which lists its outermost frame first."""
+    frames = _FRAME.findall(text or "")
+    return from_stack(Line(file, int(number)) for file, number in reversed(frames))
+
+
+def raised_at(error: BaseException) -> Line | None:
+    """The model's line that an exception passed through last."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = from_stack(Line(frame.filename, frame.lineno or 0) for frame in reversed(frames))
+    return next((line for line in lines if not is_plumbing(line.file)), None)
+
+
+def merge(stacks: Iterable[tuple[Line, ...]]) -> tuple[Line, ...]:
+    """Several operations' lines: the first of each, then their callers."""
+    by_depth = itertools.chain.from_iterable(itertools.zip_longest(*stacks))
+    unique = dict.fromkeys(line for line in by_depth if line is not None)
+    return tuple(sorted(unique, key=lambda line: _distance(line.file)))
+
+
+def source_text(line: Line) -> str:
+    """The code on a line, or nothing where its file cannot be read."""
+    return linecache.getline(line.file, line.line).strip()

@@ -1,0 +1,84 @@
+"""Telling the user what long work is doing, and bounding the time that goes to probing."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from tensortap._core.text import printable
+
+_QUIET_SECONDS = 2.0  # work that is over by then needs no commentary
+
+# Each is told of every activity at once, however short.
+listeners: list[Callable[[str], None]] = []
+
+
+class _Display:
+    def __init__(self) -> None:
+        self._start = time.monotonic()
+        self._waiting: str | None = None
+        self._awake = False
+        self.timer = threading.Timer(_QUIET_SECONDS, self._wake)
+
+    def show(self, activity: str) -> None:
+        if self._awake:
+            seconds = time.monotonic() - self._start
+            print(f"tensortap [{seconds:3.0f} s] {printable(activity)}", file=sys.stderr)
+        self._waiting = activity
+
+    def _wake(self) -> None:
+        self._awake = True
+        if self._waiting:
+            self.show(self._waiting)
+
+
+_display: ContextVar[_Display | None] = ContextVar("display", default=None)
+
+
+@contextlib.contextmanager
+def shown() -> Iterator[None]:
+    """Print the activities announced in this block on stderr, once it has taken a while."""
+    if _display.get() is not None:
+        yield
+        return
+    display = _Display()
+    token = _display.set(display)
+    display.timer.start()
+    try:
+        yield
+    finally:
+        display.timer.cancel()
+        _display.reset(token)
+
+
+def announce(activity: str) -> None:
+    """Say what starts now, as in "compiling with Inductor"."""
+    for listener in listeners:
+        listener(activity)
+    if display := _display.get():
+        display.show(activity)
+
+
+class OutOfBudget(BaseException):
+    """The time for probing is spent. Not an Exception, so that it passes for no failed probe."""
+
+
+class Budget:
+    """Seconds for probing, counted from now. A probe that has started runs to its end."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def spend_on(self, activity: str) -> None:
+        """Call before each probe."""
+        if self.left <= 0:
+            raise OutOfBudget
+        announce(activity)

@@ -1,0 +1,68 @@
+"""Running a step's source operations again, from the inputs that the step really saw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensortap._core.errors import first_line
+from tensortap._core.graph import Operation
+from tensortap._core.records import Value
+
+RANDOM = "draws random numbers"
+
+Runner = Callable[[Operation, Sequence[Value]], Sequence[Value]]
+
+
+@dataclass
+class Replay:
+    """The values of a replay, its inputs included."""
+
+    values: dict[str, Value]
+    # Why each value that could not be computed could not. It may still be in `values`, adopted.
+    gaps: dict[str, str] = field(default_factory=dict)
+
+    def computed(self, name: str) -> bool:
+        return name in self.values and name not in self.gaps
+
+
+def natively(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+    return op.evaluate(inputs, False)
+
+
+def replay(
+    operations: Sequence[Operation],
+    inputs: Mapping[str, Value],
+    observed: Mapping[str, Value],
+    run: Runner = natively,
+) -> Replay:
+    """Evaluate `operations`. Where one has no answer, go on from the observed value, if any."""
+    result = Replay(dict(inputs))
+    for op in operations:
+        reason = _obstacle(op, result)
+        if reason is None:
+            try:
+                with np.errstate(all="ignore"):
+                    outputs = run(op, [result.values[name] for name in op.inputs])
+                result.values.update(zip(op.outputs, outputs, strict=True))
+                continue
+            except Exception as error:
+                reason = f"the reference cannot run {op.kind} ({first_line(error)})"
+        for name in op.outputs:
+            result.gaps[name] = reason
+            if name in observed:
+                result.values[name] = observed[name]
+    return result
+
+
+def _obstacle(op: Operation, so_far: Replay) -> str | None:
+    if op.nature == "random":
+        return RANDOM
+    if op.nature == "opaque":
+        return f"{op.kind} cannot be replayed"
+    for name in op.inputs:
+        if name not in so_far.values:
+            return so_far.gaps.get(name, f"its input {name} was not observed")
+    return None

@@ -1,0 +1,1 @@
+"""From measurements to a verdict: judge, locate, narrow, work around, reproduce."""

@@ -1,0 +1,1 @@
+"""Fault or rounding: measuring differences, and deriving how large they may be."""

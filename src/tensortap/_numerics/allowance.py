@@ -1,0 +1,179 @@
+"""Whether one value is further from its reference than rounding explains."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.findings import Mismatch, Severity
+from tensortap._core.records import Value
+from tensortap._numerics import measure
+
+# A kernel computes a half type in float32 and rounds once, but its float32 library functions and
+# orders of summation are good only to a dozen or so roundings.
+_HALF_MARGIN, _FULL_MARGIN = 2.0, 32.0
+_HALF_ROUNDOFF = 1e-5
+_SPREAD_MARGIN = 2.0
+_MASK_BELOW = -9e3  # attention masks of -1e4 or -1e9 would drown a tensor's other values
+_GROSS_ERROR = 0.05  # a relative error that matters however small the values are
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """Errors are root mean squares, relative to the size of the value."""
+
+    error: float = 0.0
+    allowance: float = 0.0
+    mismatch: Mismatch | None = None
+    wrong_elements: int = 0
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.mismatch is not None and self.mismatch.severity > Severity.FAINT
+
+
+def margin_for(roundoff: float) -> float:
+    return _HALF_MARGIN if roundoff > _HALF_ROUNDOFF else _FULL_MARGIN
+
+
+def deviation(
+    actual: Value,
+    native: Value,
+    exact: Value | None = None,
+    spread: Array | None = None,
+    coarsest: float = 0.0,
+) -> Deviation:
+    """Judge `actual` against the reference in its own dtype and, if given, in float64.
+
+    `spread` is how far rounding-sized noise moved each element of the float64 reference.
+    `coarsest` is the largest roundoff among the values that led to this one.
+    """
+    a, n = arrays.to_numpy(actual), arrays.to_numpy(native)
+    if arrays.same_bits(a, n):
+        roundoff = measure.roundoff(n.dtype)
+        return Deviation(0.0, margin_for(roundoff) * roundoff)
+    if a.shape != n.shape:
+        return _gross(f"in shape: it is {list(a.shape)}, should be {list(n.shape)}")
+    if not (measure.is_numeric(a) and measure.is_numeric(n)):
+        return _by_elements(a, n, np.asarray(a != n))
+    wrong_dtype = f"in dtype: it is {a.dtype.name}, should be {n.dtype.name}"
+    if (a.dtype.kind == "c") != (n.dtype.kind == "c"):
+        return _gross(wrong_dtype)
+    e = n if exact is None else arrays.to_numpy(exact)
+    with np.errstate(all="ignore"):
+        if arrays.float_info(n.dtype) is None:
+            found = _discrete(a, n, e, spread)
+        else:
+            found = _continuous(a, n, e, spread, coarsest)
+    if a.dtype != n.dtype and not found.is_wrong:
+        return Deviation(found.error, found.allowance, Mismatch(wrong_dtype, Severity.DTYPE))
+    return found
+
+
+def _gross(text: str) -> Deviation:
+    return Deviation(1.0, 0.0, Mismatch(text))
+
+
+def _discrete(a: Array, n: Array, e: Array, spread: Array | None) -> Deviation:
+    wrong = (a != n) & (a != e)
+    if spread is not None:
+        wrong &= ~(np.abs(measure.as_real(a) - measure.as_real(e)) <= spread) | (spread == 0)
+    if wrong.any():
+        return _by_elements(a, n, np.asarray(wrong))
+    error = measure.relative_error(a, e)
+    return Deviation(error, error)
+
+
+def _by_elements(a: Array, n: Array, wrong: Array) -> Deviation:
+    if not wrong.any():
+        return Deviation()
+    mismatch = Mismatch(_describe(a, n, wrong, int(wrong.argmax())))
+    return Deviation(measure.relative_error(a, n), 0.0, mismatch, int(wrong.sum()))
+
+
+def _continuous(
+    actual: Array, native: Array, exact: Array, spread: Array | None, coarsest: float
+) -> Deviation:
+    dtype = native.dtype
+    a, n = measure.as_real(actual).ravel(), measure.as_real(native).ravel()
+    e = n if exact is native else measure.as_real(exact).ravel()
+    moved = np.zeros(()) if spread is None else _SPREAD_MARGIN * spread.ravel()
+    a_class, n_class, e_class = (measure.special_class(x, dtype) for x in (a, n, e))
+    # Being finite where the reference overflows is fine. The reverse never is, even if float64
+    # agrees: it has then lost a rounding that the model relies on.
+    wrong_class = (a_class != n_class) & ((a_class != 0) | (e_class != 0))
+    if (a_class | n_class | e_class).any():
+        e = np.where(e_class == 0, e, n)
+        ordinary = (a_class == 0) & (measure.special_class(e, dtype) == 0)
+        n = np.where(n_class == 0, n, e)
+        a, n, e = (np.where(ordinary, x, 0.0) for x in (a, n, e))
+
+    roundoff = measure.roundoff(dtype)
+    margin = margin_for(max(roundoff, coarsest))
+    error, own_error = np.abs(a - e), np.abs(n - e)
+    typical = _without_masks(e)
+    size = measure.rms(e[typical])
+    step = float(arrays.float_info(dtype).smallest_subnormal)
+    floor = margin * (measure.rms(own_error[typical]) + roundoff * size + step)
+    allowed = margin * (own_error + roundoff * np.abs(e)) + floor + moved
+    wrong = wrong_class | (error > allowed)
+
+    # A small bias in every element shows only in the mean.
+    mean_error = measure.rms(error[typical])
+    mean_allowed = floor + (measure.rms(moved[typical]) if moved.ndim else 0.0)
+    if not wrong.any() and mean_error > mean_allowed:
+        wrong = error > mean_allowed
+    scale = size or max(mean_error, 1.0)
+    relative = 1.0 if wrong_class.any() else mean_error / scale
+    if not wrong.any():
+        return Deviation(relative, mean_allowed / scale, _faint(actual, native, a, n, e))
+
+    rtol, atol = measure.usual_tolerance(dtype)
+    visible = relative > _GROSS_ERROR or (wrong & (error > atol + rtol * np.abs(e))).any()
+    worst = int(wrong_class.argmax() if wrong_class.any() else np.where(wrong, error, -1).argmax())
+    severity = Severity.MAJOR if visible else Severity.MINOR
+    mismatch = Mismatch(_describe(actual, native, wrong, worst), severity, float(allowed[worst]))
+    return Deviation(relative, mean_allowed / scale, mismatch, int(wrong.sum()))
+
+
+def _without_masks(numbers: Array) -> Array | slice:
+    if numbers.size == 0 or numbers.min() > _MASK_BELOW:
+        return slice(None)
+    rest = numbers > _MASK_BELOW
+    apart = rest.any() and np.abs(numbers[rest]).max() < -numbers[~rest].max() / 20
+    return rest if apart else slice(None)
+
+
+def _faint(actual: Array, native: Array, a: Array, n: Array, e: Array) -> Mismatch | None:
+    """Differences too small to measure, which a logarithm or a division makes large."""
+    zero = a == 0
+    if not zero.any():
+        return None
+    flushed = (n != 0) & (np.abs(n - e) <= 1e-3 * np.abs(e))
+    wrong = zero & (flushed | ((n == 0) & (np.signbit(a) != np.signbit(n))))
+    if not wrong.any():
+        return None
+    return Mismatch(_describe(actual, native, wrong, int(wrong.argmax())), Severity.FAINT)
+
+
+def _describe(actual: Array, expected: Array, wrong: Array, position: int) -> str:
+    if wrong.size > actual.size:  # the two parts of complex numbers
+        wrong, position = wrong.reshape(-1, 2).any(axis=1), position // 2
+    index = tuple(int(axis) for axis in np.unravel_index(position, actual.shape))
+    got, want = _tell_apart(actual[index], expected[index])
+    if actual.size == 1:
+        return f"in its one element: it is {got}, should be {want}"
+    share = f"{int(wrong.sum()):,} of {actual.size:,} elements"
+    return f"in {share}: {list(index)} is {got}, should be {want}"
+
+
+def _tell_apart(first: Value, second: Value) -> tuple[str, str]:
+    """Two elements with as few digits as show that they differ, and at least six."""
+    if not (arrays.is_inexact(first) or arrays.is_inexact(second)):
+        return str(first), str(second)
+    x, y = (complex(v) if np.iscomplexobj(v) else float(v) for v in (first, second))
+    digits = next((count for count in (6, 9) if f"{x:.{count}g}" != f"{y:.{count}g}"), 17)
+    return f"{x:.{digits}g}", f"{y:.{digits}g}"

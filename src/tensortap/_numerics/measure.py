@@ -1,0 +1,130 @@
+"""Distances between values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.records import Value
+
+_CHUNK = 1 << 18  # elements at a time, so that comparing logits takes no float64 copy of them
+# Relative and absolute, as in torch.testing.assert_close.
+_USUAL_TOLERANCES = {
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+    "float32": (1.3e-6, 1e-5),
+    "complex64": (1.3e-6, 1e-5),
+    "float64": (1e-7, 1e-7),
+    "complex128": (1e-7, 1e-7),
+}
+
+
+def roundoff(dtype: np.dtype[Any]) -> float:
+    """The largest relative error of one rounding; 0 for integers."""
+    info = arrays.float_info(dtype)
+    return 0.0 if info is None else float(info.eps) / 2
+
+
+def usual_tolerance(dtype: np.dtype[Any]) -> tuple[float, float]:
+    return _USUAL_TOLERANCES.get(dtype.name, (0.0, 0.0))
+
+
+def is_numeric(array: Array) -> bool:
+    return array.dtype.kind not in "OSU"
+
+
+def as_real(array: Array) -> Array:
+    """In float64, with the two parts of a complex number along a new last axis."""
+    with np.errstate(all="ignore"):
+        if array.dtype.kind == "c":
+            return np.stack([array.real, array.imag], axis=-1).astype(np.float64)
+        return array.astype(np.float64, copy=False)
+
+
+def rms(array: Array) -> float:
+    if array.size == 0:
+        return 0.0
+    flat = array.ravel()
+    with np.errstate(all="ignore"):
+        squares = float(np.einsum("i,i->", flat, flat))
+        if 1e-280 < squares < math.inf:
+            return math.sqrt(squares / flat.size)
+        peak = float(np.abs(flat).max())
+        return peak * math.sqrt(np.mean((flat / peak) ** 2)) if 0 < peak < math.inf else peak
+
+
+def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:
+    """0 for ordinary numbers, and one code each for NaN, +inf and -inf.
+
+    A mask value near the dtype's minimum counts as -inf: whether it overflows is an accident.
+    """
+    info = arrays.float_info(dtype)
+    lowest = -math.inf if info is None or dtype.itemsize == 1 else float(info.min) * 0.75
+    codes = np.zeros(numbers.shape, np.int8)
+    if numbers.size and not (numbers.min() > lowest and numbers.max() < math.inf):
+        codes[np.isnan(numbers)] = 1
+        codes[numbers == math.inf] = 2
+        codes[numbers <= lowest] = 3
+    return codes
+
+
+def chunks(*values: Array) -> Iterator[list[Array]]:
+    """Arrays of one shape, side by side in flat float64 pieces."""
+    flat = [value.reshape(-1) for value in values]
+    for start in range(0, flat[0].size, _CHUNK):
+        yield [as_real(value[start : start + _CHUNK]).ravel() for value in flat]
+
+
+def within_usual_tolerance(actual: Value, expected: Value) -> bool:
+    a, e = arrays.to_numpy(actual), arrays.to_numpy(expected)
+    if not (is_numeric(a) and is_numeric(e)):
+        return bool(np.array_equal(a, e))
+    if a.shape != e.shape or a.dtype != e.dtype:
+        return False
+    if arrays.float_info(e.dtype) is None:
+        return bool(np.array_equal(a, e))
+    relative, absolute = usual_tolerance(e.dtype)
+    return all(np.allclose(x, y, relative, absolute, equal_nan=True) for x, y in chunks(a, e))
+
+
+def distance(actual: Array, expected: Array, dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The RMS and the largest difference; infinite where NaNs or infinities disagree."""
+    norms, largest = [0.0], 0.0
+    for a, e in chunks(actual, expected):
+        special = special_class(e, dtype)
+        if not np.array_equal(special, special_class(a, dtype)):
+            return math.inf, math.inf
+        with np.errstate(all="ignore"):
+            difference = np.abs(a[special == 0] - e[special == 0] if special.any() else a - e)
+        norms.append(rms(difference) * math.sqrt(difference.size))
+        largest = max(largest, float(difference.max(initial=0.0)))
+    return math.hypot(*norms) / math.sqrt(max(expected.size, 1)), largest
+
+
+def magnitude(array: Array, dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The RMS and the largest size of the ordinary elements."""
+    norms, largest = [0.0], 0.0
+    for (numbers,) in chunks(array):
+        special = special_class(numbers, dtype)
+        sizes = np.abs(numbers[special == 0] if special.any() else numbers)
+        norms.append(rms(sizes) * math.sqrt(sizes.size))
+        largest = max(largest, float(sizes.max(initial=0.0)))
+    return math.hypot(*norms) / math.sqrt(max(array.size, 1)), largest
+
+
+def relative_error(actual: Value, expected: Value) -> float:
+    """The RMS difference over the RMS of `expected`, and at most 1."""
+    if arrays.same_bits(actual, expected):
+        return 0.0
+    a, e = arrays.to_numpy(actual), arrays.to_numpy(expected)
+    if a.shape != e.shape or not (is_numeric(a) and is_numeric(e)):
+        return 1.0
+    if (a.dtype.kind == "c") != (e.dtype.kind == "c"):
+        return 1.0
+    error, size = distance(a, e, a.dtype)[0], magnitude(e, a.dtype)[0]
+    return error / size if error < size else float(error > 0)

@@ -1,0 +1,126 @@
+"""Replays in float64, clean or with noise of the size of a rounding in every operation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensortap._core import arrays
+from tensortap._core.graph import Operation
+from tensortap._core.records import Value
+from tensortap._numerics import measure
+
+_ACCUMULATOR_ROUNDOFF = 2.0**-24  # half types are summed in float32
+_LIBRARY_ROUNDINGS = 4  # a vectorized float32 function is good to about this many
+# Adding n equal terms one by one errs by up to a sixth of the worst case, n roundings.
+_BIASED_SHARE = 1 / 6
+
+
+class Precise:
+    """Runs operations in float64, given the values of a run in their own dtypes."""
+
+    def __init__(self, native: Mapping[str, Value]) -> None:
+        self.native = native
+
+    def __call__(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        expected = [self.native[name] for name in op.outputs]
+        if op.nature == "pinned":
+            return expected
+        try:
+            outputs = op.evaluate([arrays.widen(value) for value in inputs], True)
+        except Exception:
+            outputs = None  # it has no float64 form, like a bit cast; its own dtype must do
+        if outputs is None or list(map(_shape, outputs)) != list(map(_shape, expected)):
+            own = zip(inputs, op.inputs, strict=True)
+            outputs = op.evaluate(
+                [arrays.cast_like(x, self.native[name]) for x, name in own], False
+            )
+        return outputs
+
+
+class Noisy(Precise):
+    """Like `Precise`, with the errors that any honest implementation of an operation may make.
+
+    Noise on an operation's inputs shows what it amplifies, and noise on its outputs what later
+    ones do. One that rounds nothing, like a view or a floor, gets none: the inputs of a step are
+    given, so a wrong choice among them is no tie.
+    """
+
+    def __init__(
+        self, native: Mapping[str, Value], rounding: frozenset[Operation], trial: int
+    ) -> None:
+        super().__init__(native)
+        self._rounding = rounding
+        # Trials come in mirrored pairs, so that a value near a threshold is pushed both ways.
+        self._random = np.random.default_rng(trial // 2)
+        self._sign = -1.0 if trial % 2 else 1.0
+
+    def __call__(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        if op not in self._rounding:
+            return super().__call__(op, inputs)
+        terms = _terms(op, inputs, [self.native[name] for name in op.outputs])
+        shaken = [
+            self._shake(value, name, math.sqrt(terms))
+            for value, name in zip(inputs, op.inputs, strict=True)
+        ]
+        outputs = zip(super().__call__(op, shaken), op.outputs, strict=True)
+        return [self._shake(value, name, terms * _BIASED_SHARE) for value, name in outputs]
+
+    def _shake(self, value: Value, name: str, roundings: float) -> Value:
+        if not (arrays.is_inexact(value) and arrays.is_inexact(self.native[name])):
+            return value
+        roundoff = measure.roundoff(arrays.to_numpy(self.native[name]).dtype)
+        summing = min(roundoff, _ACCUMULATOR_ROUNDOFF) * (roundings + _LIBRARY_ROUNDINGS)
+        signs = self._random.integers(0, 2, tuple(value.shape), dtype=np.int8) * 2.0 - 1.0
+        factor = np.asarray(1.0 + self._sign * (roundoff + summing) * signs)
+        shaken = arrays.widen(value) * arrays.like(factor, value)
+        return shaken if arrays.is_tensor(shaken) else np.asarray(shaken)
+
+
+def rounding_operations(
+    operations: Sequence[Operation], native: Mapping[str, Value], exact: Mapping[str, Value]
+) -> frozenset[Operation]:
+    """Those that round: their results in their own dtype are not the float64 ones."""
+
+    def rounds(name: str) -> bool:
+        if not (arrays.is_inexact(native.get(name)) and name in exact):
+            return False
+        own, precise = arrays.to_numpy(native[name]), arrays.to_numpy(exact[name])
+        if measure.roundoff(own.dtype) < _ACCUMULATOR_ROUNDOFF:  # float64 has no finer yardstick
+            return not is_whole(own)
+        return not np.array_equal(measure.as_real(own), measure.as_real(precise), equal_nan=True)
+
+    return frozenset(
+        op for op in operations if op.nature == "quantizes" or any(map(rounds, op.outputs))
+    )
+
+
+def is_whole(array: arrays.Array) -> bool:
+    """Whether a value is discrete: integers, truth values, or floats without a fraction."""
+    if arrays.float_info(array.dtype) is None:
+        return True
+    sample = measure.as_real(array.flat[:: max(1, array.size // 1024)])
+    small = np.abs(sample) * measure.roundoff(array.dtype) < 0.25  # large floats are all whole
+    return bool(small.any() and np.array_equal(sample, np.rint(sample), equal_nan=True))
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return tuple(value.shape) if arrays.is_array(value) else ()
+
+
+def _terms(op: Operation, inputs: Sequence[Value], outputs: Sequence[Value]) -> float:
+    """About how many terms go into each element of the result."""
+    if op.sums is None:
+        return 1.0
+    shapes = [_shape(value) for value in inputs if arrays.is_inexact(value)] or [()]
+    *_, second, largest = sorted([1, *map(math.prod, shapes)])
+    results = [math.prod(_shape(value)) for value in outputs if arrays.is_array(value)]
+    result = min(filter(None, results), default=1)
+    terms = largest / result
+    if op.sums == "product":  # for [m, k] by [k, n], this is k
+        terms = max(terms, min(math.sqrt(largest * second / result), second))
+    if op.sums == "axis":
+        terms = max(terms, *(max(shape, default=1) for shape in shapes))
+    return max(terms, 1.0)

@@ -1,0 +1,50 @@
+"""Small summaries of a value and its error, for a report to draw."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.findings import Picture
+from tensortap._core.records import Value
+from tensortap._numerics import measure
+
+_SAMPLE = 4096
+_BINS = 24
+_MAP_ROWS, _MAP_COLUMNS = 12, 24
+
+
+def picture(value: Value, reference: Value | None = None) -> Picture | None:
+    """A histogram of `value` and, given a reference, a map of where the two differ."""
+    array = arrays.to_numpy(value)
+    if array.size == 0 or not measure.is_numeric(array):
+        return None
+    # An odd stride does not fall into step with the axes, whose lengths are mostly even.
+    sample = measure.as_real(array.flat[:: array.size // _SAMPLE | 1]).ravel()
+    sample = sample[(measure.special_class(sample, array.dtype) == 0) & (np.abs(sample) < 1e300)]
+    low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 0.0)
+    bins = ((sample - low) / (high - low or 1.0) * _BINS).astype(np.int64)
+    counts = np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
+    errors = () if reference is None else _error_map(array, arrays.to_numpy(reference))
+    return Picture(arrays.describe(array), low, high, tuple(counts.tolist()), errors)
+
+
+def _error_map(actual: Array, expected: Array) -> tuple[tuple[float, ...], ...]:
+    if actual.shape != expected.shape or not measure.is_numeric(expected):
+        return ()
+    columns = next((length for length in reversed(actual.shape) if length > 1), 1)
+    a, e = actual.reshape(-1, columns), expected.reshape(-1, columns)
+    edges = np.linspace(0, columns, min(columns, _MAP_COLUMNS), endpoint=False).astype(np.int64)
+    bands = min(len(a), _MAP_ROWS)
+    rows = []
+    for x, y in zip(np.array_split(a, bands), np.array_split(e, bands), strict=True):
+        wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
+        with np.errstate(all="ignore"):
+            x, y = x.astype(wide), y.astype(wide)
+            error = np.abs(x - y)
+        if not np.isfinite(error).all():
+            error[np.isnan(error)] = np.inf
+            error[(x == y) | (np.isnan(x) & np.isnan(y))] = 0.0
+        rows.append(tuple(np.maximum.reduceat(error.max(axis=0), edges).tolist()))
+    return tuple(rows) if any(map(any, rows)) else ()

@@ -1,0 +1,1 @@
+"""Observers that show a run: numbering, selecting, logging, statistics and timing."""

@@ -1,0 +1,141 @@
+"""Turning a run into events, with the values that were fused away recomputed on request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tensortap._core import arrays
+from tensortap._core.errors import Error
+from tensortap._core.graph import Graph, Kernel, Operation, Source
+from tensortap._core.observer import Observer, Tap
+from tensortap._core.records import Event, Step, Value
+from tensortap._core.replay import Replay, replay
+from tensortap._core.text import printable
+from tensortap._observe.catalog import candidate
+from tensortap._observe.live import LiveValues
+from tensortap._observe.numbering import Labels, Numbering
+from tensortap._observe.select import Candidate
+
+
+class Stream(Observer):
+    """Hands the values of one call to `deliver`, in order.
+
+    `wanted` chooses among all values, fused ones too. Without it, every value in memory is
+    delivered, and the fused ones with `include_fused`. `on_gap` is told of each wanted value that
+    cannot be recomputed. With `stops`, `deliver` ends the run at the first value.
+    """
+
+    def __init__(
+        self,
+        deliver: Callable[[Event], object],
+        on_gap: Callable[[Error], object],
+        *,
+        wanted: Callable[[Candidate], bool] | None = None,
+        include_fused: bool = False,
+        copy: bool = True,
+        stops: bool = False,
+        call: int = 0,
+        rank: int = 0,
+    ) -> None:
+        self.deliver = deliver
+        self.on_gap = on_gap
+        self.copy = copy
+        self.call = call
+        self.rank = rank
+        self._wanted = wanted
+        self._include_fused = include_fused
+        self._stops = stops
+        self._numbering = Numbering()
+
+    def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
+        labels = self._numbering.enter(graph)
+        chosen = {kernel: self._choose(graph, kernel, labels) for kernel in graph.kernels}
+        replayed = [kernel for kernel, names in chosen.items() if _needs_replay(kernel, names)]
+        tap = _StreamTap(self, labels, chosen, LiveValues(graph, inputs, replayed))
+        if self._stops:
+            tap.final = next((kernel for kernel, names in chosen.items() if names), None)
+        return tap
+
+    def _choose(self, graph: Graph, kernel: Kernel, labels: Labels) -> Sequence[str]:
+        if self._wanted is None and not self._include_fused:
+            return kernel.values
+        names = [*graph.fused[kernel], *kernel.values]
+        if self._wanted is not None:
+            names = [name for name in names if self._wanted(candidate(kernel, name, labels))]
+        position = {name: index for index, name in enumerate(kernel.producers)}
+        return sorted(names, key=lambda name: position.get(name, len(position)))
+
+
+def _needs_replay(kernel: Kernel, names: Sequence[str]) -> bool:
+    return names is not kernel.values and any(name not in kernel.holds for name in names)
+
+
+class _StreamTap(Tap):
+    def __init__(
+        self,
+        stream: Stream,
+        labels: Labels,
+        chosen: Mapping[Kernel, Sequence[str]],
+        live: LiveValues,
+    ) -> None:
+        self._stream = stream
+        self._labels = labels
+        self._chosen = chosen
+        self._live = live
+
+    def refresh(self, values: Mapping[str, Value]) -> None:
+        self._live.keep(values)
+
+    def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
+        step = self._labels.next_step(kernel)
+        names = self._chosen[kernel]
+        fused = self._recompute(kernel, names, values) if _needs_replay(kernel, names) else None
+        self._live.advance(kernel, values)
+        for name in names:
+            if fused is None or name in kernel.holds:
+                self._deliver(kernel, step, name, values[name])
+            elif name in fused.values:
+                self._deliver(kernel, step, name, fused.values[name])
+            else:
+                self._stream.on_gap(
+                    Error(
+                        f"{printable(self._labels.name(name))} was fused away and cannot be "
+                        f"recomputed: {fused.gaps[name]}. Ask for {printable(step.name)}, the "
+                        "result of its kernel."
+                    )
+                )
+
+    def _recompute(
+        self, kernel: Kernel, names: Sequence[str], values: Mapping[str, Value]
+    ) -> Replay:
+        # Going on from the kernel's real results keeps a wrong one visible in what follows it.
+        def run(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+            outputs = zip(op.outputs, op.evaluate(inputs, False), strict=True)
+            return [values.get(name, output) for name, output in outputs]
+
+        lost = [name for name in names if name not in kernel.holds]
+        operations = Source(kernel.operations).behind(lost, known=kernel.holds)
+        read = {name: values[name] for op in operations for name in op.inputs if name in values}
+        return replay(operations, {**self._live.inputs_of(kernel), **read}, values, run)
+
+    def _deliver(self, kernel: Kernel, step: Step, name: str, value: Value) -> None:
+        stream = self._stream
+        origin = kernel.producers.get(name, kernel)
+        event = Event(
+            self._labels.name(name),
+            arrays.copy(value) if stream.copy else value,
+            step,
+            stream.call,
+            stream.rank,
+            name not in kernel.holds,
+            origin.lines,
+            origin.module,
+        )
+        try:
+            stream.deliver(event)
+        except Exception as error:
+            place = f", from {event.lines[0]}" if event.lines else ""
+            error.add_note(
+                printable(f"In the callback for {event.name} (step {step.index}){place}")
+            )
+            raise

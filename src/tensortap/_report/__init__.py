@@ -1,0 +1,1 @@
+"""One report, and its views as text, JSON and HTML."""
