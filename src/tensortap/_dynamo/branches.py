@@ -1,0 +1,111 @@
+"""Keep `if x.isnan().any(): print(x)` in the graph.
+
+Both arms are traced, one after the other, and their output is made to depend on the condition at
+run time. That is sound when output is all that they do. Otherwise the branch is Dynamo's.
+"""
+
+import dataclasses
+import dis
+from typing import Any
+
+from tensortap._dynamo import internals, structure
+from tensortap._dynamo.deferred import is_deferred
+from tensortap._dynamo.harmless import Harmful, only_output
+from tensortap._dynamo.joins import EXITS, Joins
+from tensortap._dynamo.session import place_of, session_of
+
+JUMPS = [
+    name for name in dis.opmap if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))
+]
+
+
+@dataclasses.dataclass
+class _State:
+    position: int
+    stack: list[Any]
+    names: dict[str, Any]
+    blocks: list[Any]
+
+    @classmethod
+    def of(cls, tx: Any) -> "_State":
+        return cls(
+            tx.instruction_pointer, list(tx.stack), dict(tx.symbolic_locals), list(tx.block_stack)
+        )
+
+    def restore(self, tx: Any) -> None:
+        tx.instruction_pointer = self.position
+        tx.stack, tx.block_stack = list(self.stack), list(self.blocks)
+        tx.symbolic_locals = dict(self.names)
+
+
+def trace_jump(tx: Any, jump: Any) -> bool:
+    session, place = session_of(tx), place_of(tx)
+    if not _depends_on_data(tx.stack[-1]) or not session.may_bet_at(place):
+        return False
+    joins = Joins(tx, jump)
+    if not joins.exists():
+        return False
+    one_graph, tx.one_graph = tx.one_graph, True  # no graph break inside an arm
+    try:
+        with only_output(tx):
+            _trace_arms(tx, jump, joins)
+    except internals.RestartAnalysis:
+        raise
+    except Exception:
+        # An arm may never run, so its errors are not the program's. If they are, Dynamo meets
+        # them again when it handles this branch itself.
+        session.retract([place])
+    finally:
+        tx.one_graph = one_graph
+    return True
+
+
+def _depends_on_data(condition: Any) -> bool:
+    if is_deferred(condition):
+        return True
+    if not condition.is_realized():
+        return (
+            False
+            if structure.known_object(condition) is structure.UNKNOWN
+            else (condition.is_tensor() and _depends_on_data(condition.realize()))
+        )
+    if isinstance(condition, internals.SymbolVariable):
+        return bool(internals.unbacked_symbols(condition.sym_num))
+    if isinstance(condition, internals.TensorVariable):
+        return all(
+            type(size) is int and size == 1 for size in structure.fake_value(condition).shape
+        )
+    return False
+
+
+def _trace_arms(tx: Any, jump: Any, joins: Joins) -> None:
+    conditions = session_of(tx).conditions
+    condition, jumps_if = tx.pop(), jump.opname.endswith("TRUE")
+    start, ends = _State.of(tx), []
+    for position, wanted in ((start.position, not jumps_if), (tx.indexof[jump.target], jumps_if)):
+        dataclasses.replace(start, position=position).restore(tx)
+        conditions.append((condition, wanted))
+        _run_to_join(tx, joins, len(start.stack))
+        conditions.pop()
+        ends.append(_State.of(tx))
+    first, second = ends
+    live = internals.live_variables(tx.instructions, tx.instructions[second.position])
+    if (
+        joins.identity(first.position) != joins.identity(second.position)
+        or len(first.stack) != len(second.stack)
+        or not all(map(_same, first.stack, second.stack))
+        or not all(_same(first.names.get(name), second.names.get(name)) for name in live)
+    ):
+        raise Harmful("the arms leave different values")
+
+
+def _run_to_join(tx: Any, joins: Joins, depth: int) -> None:
+    while not (len(tx.stack) <= depth and joins.is_join(tx.instruction_pointer)):
+        if tx.instructions[tx.instruction_pointer].opname in EXITS or not tx.step():
+            raise Harmful("an arm leaves the function")
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first is second or all(
+        type(each) is internals.ConstantVariable and each.value is None for each in (first, second)
+    )

@@ -1,0 +1,29 @@
+"""`tensortap.compile`."""
+
+import functools
+from typing import Any
+
+from tensortap._core.errors import Error
+from tensortap._dynamo.backend import Backend, compiler_for
+from tensortap._dynamo.fallback import Fallback
+from tensortap._dynamo.internals import torch
+
+
+def compile(model: Any = None, *, fallback: bool = False, **keywords: Any) -> Any:
+    """`torch.compile`, with `print`, `logging` and `warnings.warn` kept in the graph.
+
+    They happen at run time, on every call, with the text and in the order of eager PyTorch.
+    With `fallback=True`, a model that fails to compile runs in eager after one warning.
+    All other keywords are those of `torch.compile`.
+    """
+    if model is None:
+        return functools.partial(compile, fallback=fallback, **keywords)
+    if not callable(model):
+        raise Error(
+            f"tensortap.compile needs a function or a module, but got {type(model).__name__}. "
+            "Pass settings by keyword, as in tensortap.compile(model, backend='inductor')."
+        )
+    compiler = compiler_for(keywords)
+    if compiler is not None:
+        keywords["backend"] = Backend(compiler, Fallback() if fallback else None)
+    return torch.compile(model, **keywords)
