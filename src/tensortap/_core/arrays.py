@@ -63,7 +63,7 @@ def to_numpy(value: Value) -> Array:
     tensor = tensor.cpu().resolve_conj().resolve_neg()
     if extended := getattr(ml_dtypes, dtype_name(tensor), None):
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
-        return np.asarray(tensor.view(bits).numpy()).view(extended)
+        return np.asarray(tensor.view(bits).numpy().view(extended))
     return np.asarray(tensor.numpy())
 
 

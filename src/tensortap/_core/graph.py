@@ -55,6 +55,8 @@ class Kernel:
     hidden: tuple[str, ...] = ()
     # The compiler's own word for it. It names a step that has no value or no operation.
     label: str = ""
+    # Its code, where that of its operations would not do.
+    describe: Callable[[], str] | None = None
 
     @cached_property
     def holds(self) -> tuple[str, ...]:
@@ -88,9 +90,11 @@ class Kernel:
         return (*([last] if last else []), *reversed(self.shown_operations))
 
     def code(self) -> str:
+        if self.describe:
+            return self.describe()
         if not self.operations:
             return f"{', '.join(self.values) or '_'} = {self.label}(...)"
-        return "; ".join(op.code() for op in self.shown_operations)
+        return "; ".join(dict.fromkeys(op.code() for op in self.shown_operations))
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,6 +38,10 @@ def is_plumbing(file: str) -> bool:
     return _distance(file) == _PLUMBING
 
 
+def is_users(file: str) -> bool:
+    return _distance(file) == _USER
+
+
 def from_stack(innermost_first: Iterable[Line]) -> tuple[Line, ...]:
     """One operation's lines: the user's, then a library's; the framework's only if that is all."""
     stack = list(dict.fromkeys(innermost_first))

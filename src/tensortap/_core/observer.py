@@ -37,7 +37,7 @@ class Observer:
     """Follows one call of a model. This base class ignores everything."""
 
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
-        """A graph is about to run on `inputs`, which hold all that its kernels read from outside."""
+        """A graph is about to run on `inputs`: all that its kernels read from outside."""
         return Tap()
 
 

@@ -16,6 +16,10 @@ RANDOM = "draws random numbers"
 Runner = Callable[[Operation, Sequence[Value]], Sequence[Value]]
 
 
+class DrawsRandomNumbers(Exception):
+    """Raised by an operation that turns out to be random only when it runs."""
+
+
 @dataclass
 class Replay:
     """The values of a replay, its inputs included."""
@@ -48,6 +52,8 @@ def replay(
                     outputs = run(op, [result.values[name] for name in op.inputs])
                 result.values.update(zip(op.outputs, outputs, strict=True))
                 continue
+            except DrawsRandomNumbers:
+                reason = RANDOM
             except Exception as error:
                 reason = f"the reference cannot run {op.kind} ({first_line(error)})"
         for name in op.outputs:

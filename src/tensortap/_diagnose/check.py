@@ -121,7 +121,7 @@ class _Check:
             scope=(explain.stage(finding, len(evidence.rows)), *evidence.scope),
             lines=culprit.lines,
             module=culprit.module,
-            code=tuple(op.code() for op in reversed(finding.suspects)),
+            code=tuple(dict.fromkeys(op.code() for op in reversed(finding.suspects))),
             step=finding.step.index if finding.step else None,
             save_repro=self._reproducer(probing.failure),
         )

@@ -161,7 +161,7 @@ def _faint(actual: Array, native: Array, a: Array, n: Array, e: Array) -> Mismat
 
 def _describe(actual: Array, expected: Array, wrong: Array, position: int) -> str:
     if wrong.size > actual.size:  # the two parts of complex numbers
-        wrong, position = wrong.reshape(-1, 2).any(axis=1), position // 2
+        wrong, position = wrong.flat[::2] | wrong.flat[1::2], position // 2
     index = tuple(int(axis) for axis in np.unravel_index(position, actual.shape))
     got, want = _tell_apart(actual[index], expected[index])
     if actual.size == 1:

@@ -1,0 +1,87 @@
+"""Running one FX node in eager PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from tensortap._backends.pytorch import traits
+from tensortap._backends.pytorch.code import kind_of
+from tensortap._backends.pytorch.precise import InFloat64
+from tensortap._backends.pytorch.state import RandomState
+from tensortap._core.replay import DrawsRandomNumbers
+
+aten = torch.ops.aten
+# A compiler may have chosen another layout for a value than the one that these need.
+_ANY_LAYOUT = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+}
+_LAYOUT_MATTERS = ("as_strided", "attention", "view_as_complex")
+
+
+def example_of(node: Node) -> Any:
+    """The stand-in for a node's value that tracing left behind."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def execute(node: Node, values: Mapping[Node, Any]) -> Any:
+    """Run a node as it is, with all its effects."""
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.op == "call_function":
+        return node.target(*args, **kwargs)
+    if node.op == "call_method":
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    attribute = operator.attrgetter(node.target)(node.graph.owning_module)
+    return attribute(*args, **kwargs) if node.op == "call_module" else attribute
+
+
+def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
+    """Run a node for comparison, leaving the random state and the model's buffers alone."""
+    if any(word in kind_of(node) for word in _LAYOUT_MATTERS):
+        values = {source: _laid_out(value, example_of(source)) for source, value in values.items()}
+    state = RandomState() if traits.may_draw(node) else None
+    with torch.no_grad(), InFloat64() if precise else contextlib.nullcontext():
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "call_module":
+            module = copy.deepcopy(node.graph.owning_module.get_submodule(node.target))
+            result = module(*args, **kwargs)
+        elif node.op == "call_function" and node.target in _ANY_LAYOUT:
+            result = _ANY_LAYOUT[node.target](*args, **kwargs)
+        else:
+            result = execute(node, values)
+        if kind_of(node).startswith(("empty", "new_empty")):
+            result.zero_()
+    if state and state.has_moved():
+        state.restore()
+        raise DrawsRandomNumbers
+    return result
+
+
+def own_copy(value: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
+def _laid_out(value: Any, example: Any) -> Any:
+    """`value` with the strides that it had when the graph was traced."""
+    if not (isinstance(value, torch.Tensor) and isinstance(example, torch.Tensor)):
+        return value
+    strides = [
+        getattr(getattr(stride, "node", None), "hint", stride) for stride in example.stride()
+    ]
+    if not all(isinstance(stride, int) for stride in strides) or 0 in strides:
+        return value
+    order = sorted(range(value.ndim), key=strides.__getitem__, reverse=True)
+    if sorted(range(value.ndim), key=value.stride, reverse=True) == order:
+        return value
+    return (
+        value.permute(order).contiguous().permute([order.index(axis) for axis in range(value.ndim)])
+    )

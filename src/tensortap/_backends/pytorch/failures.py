@@ -1,0 +1,68 @@
+"""Turning the failure of a model or of its compiler into a short message."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from tensortap._core import lines
+from tensortap._core.errors import Error, first_line
+from tensortap._core.records import Line
+from tensortap._core.text import printable
+
+
+@contextlib.contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Raise `Error` for whatever goes wrong while `doing`, as in "fails in eager PyTorch"."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise describe(error, doing) from error
+
+
+def is_compile_failure(error: BaseException) -> bool:
+    import torch._dynamo.exc
+
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def describe(error: Exception, doing: str) -> Error:
+    causes = list(_causes(error))
+    if own := next((cause for cause in causes if isinstance(cause, Error)), None):
+        return own
+    if any(type(cause).__name__ == "InvalidCxxCompiler" for cause in causes):
+        return Error(
+            "Inductor found no working C++ compiler. Install one (such as g++), or name it in "
+            "the CXX environment variable."
+        )
+    if is_compile_failure(error):
+        doing = f"fails to compile with torch {torch.__version__}"
+    reason = first_line(getattr(error, "inner_exception", error))
+    line = _traced_line(causes) or lines.raised_at(error)
+    if line is None:
+        return Error(f"The model {doing}: {reason}")
+    code = f"\n    {line.line} |  {printable(lines.source_text(line))}"
+    return Error(f"The model {doing}, at {line}: {reason}{code if lines.source_text(line) else ''}")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(10):
+        if error is None:
+            return
+        yield error
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+
+
+def _traced_line(causes: list[BaseException]) -> Line | None:
+    """The line that the compiler was at, which no real traceback passes through."""
+    for cause in causes:
+        frames = getattr(cause, "real_stack", None) or ()
+        traced = lines.from_stack(Line(f.filename, f.lineno or 0) for f in reversed(frames))
+        quoted = lines.parse_stack(str(cause)) if is_compile_failure(causes[0]) else ()
+        if own := [line for line in (*traced, *quoted) if not lines.is_plumbing(line.file)]:
+            return own[0]
+    return None

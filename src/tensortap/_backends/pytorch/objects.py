@@ -1,0 +1,137 @@
+"""Finding the tensors and containers that a model can reach."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import numbers
+import sys
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensortap._core import lines
+from tensortap._core.errors import Error
+from tensortap._core.records import Value
+
+MOST_NESTING = 200
+_ATOMS = (str, bytes, numbers.Number, type(None), type, types.ModuleType)
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+Child = tuple[str, Any]
+
+
+def reachable(roots: Iterable[Child]) -> Iterator[Child]:
+    """Each object once, nearest first, under a path such as `encoder.norm.running_mean`."""
+    pending = collections.deque(roots)
+    seen: dict[int, Any] = {}
+    while pending:
+        path, value = pending.popleft()
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield path, value
+            pending.extend(c for c in _children(path, value) if not isinstance(c[1], _ATOMS))
+
+
+def attributes(value: Any) -> dict[str, Any] | None:
+    """The fields of a model's own object; None for those of Python and of the frameworks."""
+    if isinstance(value, torch.nn.Module | types.SimpleNamespace) or _is_own_class(type(value)):
+        fields = getattr(value, "__dict__", None)
+        return fields if isinstance(fields, dict) else None
+    return None
+
+
+def global_names(function: types.FunctionType) -> list[str]:
+    """The globals that a function of the user's may read or assign."""
+    if not lines.is_users(function.__code__.co_filename):
+        return []
+    names, pending = [], [function.__code__]
+    while pending:
+        code = pending.pop()
+        names.extend(code.co_names)
+        pending.extend(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+    return [name for name in dict.fromkeys(names) if name in function.__globals__]
+
+
+def named_leaves(
+    value: Any, path: str, _inside: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Value]]:
+    """The tensors and numbers in a nested output, under names such as `output.logits`."""
+    if len(_inside) > MOST_NESTING:
+        raise Error(f"The model's output is nested more than {MOST_NESTING} deep. Flatten it.")
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        value = value.unbind()
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield path, value
+    elif isinstance(value, numbers.Number | np.generic | str):
+        yield path, np.asarray(value)
+    elif id(value) not in _inside and not callable(value):
+        for child_path, child in _items(path, value) or _fields(path, value):
+            yield from named_leaves(child, child_path, (*_inside, id(value)))
+
+
+def _children(path: str, value: Any) -> Iterator[Child]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return
+    if isinstance(value, types.MethodType):
+        yield from [(path, value.__self__), (path, value.__func__)]
+    elif isinstance(value, functools.partial):
+        yield from [(path, value.func), (path, value.args), (path, value.keywords)]
+    elif isinstance(value, types.FunctionType):
+        yield from _used_by(value)
+    elif isinstance(value, types.CellType):
+        yield from [(path, value.cell_contents)] if value != types.CellType() else []
+    else:
+        if isinstance(value, torch.nn.Module):
+            for table in _MODULE_TABLES:
+                yield from ((_join(path, k), v) for k, v in vars(value).get(table, {}).items())
+        yield from _items(path, value)
+        yield from _fields(path, value)
+        yield from ((path, method) for method in _methods(type(value)))
+
+
+def _used_by(function: types.FunctionType) -> Iterator[Child]:
+    if lines.is_users(function.__code__.co_filename):
+        yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        yield from ((name, function.__globals__[name]) for name in global_names(function))
+        yield function.__name__, function.__defaults__
+    yield function.__name__, getattr(function, "__wrapped__", None)
+
+
+def _items(path: str, value: Any) -> list[Child]:
+    if isinstance(value, Mapping) and (isinstance(value, dict) or attributes(value) is not None):
+        return [(f"{path}[{key!r}]", item) for key, item in value.items()]
+    if isinstance(value, list | tuple | collections.deque):
+        return [(f"{path}[{index}]", item) for index, item in enumerate(value)]
+    return []
+
+
+def _fields(path: str, value: Any) -> list[Child]:
+    fields = dict(attributes(value) or {})
+    if _is_own_class(type(value)):
+        slots = (name for name in getattr(value, "__slots__", ()) if hasattr(value, name))
+        fields.update((name, getattr(value, name)) for name in slots)
+    return [(_join(path, name), field) for name, field in fields.items()]
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_own_class(cls: type) -> bool:
+    package = cls.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return file is None or not lines.is_plumbing(file)
+
+
+def _methods(cls: type) -> list[types.FunctionType]:
+    own = (base for base in cls.__mro__ if _is_own_class(base))
+    functions = (member for base in own for member in vars(base).values())
+    return [function for function in functions if inspect.isfunction(function)]

@@ -1,0 +1,69 @@
+"""Running PyTorch code in float64 without touching its weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from tensortap._core import arrays
+
+_WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+
+
+def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator's schema says it writes to, lists flattened."""
+    written = []
+    for position, parameter in enumerate(op._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            given = args[position] if position < len(args) else kwargs.get(parameter.name)
+            written.extend(given if isinstance(given, list | tuple) else [given])
+    return [argument for argument in written if argument is not None]
+
+
+class InFloat64(TorchDispatchMode):  # type: ignore[misc]
+    """Widens each operator's operands as it runs, so that no float64 copy of a model exists."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload) or op.is_view or _is_gradient_cast(op):
+            return op(*args, **kwargs)
+        written = [t for t in written_arguments(op, args, kwargs) if arrays.is_inexact(t)]
+        if written and written[0].dtype in _WIDER:
+            # Memory that others may see keeps its dtype, and the other operands must follow.
+            args, kwargs = tree_map(lambda x: _narrow(x, written[0]), (args, kwargs))
+            return op(*args, **kwargs)
+        wide_args, wide_kwargs = tree_map(_widen, (args, kwargs))
+        try:
+            return op(*wide_args, **wide_kwargs)
+        except (RuntimeError, NotImplementedError):  # it has no float64 kernel
+            args, kwargs = tree_map(lambda x: _narrow(x, torch.empty(0)), (args, kwargs))
+            return op(*args, **kwargs)
+
+
+def _is_gradient_cast(op: Any) -> bool:
+    """Autograd casts each gradient to the dtype of its input, and checks that it was obeyed."""
+    return op is torch.ops.aten._to_copy.default and torch._C._current_autograd_node() is not None
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return _WIDER.get(value, value)
+    if isinstance(value, torch.Tensor) and value.dtype in _WIDER:
+        return value.to(_WIDER[value.dtype])
+    return value
+
+
+def _narrow(value: Any, template: torch.Tensor) -> Any:
+    if isinstance(value, torch.Tensor) and value.dtype == _WIDER.get(template.dtype):
+        return value.to(template.dtype)
+    return value

@@ -1,0 +1,65 @@
+"""What the judge needs to know about a PyTorch operation."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from torch.fx import Node
+
+from tensortap._backends.pytorch.code import kind_of
+
+# Words in an operator's name, so that backward and private variants are covered too.
+_SUMMING_WORDS: dict[Literal["reduction", "product", "axis"], set[str]] = {
+    "product": {
+        *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "matmul", "linear"),
+        *("einsum", "convolution", "conv1d", "conv2d", "conv3d"),
+    },
+    "axis": {"softmax", "cumsum", "cumprod", "logcumsumexp", "norm", "attention", "fft", "linalg"},
+    "reduction": {
+        *("sum", "nansum", "mean", "prod", "var", "std", "logsumexp", "avg", "loss", "embedding"),
+        *("put", "scatter"),
+    },
+}
+_NOT_TO_REPEAT = {"with_effects", "print", "triton_kernel_wrapper_mutation", "set_", "resize_"}
+_RANDOM_PRIMITIVES = ("inductor_seed", "inductor_lookup_seed", "inductor_rand", "philox")
+
+
+def sums(node: Node) -> Literal["reduction", "product", "axis"] | None:
+    words = set(kind_of(node).lower().split("_"))
+    return next((how for how, known in _SUMMING_WORDS.items() if words & known), None)
+
+
+def nature(node: Node) -> Literal["random", "opaque", "quantizes", "pinned"] | None:
+    kind = kind_of(node)
+    if kind in _NOT_TO_REPEAT or _has_effects(node.target):
+        return "opaque"
+    if kind.startswith(_RANDOM_PRIMITIVES) or node.kwargs.get("generator") is not None:
+        return "random"
+    if kind.startswith(("quantize", "fake_quantize")):
+        return "quantizes"
+    # A gradient formula finds the element that a maximum chose by comparing the two exactly.
+    is_gradient = node.meta.get("partitioner_tag") == "is_backward"
+    return "pinned" if is_gradient and kind in ("eq", "ne") else None
+
+
+def may_draw(node: Node) -> bool:
+    """Whether only running it tells if it uses random numbers."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
+        return True
+    return torch.Tag.nondeterministic_seeded in target.tags
+
+
+def is_collective(target: object) -> bool:
+    namespace = getattr(target, "namespace", "")
+    return "c10d" in namespace or namespace in ("_dtensor", "symm_mem", "fsdp")
+
+
+def _has_effects(target: object) -> bool:
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    from torch._higher_order_ops.effects import has_effects
+
+    # Running a collective again would pair it with another rank's next one.
+    return is_collective(target) or (target.namespace != "aten" and bool(has_effects(target)))
