@@ -1,0 +1,27 @@
+"""Finding out that an output cannot be written before the long work, not after it."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+from tensortap._core.errors import Error
+
+
+def require_writable(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        try:
+            _try_writing(path)
+        except OSError as error:
+            raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def _try_writing(path: Path) -> None:
+    if path.is_dir():
+        raise Error(f"Cannot write {path}: it is a folder. Give a file name.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise Error(f"Cannot write {path}: it is read-only. Choose another path.")
+    if path.is_file() or not path.exists():
+        nearest = next(folder for folder in path.absolute().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
