@@ -1,0 +1,169 @@
+"""Evaluating nodes by the ONNX specification, in their own dtypes or in float64."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from tensortap._backends.onnx_source import control_flow, nodes, operators, traits, weights
+from tensortap._backends.onnx_source.nodes import Node, Proto
+from tensortap._core import arrays
+from tensortap._core.errors import Error
+from tensortap._core.records import Value
+
+_HALVES = ("float16", "bfloat16")
+_TYPES = onnx.TensorProto
+_WIDE_ENOUGH_TO_SKIP = (_TYPES.FLOAT, _TYPES.FLOAT16, _TYPES.BFLOAT16)
+_FIRST_SCAN_WITHOUT_BATCHES = 9
+
+
+class Specification:
+    """The operator sets of one model, and the operators for which they gave no answer."""
+
+    def __init__(self, model: Proto) -> None:
+        self.header = nodes.assemble(model, (), (), ())
+        self.opsets = nodes.opsets(model)
+        self.borrowed: dict[str, None] = {}  # evaluated by ONNX Runtime instead, in order
+
+
+class NodeEvaluator:
+    """The `evaluate` of one node. Its inputs are the values that `nodes.reads` names."""
+
+    def __init__(self, node: Node, specification: Specification) -> None:
+        self._node = node
+        self._specification = specification
+        self._evaluators: dict[bool, Any] = {}
+        self._bodies: dict[str, list[NodeEvaluator]] = {}
+
+    @functools.cached_property
+    def _reads(self) -> tuple[str, ...]:
+        return nodes.reads(self._node)
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, Any]:
+        return nodes.attributes(self._node)
+
+    def __call__(self, inputs: Sequence[Value], precise: bool) -> list[Value]:
+        given = dict(zip(self._reads, inputs, strict=True))
+        try:
+            outputs = self._rounded_once(given, precise)
+            named = zip(self._node.output, outputs[: len(self._node.output)], strict=False)
+            results = [_plain(value) for name, value in named if name]
+            if len(results) < len(nodes.yields(self._node)):
+                raise Error("onnx.reference does not compute all of its outputs")
+        except Exception:
+            # The first opinion's failure says more than the second's.
+            if precise or (second := self._second_opinion(given)) is None:
+                raise
+            return second
+        return [arrays.widen(value) for value in results] if precise else results
+
+    def _rounded_once(self, given: Mapping[str, Value], precise: bool) -> list[Value]:
+        op_type = self._node.op_type
+        first = next(iter(given.values()), None)
+        if op_type in traits.WIDENED and _is_half(first):
+            wide = {k: v.astype(np.float32) if _is_half(v) else v for k, v in given.items()}
+            outputs = self._specified(wide, precise)
+            # The statistics of a LayerNormalization stay in float32.
+            count = 1 if op_type == "LayerNormalization" else len(outputs)
+            return [
+                *(arrays.cast_like(value, first) for value in outputs[:count]),
+                *outputs[count:],
+            ]
+        outputs = self._specified(given, precise)
+        if op_type == "LayerNormalization" and not precise:
+            outputs[1:] = [np.asarray(value, np.float32) for value in outputs[1:]]
+        return outputs
+
+    def _specified(self, given: Mapping[str, Value], precise: bool) -> list[Value]:
+        node = self._node
+        if not nodes.is_standard(node):
+            return self._by_onnx_reference(given, precise)
+        arguments = [given[name] if name else None for name in node.input]
+        opset = self._specification.opsets[""]
+        if flow := control_flow.OPERATORS.get(node.op_type):
+            if node.op_type == "Scan" and opset < _FIRST_SCAN_WITHOUT_BATCHES:
+                raise Error("onnx.reference has no Scan for this opset")
+            return flow(functools.partial(self._run, given, precise), arguments, self._attributes)
+        if node.op_type == "Constant" and len(node.attribute) == 1:
+            stored = onnx.helper.get_attribute_value(node.attribute[0])
+            if hasattr(stored, "dims"):
+                return [weights.to_array(stored)]
+        if precise and node.op_type == "BitCast":
+            raise Error("a bit cast has no float64 form")
+        if operator := operators.find(node.op_type, opset, len(nodes.yields(node))):
+            result = operator(*arguments, **self._attributes)
+            if result is not NotImplemented:
+                return list(result) if isinstance(result, tuple) else [result]
+        return self._by_onnx_reference(given, precise)
+
+    def _run(
+        self, outer: Mapping[str, Value], precise: bool, attribute: str, inputs: Sequence[Value]
+    ) -> list[Value]:
+        graph = self._attributes[attribute]
+        if attribute not in self._bodies:
+            self._bodies[attribute] = [NodeEvaluator(n, self._specification) for n in graph.node]
+        values = dict(outer)
+        for name, tensor in nodes.stored(graph).items():
+            array = weights.to_array(tensor)
+            values[name] = arrays.widen(array) if precise else array
+        values.update(zip((value.name for value in graph.input), inputs, strict=True))
+        for inner in self._bodies[attribute]:
+            outputs = inner([values[name] for name in inner._reads], precise)
+            values.update(zip(nodes.yields(inner._node), outputs, strict=True))
+        return [values[value.name] for value in graph.output]
+
+    def _by_onnx_reference(self, given: Mapping[str, Value], precise: bool) -> list[Value]:
+        if precise not in self._evaluators:
+            graph = onnx.GraphProto(node=[self._node])
+            node = graph.node[0]
+            if nodes.is_standard(node):
+                node.domain = ""
+            # A name for every output, since the evaluator files those without one under "".
+            node.output[:] = [name or f"{node.output[0]} {i}" for i, name in enumerate(node.output)]
+            for attribute in node.attribute if precise and node.op_type == "Cast" else ():
+                if attribute.name == "to" and attribute.i in _WIDE_ENOUGH_TO_SKIP:
+                    attribute.i = _TYPES.DOUBLE
+            graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output)
+            self._evaluators[precise] = ReferenceEvaluator(
+                graph,
+                opsets=self._specification.opsets,
+                functions=list(self._specification.header.functions),
+            )
+        return list(self._evaluators[precise].run(None, dict(given)))
+
+    def _second_opinion(self, given: Mapping[str, Value]) -> list[Value] | None:
+        """The answer of ONNX Runtime with no optimization, if it is installed and has one."""
+        try:
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.log_severity_level = 4
+            outputs = [onnx.ValueInfoProto(name=name) for name in nodes.yields(self._node)]
+            header = self._specification.header
+            model = nodes.assemble(header, [self._node], nodes.declare(given), outputs)
+            session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+            results: list[Value] = session.run(None, dict(given))
+        except Exception:
+            return None
+        self._specification.borrowed[self._node.op_type] = None
+        return results
+
+
+def _is_half(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.name in _HALVES
+
+
+def _plain(value: Value) -> Value:
+    """A result as a runtime returns it: never a NumPy scalar, and strings as objects."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return np.asarray(value, object if value.dtype.kind == "U" else None)
