@@ -1,0 +1,1 @@
+"""An `ExportedProgram` as a source model, for the compilers that start from one."""

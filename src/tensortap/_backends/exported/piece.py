@@ -1,0 +1,146 @@
+"""Cutting some operations out of an exported program, as a small module with its own source."""
+
+from __future__ import annotations
+
+import io
+import keyword
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from tensortap._backends.exported.program import Exported, as_tensor
+from tensortap._backends.pytorch import code
+from tensortap._backends.pytorch.model import TorchModel
+from tensortap._core import arrays
+from tensortap._core.errors import Error
+from tensortap._core.graph import Operation, outside_inputs
+from tensortap._core.subject import Call
+
+_DATA_SUFFIX = ".data.pt"
+_RESERVED = {"self", "torch", "data", "operator", "math", "float", "slice"}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`definition` is Python that makes `model` and `inputs` out of `data`, a dict of tensors.
+
+    The model returns a tuple of tensors.
+    """
+
+    definition: str
+    tensors: Mapping[str, torch.Tensor]
+
+    @cached_property
+    def model(self) -> TorchModel:
+        # Running the very text of the reproducer keeps the two from drifting apart.
+        namespace: dict[str, Any] = {"data": dict(self.tensors)}
+        exec(f"import math, operator, torch\n{self.definition}", namespace)
+        return TorchModel(namespace["model"], Call(namespace["inputs"]))
+
+    @property
+    def imports(self) -> list[str]:
+        """The standard modules that `text` needs, besides `torch`."""
+        return [*(m for m in ("math", "operator") if f" {m}." in self.definition), "pathlib"]
+
+    @property
+    def text(self) -> str:
+        """The part of a reproducer that defines `model` and `inputs`."""
+        path = f'pathlib.Path(__file__).with_suffix("{_DATA_SUFFIX}")'
+        return f"data = torch.load({path}, weights_only=True)\n\n\n{self.definition}"
+
+    @property
+    def data(self) -> dict[str, bytes]:
+        """The files that `text` reads, as `Script.data` wants them."""
+        buffer = io.BytesIO()
+        torch.save(dict(self.tensors), buffer)
+        return {_DATA_SUFFIX: buffer.getvalue()}
+
+
+def cut(exported: Exported, operations: Sequence[Operation]) -> Piece:
+    """The operations alone, on the values that eager PyTorch gives them. Weights stay weights."""
+    replayed, names = exported.replayed, _Identifiers()
+    tensors = {}
+    for name in outside_inputs(operations):
+        if name not in replayed.values:
+            raise Error(f"There is no reference for {name}: {replayed.gaps[name]}.")
+        value = replayed.values[name]
+        if arrays.is_array(value):
+            tensors[name] = as_tensor(value).clone()
+        else:
+            names.spelling[name] = code.literal(value, str)
+    weights = [names[name] for name in tensors if name in exported.weights]
+    inputs = [names[name] for name in tensors if name not in exported.weights]
+    data = {names[name]: tensor for name, tensor in tensors.items()}
+    names.spelling.update({n: f"self.{names[n]}" for n in tensors if n in exported.weights})
+
+    body = [_statement(op, exported.nodes[op], names) for op in operations]
+    results = [names[name] for name in _results(exported, operations)]
+    if not results:
+        raise Error("These operations yield no tensor.")
+    lines = ["class Model(torch.nn.Module):"]
+    if weights:
+        lines += ["    def __init__(self):", "        super().__init__()"]
+        lines += [f'        self.register_buffer("{name}", data["{name}"])' for name in weights]
+        lines += [""]
+    lines += [f"    def forward({', '.join(['self', *inputs])}):"]
+    lines += [f"        {line}" for line in [*body, f"return {_tuple(results)}"]]
+    arguments = _tuple([f'data["{name}"]' for name in inputs])
+    lines += ["", "", "model = Model().eval()", f"inputs = {arguments}"]
+    return Piece("\n".join(lines), data)
+
+
+class _Identifiers:
+    """How the values are spelled: each under a name of its own that can be nothing but a name."""
+
+    def __init__(self) -> None:
+        self.spelling: dict[str, str] = {}
+        self._taken = {*_RESERVED, *keyword.kwlist, *dir(torch.nn.Module())}
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self.spelling:
+            word = re.sub(r"^(?=\d|$)", "v", re.sub(r"[^0-9A-Za-z]+", "_", name).strip("_"))
+            while word in self._taken:
+                word += "_"
+            self._taken.add(word)
+            self.spelling[name] = word
+        return self.spelling[name]
+
+
+def _statement(op: Operation, node: Node, names: _Identifiers) -> str:
+    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+        raise Error(f"{op.kind} has a graph of its own, and cannot be cut out.")
+    if node.target is operator.getitem and len(op.inputs) == 1:
+        expression = names[op.inputs[0]]
+    else:
+        expression = code.expression(node, lambda source: names[source.name], _function_name)
+    targets = [names[name] for name in op.outputs]
+    if op.outputs == (node.name,):
+        return f"{targets[0]} = {expression}"
+    return f"{_tuple(targets)} = {expression}" if targets else expression
+
+
+def _function_name(target: Any) -> str:
+    name = code.function_name(target).replace("_operator.", "operator.", 1)
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise Error(f"{name!r} cannot be written as Python.")
+    return name
+
+
+def _results(exported: Exported, operations: Sequence[Operation]) -> list[str]:
+    """The tensors that the rest of the program uses. No others, as they would undo fusion."""
+    chosen = set(operations)
+    used = {name for op in exported.source.operations if op not in chosen for name in op.inputs}
+    used.update(filter(None, exported.output_names), exported.mutations.values())
+    values = exported.replayed.values
+    made = (name for op in operations for name in op.outputs)
+    return [name for name in made if name in used and arrays.is_array(values.get(name))]
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
