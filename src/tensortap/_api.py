@@ -34,7 +34,7 @@ def check(
     """
     if not isinstance(budget, numbers.Real) or not budget >= 0:
         raise Error(f"budget must be a number of seconds, 0 or more, not {budget!r}.")
-    with progress.shown():
+    with progress.shown_on_terminal():
         subject = open_subject(model, Call.of(inputs, kwargs), backend, options, backward)
         with contextlib.closing(subject):
             return diagnosis.check(subject, float(budget))
@@ -49,7 +49,7 @@ def load(
     options: Mapping[str, Any] | None = None,
 ) -> Program:
     """Compile `model` for the example `inputs`, in such a way that its steps can be observed."""
-    with progress.shown():
+    with progress.shown_on_terminal():
         subject = open_subject(model, Call.of(inputs, kwargs), backend, options, backward=False)
         progress.announce(f"compiling and running with {subject.name}")
         return Program(subject)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -145,7 +145,7 @@ class Source:
         self.producers = producers_of(self.operations)
         self._position = {op: position for position, op in enumerate(self.operations)}
 
-    def behind(self, names: Iterable[str], known: Collection[str] = ()) -> tuple[Operation, ...]:
+    def behind(self, names: Iterable[str], known: Container[str] = ()) -> tuple[Operation, ...]:
         """The operations, in order, that compute `names` from `known` values and the inputs."""
         found: set[Operation] = set()
         pending = list(names)

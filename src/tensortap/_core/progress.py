@@ -55,6 +55,12 @@ def shown() -> Iterator[None]:
         _display.reset(token)
 
 
+def shown_on_terminal() -> contextlib.AbstractContextManager[None]:
+    """Like `shown`, where a person is watching: a library keeps quiet in logs and test output."""
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return shown() if is_watched else contextlib.nullcontext()
+
+
 def announce(activity: str) -> None:
     """Say what starts now, as in "compiling with Inductor"."""
     for listener in listeners:

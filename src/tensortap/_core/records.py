@@ -27,6 +27,15 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Anatomy:
+    """How a step is wired into its graph, and what it is made of."""
+
+    reads: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()  # what it holds for later steps, beside its values
+    operations: tuple[tuple[str, Line | None], ...] = ()  # the code and the line of each
+
+
+@dataclass(frozen=True)
 class Step:
     """One kernel or node that the compiled program runs. `str(step)` is its code."""
 
@@ -39,6 +48,7 @@ class Step:
     phase: Phase = "forward"
     # A function, so that code which nobody reads is never formatted.
     _code: str | Callable[[], str] = field(default="", repr=False, compare=False)
+    _anatomy: Callable[[], Anatomy] = field(default=Anatomy, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self._code if isinstance(self._code, str) else self._code()

@@ -25,7 +25,7 @@ def save(script: Script, path: Path) -> None:
     length = len(script.text.splitlines())
     if length > _MOST_LINES:
         raise Error(f"No reproducer was written: the smallest one has {length} lines.")
-    with progress.shown(), tempfile.TemporaryDirectory() as folder:
+    with progress.shown_on_terminal(), tempfile.TemporaryDirectory() as folder:
         progress.announce("running the reproducer")
         trial = Path(folder, "repro.py")
         _write(script, trial)

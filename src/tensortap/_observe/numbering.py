@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Mapping
 
 from tensortap._core.graph import Graph, Kernel
-from tensortap._core.records import Step
+from tensortap._core.records import Anatomy, Step
 
 # Steps are the same in every call, so each is built once.
 _steps: weakref.WeakKeyDictionary[Graph, dict[tuple[Kernel, int, str], Step]]
@@ -57,5 +58,14 @@ class Labels:
                 module=kernel.module,
                 phase=self._graph.phase,
                 _code=kernel.code,
+                _anatomy=functools.partial(_anatomy, kernel, self._renamed),
             )
         return step
+
+
+def _anatomy(kernel: Kernel, renamed: Mapping[str, str]) -> Anatomy:
+    return Anatomy(
+        tuple(renamed.get(name, name) for name in kernel.reads),
+        tuple(renamed.get(name, name) for name in kernel.hidden),
+        tuple((op.code(), op.lines[0] if op.lines else None) for op in kernel.shown_operations),
+    )

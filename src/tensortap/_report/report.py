@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from tensortap._core.errors import Error
 from tensortap._core.findings import Cause, Row
+from tensortap._core.lines import source_text
 from tensortap._core.records import Line, Phase, Stage
 from tensortap._core.subject import Scope
 from tensortap._report import text
@@ -72,6 +73,9 @@ class Evidence:
     step: int | None = None  # the index of its row
     rows: tuple[Row, ...] = ()
     headline: str | None = None  # in place of the verdict
+    # The code on a line. A recording brings its own, since the files that it names are not read.
+    source: Callable[[Line], str] = source_text
+    recordings: tuple[str, ...] = ()  # the two that were compared, under `diff`
     # Verifies a reproducer and writes it, or raises.
     save_repro: Callable[[Path], None] | None = None
 

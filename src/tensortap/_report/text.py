@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from tensortap._core.lines import source_text
 from tensortap._core.text import listing, printable
 
 if TYPE_CHECKING:
@@ -59,11 +58,11 @@ def _headline(report: Report) -> Text:
 
 def _excerpt(report: Report) -> Iterator[Text]:
     evidence = report._evidence
-    readable = [line for line in evidence.lines[:_MOST_LINES] if source_text(line)]
+    readable = [line for line in evidence.lines[:_MOST_LINES] if evidence.source(line)]
     labels = [str(x.line) if x.file == evidence.lines[0].file else str(x) for x in readable]
     width = max(map(len, labels), default=0)
     for position, (label, line) in enumerate(zip(labels, readable, strict=True)):
-        code = (_clipped(source_text(line)), "" if position else "bold")
+        code = (_clipped(evidence.source(line)), "" if position else "bold")
         yield Text.assemble((f"    {printable(label):>{width}} |  ", "dim"), code)
     if not readable:
         yield from (Text(f"    {_clipped(code)}") for code in evidence.code[:_MOST_OPERATIONS])

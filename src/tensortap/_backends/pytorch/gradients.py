@@ -31,8 +31,8 @@ def seed_for(output: torch.Tensor, position: int) -> torch.Tensor:
         return noise.to(output.device, output.dtype)
 
 
-def of(outputs: Mapping[str, Value], paths: Mapping[int, str]) -> dict[str, Value]:
-    """Run the backward pass, and return each leaf's gradient, leaving its `grad` as it was."""
+def of(outputs: Mapping[str, Value], tensors: Mapping[str, torch.Tensor]) -> dict[str, Value]:
+    """Run the backward pass, and return the gradients of `tensors`, leaving each `grad` alone."""
     differentiable = {
         position: output
         for position, output in enumerate(outputs.values())
@@ -52,15 +52,20 @@ def of(outputs: Mapping[str, Value], paths: Mapping[int, str]) -> dict[str, Valu
         # On this thread, so that an observer of the forward pass sees the backward pass too.
         with torch.autograd.set_multithreading_enabled(False):
             torch.autograd.backward(roots, [seed_for(y, at) for at, y in differentiable.items()])
+        reached = {id(leaf) for leaf in leaves if leaf.grad is not None}
         # Whether a gradient of zero is computed or left out is the compiler's choice.
         return {
-            f"{paths[id(leaf)]}.grad": leaf.grad
-            for leaf in leaves
-            if id(leaf) in paths and leaf.grad is not None and arrays.to_numpy(leaf.grad).any()
+            f"{path}.grad": tensor.grad if id(tensor) in reached else _zeros(tensor)
+            for path, tensor in tensors.items()
+            if tensor.is_leaf and tensor.requires_grad
         }
     finally:
         for leaf, grad in zip(leaves, before, strict=True):
             leaf.grad = grad
+
+
+def _zeros(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
 
 
 def _leaves(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -67,8 +67,8 @@ class Snapshot:
 
     def __init__(self, roots: Sequence[objects.Child], constant: Collection[int] = ()) -> None:
         self._roots = roots
-        self._tensors: dict[int, _SavedTensor] = {}
-        self.paths: dict[int, str] = {}
+        self._saved: dict[int, _SavedTensor] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
         python, numpy = random.getstate(), np.random.get_state()
         self._undo: list[Callable[[], object]] = [
             RandomState().restore,
@@ -77,34 +77,30 @@ class Snapshot:
         ]
         for path, value in objects.reachable(roots):
             if isinstance(value, torch.Tensor):
-                self.paths[id(value)] = path
-                self._tensors[id(value)] = _SavedTensor(value, id(value) not in constant)
+                self.tensors[path + "'" * (path in self.tensors)] = value
+                self._saved[id(value)] = _SavedTensor(value, id(value) not in constant)
             else:
                 self._undo.extend(_undoers(value))
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return [saved.tensor for saved in self._tensors.values()]
 
     def changes(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors that were written to, or stored, since the snapshot."""
         for path, value in objects.reachable(self._roots):
             if isinstance(value, torch.Tensor):
-                saved = self._tensors.get(id(value))
+                saved = self._saved.get(id(value))
                 if saved is None or saved.has_changed():
                     yield path, value
 
     def unchanged_parameters(self) -> list[torch.Tensor]:
         return [
             saved.tensor
-            for saved in self._tensors.values()
+            for saved in self._saved.values()
             if isinstance(saved.tensor, torch.nn.Parameter) and not saved.has_changed()
         ]
 
     def restore(self) -> None:
         for undo in self._undo:
             undo()
-        for saved in self._tensors.values():
+        for saved in self._saved.values():
             saved.restore()
 
 

@@ -48,11 +48,14 @@ class Translation:
     """Every node needs an example value in its meta.
 
     In a graph of ATen operators, writing to a tensor or to a view of it makes a new value,
-    `name'`, which later readers get. Other nodes are replayed on copies of their inputs, and
-    their writes are the caller's to follow.
+    `name'`, which later readers get. Other nodes, and all without `follow_writes`, are replayed
+    on copies of their inputs, and their writes are the caller's to follow.
     """
 
-    def __init__(self, graph: torch.fx.Graph, labelling: Labelling | None = None) -> None:
+    def __init__(
+        self, graph: torch.fx.Graph, labelling: Labelling | None = None, follow_writes: bool = True
+    ) -> None:
+        self._follow_writes = follow_writes
         self._labelling = labelling or Labelling()
         self._bound: dict[Node, _Bound] = {}
         self._writes: dict[Node, int] = {}  # to each base so far
@@ -61,21 +64,22 @@ class Translation:
         self.operations: dict[Node, Operation] = {}
         # For each node that writes, the tensors that own the memory, and their new names.
         self.written: dict[Node, dict[Node, str]] = {}
-        self.inputs: list[str] = []
+        self.name_of_input: dict[Node, str] = {}
         self.outputs: list[str | None] = []
         for node in graph.nodes:
             self._add(node)
+        self.inputs = list(self.name_of_input.values())
         self.source = Source(self.nodes)
 
     def _add(self, node: Node) -> None:
         name = self._labelling.name(node)
         if node.op == "placeholder":
             self._bound[node] = _Bound((name,))
-            self.inputs.append(name)
+            self.name_of_input[node] = name
         elif node.op == "output":
             for leaf in pytree.tree_leaves(node.args[0]):
                 self.outputs.extend(self._now(leaf).names if isinstance(leaf, Node) else [None])
-        elif targets := _targets(node):
+        elif self._follow_writes and (targets := _targets(node)):
             self._add_write(node, name, targets)
         else:
             self.operations[node] = self._bind(node, name, self._labelling.is_internal(node))
@@ -98,7 +102,7 @@ class Translation:
         inputs = list(dict.fromkeys(name for read in reads.values() for name in read.names))
 
         def evaluate(values: Sequence[Value], precise: bool) -> Sequence[Value]:
-            if not isinstance(node.target, torch._ops.OpOverload):
+            if not isinstance(node.target, torch._ops.OpOverload) or _targets(node):
                 values = own_copy(list(values))
             given = dict(zip(inputs, values, strict=True))
             arguments = {source: read.rebuild(given) for source, read in reads.items()}

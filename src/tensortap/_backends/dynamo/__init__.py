@@ -1,0 +1,1 @@
+"""What the back ends behind `torch.compile` share."""

@@ -1,0 +1,197 @@
+"""Sending what `torch.compile` captures to a back end of ours, beside the user's compiled code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import torch
+from torch._dynamo import convert_frame, eval_frame, pgo
+
+from tensortap._backends.pytorch import support
+
+Backend: TypeAlias = Callable[..., Any]
+
+_PRIVATE_APIS = (
+    "torch:_TorchCompileInductorWrapper",
+    "torch._dynamo.convert_frame:CatchErrorsWrapper",
+    "torch._dynamo.convert_frame:ConvertFrame._clone_with_backend",
+    "torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER",
+    "torch._dynamo.convert_frame:input_codes",
+    "torch._dynamo.eval_frame:_callback_from_stance",
+    "torch._dynamo.eval_frame:_get_cache_entries_for_region",
+    "torch._dynamo.eval_frame:_get_total_cache_entry_count",
+    "torch._dynamo.eval_frame:_next_isolate_recompiles_id",
+    "torch._dynamo.eval_frame:innermost_backend",
+    "torch._dynamo.eval_frame:set_eval_frame_isolate_recompiles_id",
+    "torch._dynamo.pgo:_CODE_STATE",
+    "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+)
+_NO_LIMIT = 1 << 30
+
+_current: ContextVar[Redirect | None] = ContextVar("redirect", default=None)
+
+
+class _Hook:
+    """Dynamo asks `_callback_from_stance` at each call of a compiled function. So do we."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._patch = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._patch.enter_context(
+                    support.patched(eval_frame, "_callback_from_stance", self._wrap)
+                )
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._patch.close()
+
+    @staticmethod
+    def _wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def callback_from_stance(callback: Any) -> Any:
+            redirect = _current.get()
+            chosen = original(callback)
+            return redirect.twin_of(chosen) if redirect and chosen else chosen
+
+        return callback_from_stance
+
+
+_hook = _Hook()
+_closed_regions: set[int] = set()
+
+
+class _Learned:
+    """What Dynamo learns from our compiles, kept from making the user's next one dynamic."""
+
+    def __init__(self) -> None:
+        self._shapes = copy.deepcopy(pgo._CODE_STATE)
+        self._counts: collections.Counter[Any] = collections.Counter()
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        # Past its total limit Dynamo runs a function in eager, and we would check nothing.
+        unlimited = torch._dynamo.config.patch(accumulated_recompile_limit=_NO_LIMIT)
+        with convert_frame.compile_lock, unlimited:
+            theirs = pgo._CODE_STATE, convert_frame.FRAME_COMPILE_COUNTER
+            pgo._CODE_STATE, convert_frame.FRAME_COMPILE_COUNTER = self._shapes, self._counts
+            try:
+                yield
+            finally:
+                self._shapes = pgo._CODE_STATE
+                pgo._CODE_STATE, convert_frame.FRAME_COMPILE_COUNTER = theirs
+
+
+class _Twin(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
+    """A compiled function's frame callback, with another back end."""
+
+    def __init__(self, callback: Any, backend: Backend, learned: _Learned | None) -> None:
+        convert = callback._torchdynamo_orig_backend._clone_with_backend(backend)
+        super().__init__(convert, callback.hooks)
+        self.region = next(eval_frame._next_isolate_recompiles_id)
+        self._learned = learned
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._learned.swapped_in() if self._learned else contextlib.nullcontext():
+            return super().__call__(*args, **kwargs)
+
+
+class Redirect:
+    """While active, every compiled function runs code from the back end that `choose` gives.
+
+    `choose` gets the function's own back end, and returns None to leave it alone. Our code lives
+    in cache regions of its own, so it neither evicts the user's nor counts against its limit.
+    With `apart`, the shapes of our calls are not held against the user's either.
+    """
+
+    def __init__(self, choose: Callable[[Backend], Backend | None], apart: bool) -> None:
+        support.require(_PRIVATE_APIS)
+        self._choose = choose
+        self._twins: dict[Any, _Twin | None] = {}
+        self._learned = _Learned() if apart else None
+
+    def twin_of(self, callback: Any) -> Any:
+        if callback not in self._twins:
+            self._twins[callback] = self._make_twin(callback)
+        twin = self._twins[callback]
+        if twin is None:
+            return callback
+        eval_frame.set_eval_frame_isolate_recompiles_id(twin.region)  # the caller restores it
+        return twin
+
+    def _make_twin(self, callback: Any) -> _Twin | None:
+        if not isinstance(callback, convert_frame.CatchErrorsWrapper):
+            return None
+        backend = self._choose(eval_frame.innermost_backend(callback))
+        return None if backend is None else _Twin(callback, backend, self._learned)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Redirect the calls that this thread makes."""
+        with _hook, _set(self):
+            yield
+
+    def close(self) -> None:
+        """Drop our compiled code. Dynamo can forget only all of a function's, or none."""
+        regions = [twin.region for twin in self._twins.values() if twin]
+        self._twins.clear()
+        _closed_regions.update(regions)
+
+        def entries(code: Any, among: Any) -> int:
+            return sum(len(eval_frame._get_cache_entries_for_region(code, at)) for at in among)
+
+        with convert_frame.compile_lock:
+            for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
+                total = eval_frame._get_total_cache_entry_count(code)
+                if total and entries(code, regions) and entries(code, _closed_regions) == total:
+                    eval_frame.reset_code(code)
+
+
+@contextlib.contextmanager
+def _set(redirect: Redirect | None) -> Iterator[None]:
+    token = _current.set(redirect)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Let compiled functions be, as those that a user's callback calls."""
+    return _set(None)
+
+
+def is_inductor(backend: Backend) -> bool:
+    return isinstance(backend, torch._TorchCompileInductorWrapper)
+
+
+def keywords_of(model: Any) -> dict[str, Any]:
+    """The keywords with which a model was given to `torch.compile`, if it was."""
+    context = vars(model).get("dynamo_ctx") if isinstance(model, torch.nn.Module) else None
+    function = getattr(model, "_compiled_call_impl", model)
+    if context is None and hasattr(function, "_torchdynamo_wrapper_id"):
+        context = _closure(function).get("self")
+    callback = getattr(context, "callback", None)
+    backend = eval_frame.innermost_backend(callback) if callback else None
+    if backend is None or not is_inductor(backend):
+        return {}
+    keywords = {"options": dict(backend.config), "fullgraph": getattr(context, "fullgraph", False)}
+    dynamic = {} if backend.dynamic is None else {"dynamic": backend.dynamic}
+    return {key: value for key, value in keywords.items() if value} | dynamic
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}

@@ -1,0 +1,1 @@
+"""The `fx` back end: the captured graph, run node by node."""

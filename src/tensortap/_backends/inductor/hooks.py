@@ -1,0 +1,139 @@
+"""The patches through which we follow Inductor's code generation, without changing a kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
+from torch._inductor.virtualized import V
+
+from tensortap._backends.inductor import runtime
+from tensortap._backends.inductor.buffers import Sightings
+from tensortap._backends.inductor.naming import Provenance
+from tensortap._backends.inductor.steps import Steps
+from tensortap._backends.pytorch import support
+from tensortap._backends.pytorch.translation import Translation
+from tensortap._core.graph import Graph
+
+PRIVATE_APIS = (
+    "torch._inductor.compile_fx:_recursive_joint_graph_passes",
+    "torch._inductor.compile_fx:_recursive_post_grad_passes",
+    "torch._inductor.compile_fx:compile_fx_inner",
+    "torch._inductor.graph:GraphLowering.run_node",
+    "torch._inductor.ir:ExternKernel.copy_input",
+    "torch._inductor.ir:MultiOutput",
+    "torch._inductor.scheduler:BaseSchedulerNode.mark_run",
+    "torch._inductor.scheduler:Scheduler.free_buffers",
+)
+
+
+class Instrumentation:
+    """Adds a line after each launch in the wrapper code of one graph.
+
+    A subgraph, as of `torch.cond`, is part of the step that calls it.
+    """
+
+    def __init__(self, provenance: Provenance) -> None:
+        self._provenance = provenance
+        self._thread = threading.get_ident()
+        self._lowering: Any = None
+        self._steps: Steps | None = None
+        self._launched: list[Any] = []
+        self.translation: Translation
+        self._sightings: Sightings
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with (
+            support.patched(GraphLowering, "run_node", self._run_node),
+            support.patched(ir.ExternKernel, "copy_input", self._copy_input),
+            support.patched(BaseSchedulerNode, "mark_run", self._mark_run),
+            support.patched(Scheduler, "free_buffers", self._free_buffers),
+        ):
+            yield
+
+    def graph(self) -> Graph:
+        if self._lowering is None:
+            raise support.unsupported("it generated code without passing our hooks")
+        if self._steps is None or self._launched:
+            if self._launched or self._lowering.scheduler.nodes:
+                raise support.unsupported("it launches kernels without passing our hooks")
+            return Graph(())
+        originals = self._lowering.graph_inputs_original
+        overwritten = frozenset(
+            name
+            for node, name in self.translation.name_of_input.items()
+            if node.target in self._lowering.mutated_inputs
+            or node.target in self._lowering.mutated_buffers
+            or isinstance(originals.get(node.target), ir.DonatedBuffer)
+        )
+        return self._steps.graph(overwritten)
+
+    def _is_ours(self) -> bool:
+        return self._lowering is not None and V.graph is self._lowering
+
+    def _run_node(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def run_node(lowering: Any, node: torch.fx.Node) -> Any:
+            if self._lowering is None and self._is_top_level(lowering):
+                self._lowering = lowering
+                self.translation = Translation(node.graph, self._provenance.labelling(node.graph))
+                self._sightings = Sightings(lowering, self.translation)
+            if lowering is not self._lowering:
+                return original(lowering, node)
+            self._sightings.before(node)
+            result = original(lowering, node)
+            self._sightings.after(node, result)
+            return result
+
+        return run_node
+
+    def _is_top_level(self, lowering: Any) -> bool:
+        is_plain = type(lowering) is GraphLowering and not lowering.is_const_graph
+        return is_plain and threading.get_ident() == self._thread
+
+    def _copy_input(self, original: Callable[..., Any]) -> Any:
+        def copy_input(value: Any) -> Any:
+            copy = original(value)
+            if self._is_ours():
+                self._sightings.copied(value, copy)
+            return copy
+
+        return staticmethod(copy_input)
+
+    def _mark_run(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def mark_run(node: Any) -> None:
+            if self._is_ours() and node not in self._launched:
+                self._launched.append(node)
+            original(node)
+
+        return mark_run
+
+    def _free_buffers(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def free_buffers(scheduler: Any) -> None:
+            if self._is_ours() and self._launched and not _has_unlaunched_kernel(scheduler):
+                self._report()
+            original(scheduler)
+
+        return free_buffers
+
+    def _report(self) -> None:
+        wrapper = self._lowering.wrapper_code
+        if self._steps is None:
+            self._steps = Steps(self._lowering, self.translation, self._sightings)
+            wrapper.header.writeline(runtime.IMPORT)
+        launched, self._launched = self._launched, []
+        values = self._steps.add(launched)
+        if values is not None:
+            wrapper.writeline(runtime.report_line(len(self._steps.kernels) - 1, values))
+
+
+def _has_unlaunched_kernel(scheduler: Any) -> bool:
+    """The C++ back end gathers several loop nests into one function before it calls it."""
+    groups = (getattr(backend, "kernel_group", None) for backend in scheduler.backends.values())
+    return any(group.scheduled_nodes for group in groups if group is not None)

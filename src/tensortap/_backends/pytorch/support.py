@@ -1,0 +1,45 @@
+"""Checking and patching the private parts of PyTorch that a back end leans on."""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from tensortap._core.errors import Error
+
+_SUPPORTED = ("2.13", "2.14", "2.15")
+
+
+def unsupported(problem: str) -> Error:
+    return Error(
+        f"tensortap cannot observe torch {torch.__version__}: {problem}. "
+        f"Install one of the supported versions: {', '.join(_SUPPORTED)}."
+    )
+
+
+def is_known_version() -> bool:
+    return ".".join(torch.__version__.split(".")[:2]) in _SUPPORTED
+
+
+def require(names: Iterable[str]) -> None:
+    """Fail in words unless each `module:attribute` exists."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            raise unsupported(f"it has no {name.replace(':', '.')}") from error
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace an attribute by `wrap` of it, for the length of the block."""
+    stored = vars(owner)[name]  # as stored, so that a static method stays one
+    setattr(owner, name, wrap(getattr(owner, name)))
+    try:
+        yield
+    finally:
+        setattr(owner, name, stored)
