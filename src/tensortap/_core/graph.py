@@ -57,6 +57,8 @@ class Kernel:
     label: str = ""
     # Its code, where that of its operations would not do.
     describe: Callable[[], str] | None = None
+    # The operation that it computes a part of, which lends it its lines and module.
+    part_of: Operation | None = None
 
     @cached_property
     def holds(self) -> tuple[str, ...]:
@@ -87,6 +89,7 @@ class Kernel:
     @cached_property
     def _last_first(self) -> tuple[Operation, ...]:
         last = self.producers.get(self.values[-1]) if self.values else None
+        last = last or self.part_of
         return (*([last] if last else []), *reversed(self.shown_operations))
 
     def code(self) -> str:

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+import torch
+from conformance.models import Block, Counter, Net, Structured, line_of, net_inputs
+
+import tensortap as tt
+from tensortap.testing import assert_compiles_correctly
+
+
+def test_a_healthy_model_matches(backend):
+    report = assert_compiles_correctly(Net(), net_inputs(), backend=backend)
+    assert (report.verdict, report.undisturbed, report.culprit) == ("match", True, None)
+    assert report.coverage.checked == report.coverage.steps > 0
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["schema"] == 1
+
+
+def test_keyword_inputs_and_nested_outputs_are_compared(backend):
+    inputs = {"x": torch.randn(2, 4), "shift": torch.randn(4)}
+    assert tt.check(Structured(), inputs, backend=backend).verdict == "match"
+
+
+def test_a_planted_fault_is_located(backend, wrong_sine):
+    with wrong_sine() as options:
+        report = tt.check(Net(), net_inputs(), backend=backend, options=options)
+    assert report.verdict == "fault", report
+    assert report.culprit.lines[0].line == line_of(Block, "torch.sin"), report
+    assert report.culprit.module == "block"
+    assert "wave = torch.sin(projected)" in str(report)
+
+
+def test_a_fault_fails_an_assertion_even_without_a_budget(backend, wrong_sine):
+    with wrong_sine() as options, pytest.raises(AssertionError, match="FAULT"):
+        assert_compiles_correctly(Net(), net_inputs(), backend=backend, options=options, budget=0)
+
+
+def test_a_check_leaves_the_state_alone(backend):
+    model, x = Counter(), torch.ones(2, 4)
+    random_state = torch.get_rng_state()
+    assert tt.check(model, x, backend=backend).verdict == "match"
+    assert not model.total.any()
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_model_that_fails_in_eager_is_an_error_with_its_line(backend):
+    with pytest.raises(tt.Error, match=rf"models\.py:{line_of(Net, 'self.embed(x)')}"):
+        tt.check(Net(), torch.ones(5, 7), backend=backend)
+
+
+def test_an_unknown_option_is_an_error(backend):
+    with pytest.raises(tt.Error, match="speed"):
+        tt.check(Net(), net_inputs(), backend=backend, options={"speed": 11})
