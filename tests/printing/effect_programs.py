@@ -3,7 +3,8 @@
 Values are exact in float32, so rounding cannot change the text.
 """
 
-# ruff: noqa: B028, UP032 - each spelling is a case of its own
+# Each spelling is a case of its own.
+# ruff: noqa: B028, UP032
 
 import dataclasses
 import logging

@@ -1,6 +1,7 @@
 """More ways to write output. Those in ONE_GRAPH need no graph break; the rest may take one."""
 
-# ruff: noqa: B028, UP031 - each spelling is a case of its own
+# Each spelling is a case of its own.
+# ruff: noqa: B028, F507, UP031
 
 import collections
 import contextlib
@@ -279,6 +280,30 @@ def input_with_history(x):
     return x + 1
 
 
+@one_graph(trainable)
+def operators_that_the_compiler_decomposes(x):
+    image = (x * 2).view(1, 1, 2, 2)
+    print(torch.nn.functional.dropout(image, training=False))
+    print(torch.nn.functional.interpolate(image, scale_factor=2), x.sum().__format__(".1f"))
+    return x + 1
+
+
+@one_graph(with_extras(lambda call: Stats(torch.ones(1), call)))
+def attributes_as_a_dictionary(x, stats):
+    stats.step = "assigned"
+    print(vars(stats), stats.__dict__)
+    return x + 1
+
+
+@one_graph()
+def print_options(x):
+    torch.set_printoptions(precision=1)
+    print(x / 4, f"{x / 8}")
+    torch.set_printoptions(profile="default")
+    print(x / 4)
+    return x + 1
+
+
 # Where it goes
 
 
@@ -391,10 +416,36 @@ def branch_in_helper_and_loop(x):
     return x + 1
 
 
+@one_graph(sometimes_nan)
+def branch_that_picks_a_word(x):
+    verdict = "bad" if x.isnan().any() else "good"
+    if not math.isfinite(x.sum()):
+        print("overflow")
+    print(verdict)
+    return x + 1
+
+
+@contextlib.contextmanager
+def _section(name):
+    print("enter", name)
+    try:
+        yield
+    finally:
+        print("leave", name)
+
+
+@one_graph()
+def in_a_context_manager(x):
+    with _section("outer"):
+        print(Box(x))
+    return x + 1
+
+
 @one_graph(trainable)
 def hooks_and_custom_function(x):
     y = Double.apply(x)
     print(y)
+    y.register_hook(print)
     y.register_hook(lambda g: log.info(f"norm {g.sum():.1f} %s", g))
     return y * y
 
@@ -631,6 +682,21 @@ def branch_that_also_assigns(x):
 def branch_that_protects_an_index(x, index):
     if (index < 4).all():
         print(x[index])
+    return x + 1
+
+
+@may_break(sometimes_nan)
+def picked_word_used_as_key(x):
+    verdict = "bad" if x.isnan().any() else "good"
+    return x * {"bad": 2, "good": 3}[verdict]
+
+
+@may_break()
+def print_options_changed_under_a_text(x):
+    text = f"{x / 4}"
+    torch.set_printoptions(precision=1)
+    print(text)
+    torch.set_printoptions(profile="default")
     return x + 1
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from tensortap._dynamo import internals, structure
 from tensortap._dynamo.deferred import is_deferred
+from tensortap._dynamo.formatting import defer_choice
 from tensortap._dynamo.harmless import Harmful, only_output
 from tensortap._dynamo.joins import EXITS, Joins
-from tensortap._dynamo.session import place_of, session_of
+from tensortap._dynamo.session import Place, place_of, session_of
 
 JUMPS = [
     name for name in dis.opmap if name.startswith("POP_JUMP") and name.endswith(("TRUE", "FALSE"))
@@ -48,7 +49,7 @@ def trace_jump(tx: Any, jump: Any) -> bool:
     one_graph, tx.one_graph = tx.one_graph, True  # no graph break inside an arm
     try:
         with only_output(tx):
-            _trace_arms(tx, jump, joins)
+            _trace_arms(tx, jump, joins, place)
     except internals.RestartAnalysis:
         raise
     except Exception:
@@ -78,7 +79,7 @@ def _depends_on_data(condition: Any) -> bool:
     return False
 
 
-def _trace_arms(tx: Any, jump: Any, joins: Joins) -> None:
+def _trace_arms(tx: Any, jump: Any, joins: Joins, place: Place) -> None:
     conditions = session_of(tx).conditions
     condition, jumps_if = tx.pop(), jump.opname.endswith("TRUE")
     start, ends = _State.of(tx), []
@@ -94,15 +95,26 @@ def _trace_arms(tx: Any, jump: Any, joins: Joins) -> None:
         joins.identity(first.position) != joins.identity(second.position)
         or len(first.stack) != len(second.stack)
         or not all(map(_same, first.stack, second.stack))
-        or not all(_same(first.names.get(name), second.names.get(name)) for name in live)
     ):
         raise Harmful("the arms leave different values")
+    for name in live:
+        options = [first.names.get(name), second.names.get(name)]
+        if _same(*options):
+            continue
+        if not all(map(_is_constant_text, options)):
+            raise Harmful(name)
+        if_true, if_false = options[::-1] if jumps_if else options
+        tx.symbolic_locals[name] = defer_choice(tx, condition, if_true, if_false, place)
 
 
 def _run_to_join(tx: Any, joins: Joins, depth: int) -> None:
     while not (len(tx.stack) <= depth and joins.is_join(tx.instruction_pointer)):
         if tx.instructions[tx.instruction_pointer].opname in EXITS or not tx.step():
             raise Harmful("an arm leaves the function")
+
+
+def _is_constant_text(variable: Any) -> bool:
+    return type(variable) is internals.ConstantVariable and type(variable.value) is str
 
 
 def _same(first: Any, second: Any) -> bool:

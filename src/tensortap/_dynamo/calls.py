@@ -13,17 +13,19 @@ from typing import Any
 import numpy
 import torch
 
-from tensortap._dynamo import internals, loggers, output, regions, structure
+from tensortap._dynamo import history, internals, loggers, output, structure
 from tensortap._dynamo.deferred import is_deferred, promise_of, retract_bets_in
 from tensortap._dynamo.emit import flush_after_control_flow
 from tensortap._dynamo.formatting import defer_text, defer_value, to_list
 from tensortap._dynamo.session import session_of
 
 _TEXT_METHODS = ("format", "format_map", "join")
-_TENSOR_METHODS = {"item": operator.methodcaller("item"), "tolist": to_list}
+_TENSOR_TEXT_METHODS = ("__repr__", "__str__", "__format__")
+_READS_A_TENSOR = (bool, int, float, math.isnan, math.isinf, math.isfinite)
+_TENSOR_METHODS: dict[str, Any] = {"item": operator.methodcaller("item"), "tolist": to_list}
 
 
-class Method(internals.Variable):  # type: ignore[misc,name-defined]
+class Method(internals.Variable):  # type: ignore[misc]
     """A bound method that we may trace ourselves; each torch release represents them anew."""
 
     def __init__(self, obj: Any, name: str) -> None:
@@ -52,8 +54,8 @@ class Method(internals.Variable):  # type: ignore[misc,name-defined]
         codegen.extend_output(codegen.create_load_attrs(self.name))
 
 
-class _Passed(internals.Variable):  # type: ignore[misc,name-defined]
-    """A function such as `str` that is handed to `map`, which would call it unseen by us."""
+class _Passed(internals.Variable):  # type: ignore[misc]
+    """A function such as `str` that is handed to `map` or a hook, which would call it unseen."""
 
     def __init__(self, function: Any) -> None:
         super().__init__()
@@ -88,7 +90,7 @@ def load_method(owner: Any, name: str) -> Method | None:
     """Our variable for `owner.name`, if we may want to trace calls to it."""
     if promise := promise_of(owner):
         wanted = callable(getattr(promise.kind, name, None)) and name != "__class__"
-    elif name in _TENSOR_METHODS:
+    elif name in _TENSOR_METHODS or name in _TENSOR_TEXT_METHODS:
         wanted = _is_plain_tensor(owner)
     else:
         value = structure.known_object(owner)
@@ -115,6 +117,8 @@ def _trace_method(tx: Any, owner: Any, name: str, args: list[Any], kwargs: Any) 
         return (
             None if kind is list else defer_value(tx, getattr(kind, name), [owner, *args], kwargs)
         )
+    if name in _TENSOR_TEXT_METHODS and _is_plain_tensor(owner):
+        return defer_text(tx, getattr(owner.python_type(), name), [owner, *args], kwargs)
     if name in _TENSOR_METHODS:
         return None if args or kwargs else defer_value(tx, _TENSOR_METHODS[name], [owner], bet=True)
     value = structure.known_object(owner)
@@ -137,9 +141,15 @@ def trace_call(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) ->
         return method.call_function(tx, args, kwargs)
     if isinstance(callee, internals.PartialVariable):
         return trace_call(tx, callee.func, [*callee.args, *args], {**callee.keywords, **kwargs})
+    if _is_tensor_method(callee) and args and structure.known_object(args[0]) is print:
+        return callee.call_function(tx, [_Passed(args[0]), *args[1:]], kwargs)
     if session_of(tx).has_deferred and isinstance(callee, internals.TorchFunctionVariable):
         retract_bets_in(tx, (args, kwargs))
     return None
+
+
+def _is_tensor_method(callee: Any) -> bool:
+    return issubclass(type(vars(callee.unwrap()).get("obj")), internals.TensorVariable)
 
 
 def after_call(tx: Any, callee: Any, result: Any) -> None:
@@ -151,30 +161,20 @@ def after_call(tx: Any, callee: Any, result: Any) -> None:
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         items = result.items if isinstance(result, internals.SequenceVariable) else [result]
         tensors = [structure.fake_value(each) for each in items if each.is_tensor()]
-        regions.name_grad_fn(function, tensors)
+        history.name_outputs(function, tensors)
 
 
 def _handler_of(function: Any) -> Callable[..., Any] | None:
-    return _HANDLERS.get(id(function))
+    return _HANDLERS_BY_ID.get(id(function))
 
 
 def _bound_earlier(tx: Any, callee: Any) -> Method | None:
     """A method that was bound outside the compiled code, as by `say = logger.info`."""
-    if callee.source is None:
-        return None
-    if structure.is_unread(callee):
-        method = callee.peek_value()
-    elif isinstance(callee.source, internals.AttrSource) and callee.source.member in (
-        "forward",
-        "__call__",
-    ):
-        return None
-    else:
-        method = tx.output.resolve_source_value(callee.source)
-    if not isinstance(method, types.MethodType | types.BuiltinMethodType):
+    method = structure.known_object(callee)
+    if callee.source is None or type(method) not in (types.MethodType, types.BuiltinMethodType):
         return None
     owner, name = method.__self__, getattr(method, "__name__", "")
-    if name in _TENSOR_METHODS:
+    if name in _TENSOR_METHODS or name in _TENSOR_TEXT_METHODS:
         return None
     source = internals.AttrSource(callee.source, "__self__")
     found = load_method(internals.Variable.build(tx, owner, source), name)
@@ -191,7 +191,7 @@ def _trace_text(function: Any, tx: Any, args: list[Any], kwargs: dict[str, Any])
 
 def _trace_on_deferred(function: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """A pure function on numbers or text, when one of them is deferred."""
-    if function in (bool, int, float) and len(args) == 1 and _is_plain_tensor(args[0]):
+    if function in _READS_A_TENSOR and len(args) == 1 and _is_plain_tensor(args[0]):
         return defer_value(tx, function, args, kwargs, bet=True)
     if not session_of(tx).has_deferred:
         return None
@@ -226,24 +226,22 @@ def _trace_map(tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return internals.Variable.build(tx, map).call_function(tx, passed, kwargs)
 
 
-_MAKES_TEXT = (
+_MAKES_TEXT: tuple[Any, ...] = (
     *(str, repr, ascii, format, pprint.pformat, json.dumps),
     *(textwrap.indent, textwrap.dedent, textwrap.fill, textwrap.shorten),
     *(numpy.array2string, numpy.array_str, numpy.array_repr),
 )
-_PURE = (
+_PURE: tuple[Any, ...] = (
     *(bool, int, float, round, abs, len, min, max, sum, any, all, sorted, pow, hex, bin),
     *(each for each in vars(math).values() if isinstance(each, types.BuiltinFunctionType)),
 )
-# By identity, since a callee need not be hashable.
-_HANDLERS: dict[int, Callable[..., Any]] = {
-    id(function): handler
-    for function, handler in {
-        **{each: functools.partial(_trace_text, each) for each in _MAKES_TEXT},
-        **{each: functools.partial(_trace_on_deferred, each) for each in _PURE},
-        getattr: _trace_getattr,
-        map: _trace_map,
-        **output.HANDLERS,
-        **loggers.HANDLERS,
-    }.items()
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **{each: functools.partial(_trace_text, each) for each in _MAKES_TEXT},
+    **{each: functools.partial(_trace_on_deferred, each) for each in _PURE},
+    getattr: _trace_getattr,
+    map: _trace_map,
+    **output.HANDLERS,
+    **loggers.HANDLERS,
 }
+# A callee need not be hashable.
+_HANDLERS_BY_ID = {id(function): handler for function, handler in _HANDLERS.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensortap._dynamo import internals, rebuild, regions, structure
+from tensortap._dynamo import history, internals, rebuild, regions, structure
 from tensortap._dynamo.deferred import promise_of
 from tensortap._dynamo.leaves import Leaf, NumberLeaf, ObjectLeaf, TensorLeaf
 from tensortap._dynamo.recipe import Call, Input, Literal, Recipe
@@ -70,12 +70,12 @@ class Capture:
             return Call(rebuild.number, (self.leaf(NumberLeaf(variable)),))
         if isinstance(variable, internals.TensorVariable):
             return self._tensor(variable)
-        if variable.source is not None and not self._holds_symbols(variable):
-            real = self.tx.output.resolve_source_value(variable.source)
-            if lent := self._lend_if_current(variable.source, real):
-                return lent
         if container := self._container(variable):
             return container
+        real = structure.known_object(variable)
+        is_input = variable.source is not None and type(real) is _type_of(variable)
+        if is_input and (lent := self._lend_if_current(variable.source, real)):
+            return lent
         if isinstance(variable, internals.ExceptionVariable):
             return self.call(variable.exc_type, variable.args)
         if isinstance(variable, internals.ObjectVariable):
@@ -83,13 +83,6 @@ class Capture:
         if variable.is_python_constant():
             return Literal(variable.as_python_constant())
         raise Uncapturable(f"a value of type {variable.python_type_name()}")
-
-    @staticmethod
-    def _holds_symbols(variable: Any) -> bool:
-        """A shape's source names an input tensor, which may have been reshaped in place since."""
-        return isinstance(variable, internals.SequenceVariable) and issubclass(
-            variable.python_type(), tuple
-        )
 
     def _lend_if_current(self, source: Any, value: Any) -> Recipe | None:
         in_user_code = any(
@@ -138,8 +131,8 @@ class Capture:
             inner = self._dressed(data, functorch.get_unwrapped(fake), variable)
             level = functorch.maybe_get_level(fake)
             return Call(rebuild.Transformed, (inner, Literal(level), Literal(dim)))
-        name = rebuild.grad_fn_name(fake)
-        grad_fn: Recipe = Literal(regions.custom_grad_fn_name(fake) or name)
+        name = history.grad_fn_name(self.tx, variable.as_proxy().node, fake)
+        grad_fn: Recipe = Literal(name)
         if name is not None and variable.source is not None:
             # The history of an input differs from call to call, and its fake has none.
             real = self.tx.output.resolve_source_value(variable.source)
@@ -155,6 +148,10 @@ class Capture:
         if isinstance(variable, internals.SetVariable):
             return self._collection(variable.python_type(), structure.keys(variable))
         if isinstance(variable, internals.DictVariable):
+            owner = getattr(variable.items, "item", None)
+            if isinstance(owner, internals.ObjectVariable):
+                # Dynamo's `vars(owner)` lists the attributes that were just assigned first.
+                return self.call(dict, (), self._fields(owner))
             variable.call_method(self.tx, "items", [], {})  # guards the keys and their order
             pairs = zip(structure.keys(variable), variable.items.values(), strict=True)
             items = Call(_pack, tuple(self.call(_pack, pair) for pair in pairs))
@@ -197,6 +194,13 @@ class Capture:
             fields[name] = internals.Variable.build(self.tx, value, source)
         fields.update(structure.assigned_fields(self.tx, variable))
         return {name: each for name, each in fields.items() if not structure.is_deleted(each)}
+
+
+def _type_of(variable: Any) -> Any:
+    try:
+        return variable.python_type()
+    except NotImplementedError:
+        return None
 
 
 def _pack(*items: Any) -> tuple[Any, ...]:

@@ -1,9 +1,11 @@
 """`tensortap.compile`."""
 
 import functools
+import inspect
 from typing import Any
 
 from tensortap._core.errors import Error
+from tensortap._dynamo import internals
 from tensortap._dynamo.backend import Backend, compiler_for
 from tensortap._dynamo.fallback import Fallback
 from tensortap._dynamo.internals import torch
@@ -26,4 +28,16 @@ def compile(model: Any = None, *, fallback: bool = False, **keywords: Any) -> An
     compiler = compiler_for(keywords)
     if compiler is not None:
         keywords["backend"] = Backend(compiler, Fallback() if fallback else None)
+        _forget_earlier_skip(model)
     return torch.compile(model, **keywords)
+
+
+def _forget_earlier_skip(model: Any) -> None:
+    """A plain compile that gave up on this code, at a print in a loop say, marked it for all."""
+    entry = getattr(model, "_orig_mod", model)
+    entry = entry.forward if isinstance(entry, torch.nn.Module) else entry
+    for function in (entry, inspect.unwrap(entry), type(entry).__call__):
+        code = getattr(function, "__code__", None)
+        if code is not None and code in internals.codes_seen:
+            default = internals.FrameAction.DEFAULT
+            internals.set_code_strategy(code, internals.FrameStrategy(default, default))

@@ -25,7 +25,7 @@ def comptime_print(*values: object) -> None:
 
 
 def debug_repr(value: object) -> str:
-    """Return what the compiler knows of a value, or outside compiled code, describe the real one."""
+    """Return what the compiler knows of a value. Outside compiled code, describe the real one."""
     text = ""
     if torch.compiler.is_dynamo_compiling():
         comptime(_assign_text)
@@ -36,10 +36,6 @@ def debug_repr(value: object) -> str:
 
 def _line(describer: Describer, values: Any) -> str:
     labels = [describer.identity(value) for value in values]
-    labels = [
-        each.as_python_constant() if type(each) is internals.ConstantVariable else each
-        for each in labels
-    ]
     return " ".join(
         label if type(label) is str else describer.text(value)
         for label, value in zip(labels, values, strict=True)

@@ -25,7 +25,7 @@ class Promise:
     runs_user_code: bool
 
 
-class _GuardOnUse(internals.LazyCache):  # type: ignore[misc,name-defined]
+class _GuardOnUse(internals.LazyCache):  # type: ignore[misc]
     def __init__(self, promise: Promise, example: str) -> None:
         super().__init__(example, source=True)
         self.promise, self.source = promise, None
@@ -41,7 +41,7 @@ class _GuardOnUse(internals.LazyCache):  # type: ignore[misc,name-defined]
         self.vt = internals.ConstantVariable.create(evaluate(self.promise.recipe, known))
 
 
-class Postponed(internals.LazyVariable):  # type: ignore[misc,name-defined]
+class Postponed(internals.LazyVariable):  # type: ignore[misc]
     """Text made of sizes and plain inputs. Any use but output guards them and makes it constant."""
 
     @classmethod
@@ -61,7 +61,7 @@ class Postponed(internals.LazyVariable):  # type: ignore[misc,name-defined]
         return issubclass(internals.ConstantVariable, kind) and isinstance(self.realize(), kind)
 
 
-class Deferred(internals.Variable):  # type: ignore[misc,name-defined]
+class Deferred(internals.Variable):  # type: ignore[misc]
     """A value that depends on data. It can be printed, stored and returned, but not looked at."""
 
     _nonvar_fields = frozenset({"promise", "render", *internals.Variable._nonvar_fields})
@@ -137,11 +137,13 @@ def is_deferred(variable: Any) -> bool:
     return type(variable) is Deferred
 
 
+def deferred_in(variables: Any) -> list[Deferred]:
+    found: list[Any] = []
+    internals.Variable.visit(found.append, variables)
+    return list(filter(is_deferred, found))
+
+
 def retract_bets_in(tx: Any, variables: Any) -> None:
     """Trace again without deferring whatever these variables hold, if Dynamo could do better."""
-    bets: set[Place] = set()
-    internals.Variable.visit(
-        lambda each: bets.update(each.promise.bets) if is_deferred(each) else None, variables
-    )
-    if bets:
+    if bets := {bet for each in deferred_in(variables) for bet in each.promise.bets}:
         session_of(tx).retract(bets)

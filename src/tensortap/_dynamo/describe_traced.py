@@ -16,6 +16,7 @@ from tensortap._dynamo.outline import Group, Pair, Part
 _LOCAL_OR_GLOBAL = re.compile(r"\b[LG]\['(\w+)'\]")
 _MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _LATE = re.compile("\0(\\d+)\0")
+_HOLDERS = (internals.ObjectVariable, internals.DictVariable, internals.SequenceVariable)
 _GUARDED_WHOLE = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device),
     *(torch.Tensor, numpy.ndarray, list, tuple, dict, set, frozenset, collections.deque),
@@ -49,9 +50,12 @@ class TracedDescriber(Describer):
     def identity(self, value: Any) -> Any:
         if not _is_variable(value):
             return value
-        if value.source is not None and not structure.is_unread(value):
+        if structure.is_unread(value):
+            return value.peek_value()
+        value = value.unwrap()
+        if value.source is not None and issubclass(type(value), _HOLDERS):
             return self._tx.output.resolve_source_value(value.source)
-        return value.peek_value() if structure.is_unread(value) else value.unwrap()
+        return value.value if type(value) is internals.ConstantVariable else value
 
     def part(self, owner: Any, part: Part) -> Any:
         source = owner.source if self._guard and _is_variable(owner) else None
@@ -69,6 +73,8 @@ class TracedDescriber(Describer):
             return f"<{promise.kind.__name__} known only at run time>"
         if not value.is_realized() and not (self._guard and self._read(value)):
             real = value.peek_value()
+            if type(real) is internals.FormattedSymbol:
+                return Group("str(", [Part("", real.sym_node_var)], ")")
             if type(real) in (int, float) and not self._guard:
                 return self._later(lambda: self._number_input(value, real))
             return self._real(real)
@@ -81,6 +87,8 @@ class TracedDescriber(Describer):
     def _read(self, variable: Any) -> bool:
         """Guard an unread input. False if it stays unread, since reading may run its code."""
         value = variable.peek_value()
+        if type(value) is internals.FormattedSymbol:
+            return False
         if issubclass(type(value), _GUARDED_WHOLE):
             try:
                 variable.realize()
@@ -206,9 +214,9 @@ class TracedDescriber(Describer):
     def _other(self, variable: Any) -> str | Group:
         if variable.source is not None:
             return outline.outline(self._tx.output.resolve_source_value(variable.source))
-        if (known := structure.known_object(variable)) is not structure.UNKNOWN:
-            if not _is_variable(known):
-                return outline.outline(known)
+        known = structure.known_object(variable)
+        if known is not structure.UNKNOWN and not _is_variable(known):
+            return outline.outline(known)
         if isinstance(variable, internals.FormatVariable):
             parts = [variable.format_string, *variable.sym_args, *variable.sym_kwargs.values()]
             return Group("str.format(", [Part("", each) for each in parts], ")")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tensortap._dynamo import internals, regions, runtime
+from tensortap._dynamo import barrier, internals, regions, runtime
 from tensortap._dynamo.capture import Capture
 from tensortap._dynamo.leaves import ObjectLeaf, add_node
 from tensortap._dynamo.recipe import Recipe
@@ -15,6 +15,7 @@ class _Channel:
     """One graph's link to Python: its handle, its sites, and the objects lent to each run."""
 
     def __init__(self, tx: Any) -> None:
+        barrier.install()
         self.output = tx.output
         self.handle = self.output.synthetic_graph_input(runtime.open_handle, ())
         self.sites: list[runtime.Site | runtime.Flush] = []
@@ -72,7 +73,7 @@ def flush_after_control_flow(tx: Any, result: Any) -> None:
     if channel is None or channel.first_queued is None or regions.in_control_flow(tx):
         return
     results: list[Any] = []
-    internals.Variable.visit(lambda each: results.append(each), result)
+    internals.Variable.visit(results.append, result)
     tensors = [add_node(tx, "detach", each.as_proxy()) for each in results if each.is_tensor()]
     if not tensors:
         session.decline(

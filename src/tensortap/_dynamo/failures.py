@@ -22,9 +22,11 @@ def is_raised_by_program(error: BaseException) -> bool:
 def allow_break_before(error: Exception, session: Session) -> None:
     """Trace again with graph breaks allowed, if `error` would hide output."""
     plan = session.plan
-    if not session.printed or plan.ends_in_error or session.has_fallback:
+    operator_failed = isinstance(error, internals.OPERATOR_ERRORS)
+    falls_back = session.has_fallback and (operator_failed or session.root.one_graph)
+    if not session.printed or plan.ends_in_error or falls_back:
         return
-    if is_raised_by_program(error) or isinstance(error, internals.OPERATOR_ERRORS):
+    if operator_failed or is_raised_by_program(error):
         plan.ends_in_error = True
         session.restart("output precedes an error")
 

@@ -12,7 +12,7 @@ from tensortap._dynamo.frames import can_catch
 from tensortap._dynamo.leaves import NumberLeaf, ObjectLeaf, TensorLeaf
 from tensortap._dynamo.recipe import Call, Recipe
 from tensortap._dynamo.rehearsal import may_fail_on_some_values, rehearse
-from tensortap._dynamo.session import place_of, session_of
+from tensortap._dynamo.session import Place, place_of, session_of
 
 _PLAIN_RESULTS = (str, bool, int, float, complex, list, tuple)
 
@@ -70,6 +70,14 @@ def defer_value(
     if type(example) is list and _has_fixed_length(function, args):
         result.elements = functools.partial(_elements, result, len(example))
     return result
+
+
+def defer_choice(tx: Any, condition: Any, if_true: Any, if_false: Any, bet: Place) -> Deferred:
+    """One of two texts, as in `"bad" if x.isnan().any() else "good"`."""
+    capture = Capture(tx)
+    capture.bets.add(bet)
+    recipe = capture.call(lambda test, a, b: a if test else b, [condition, if_true, if_false])
+    return _deferred(capture, recipe, str)
 
 
 def _rehearse_on_text(function: Any, args: list[Any], kwargs: Any) -> tuple[Any, Any]:

@@ -1,10 +1,13 @@
 """Questions about the frames that are being traced."""
 
+import dis
+import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from tensortap._dynamo import internals
+from tensortap._dynamo import internals, structure
 from tensortap._dynamo.callers import Caller
 
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
@@ -42,7 +45,7 @@ def _has_except_clause(frame: Any) -> bool:
         handler = [inst.opname for inst in frame.instructions[frame.indexof[entry.target] :]]
         if handler[0] == "PUSH_EXC_INFO":
             if handler[1] == "WITH_EXCEPT_START":
-                if _may_suppress(frame.stack[entry.depth - 1 : entry.depth]):
+                if any(_may_suppress(frame, each) for each in frame.stack[: entry.depth][-2:]):
                     return True
             elif _matches_exceptions(handler):
                 return True
@@ -56,22 +59,29 @@ def _matches_exceptions(handler: list[str]) -> bool:
     return handler[1] == "POP_TOP" or next((op for op in handler if op in ends), "") in ends[:2]
 
 
-def _may_suppress(exits: list[Any]) -> bool:
-    """Whether a `with` block's manager is written in Python, like `contextlib.suppress`."""
-    return any(
-        isinstance(variable, internals.WithExitVariable)
-        and isinstance(variable.ctx, internals.ObjectVariable)
-        and not _passes_exceptions_on(variable.ctx.value)
-        for variable in exits
-    )
+def _may_suppress(frame: Any, exit_function: Any) -> bool:
+    """Whether a `with` block's manager can swallow an exception, as `contextlib.suppress` does."""
+    manager = vars(exit_function).get("ctx")
+    if not isinstance(manager, internals.ObjectVariable):
+        return False
+    generator = structure.assigned_fields(frame, manager).get("gen")
+    if isinstance(generator, internals.GeneratorVariable):  # from @contextmanager
+        return _has_except_clause(generator.inline_tracer)
+    leave = type(manager.value).__exit__
+    return not inspect.isfunction(leave) or _may_return_true(leave)
 
 
-def _passes_exceptions_on(manager: object) -> bool:
-    return type(manager).__module__.partition(".")[0] == "torch"
+def _may_return_true(function: Any) -> bool:
+    for before, inst in itertools.pairwise(dis.get_instructions(function)):
+        if inst.opname == "RETURN_VALUE" and (before.opname != "LOAD_CONST" or before.argval):
+            return True
+        if inst.opname == "RETURN_CONST" and inst.argval:
+            return True
+    return False
 
 
 def catches_warnings(tx: Any) -> bool:
-    """Whether a `warnings.catch_warnings` block, which Dynamo enters only while tracing, is open."""
+    """Whether a `catch_warnings` block is open. Dynamo enters it only while tracing."""
     return any(
         issubclass(type(variable), internals.WithExitVariable)
         and isinstance(variable.ctx, internals.CatchWarningsVariable)

@@ -14,8 +14,12 @@ class Harmful(Exception):
 
 
 # Beyond views, pointwise operators and reductions: those that no value can make fail.
-_TOTAL = frozenset(
-    ["clone", "_to_copy", "_unsafe_view", "cat", "stack", "mm", "bmm", "addmm", "dot", "sort", "topk", "cumsum", "median", "nanmedian", "_softmax", "_log_softmax", "flip", "nonzero", "masked_select", "scalar_tensor", "arange", "full", "zeros", "ones", "zeros_like", "ones_like", "full_like", "lift_fresh_copy", "_local_scalar_dense", "device"]
+_TOTAL = (
+    *("clone", "_to_copy", "_unsafe_view", "cat", "stack", "flip", "lift_fresh_copy"),
+    *("mm", "bmm", "addmm", "dot", "_softmax", "_log_softmax", "cumsum"),
+    *("sort", "topk", "median", "nanmedian", "nonzero", "masked_select"),
+    *("scalar_tensor", "arange", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like"),
+    *("_local_scalar_dense", "device"),
 )
 _INTEGER_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
@@ -36,7 +40,7 @@ def _is_total(operator: Any, args: Any, kwargs: Any) -> bool:
     )
 
 
-class _Inspector(internals.DispatchMode):  # type: ignore[misc,name-defined]
+class _Inspector(internals.DispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.harmful: list[Any] = []

@@ -65,7 +65,7 @@ def _run_root(tx: Any, run: Callable[[Any], Any], has_fallback: bool) -> Any:
 def _joined(tx: Any) -> Iterator[None]:
     """Override three attributes of this one tracer. Its class stays as it is."""
     overrides = {
-        "dispatch_table": _dispatch_table(type(tx)),
+        "dispatch_table": _dispatch_table(tx.__class__),
         "call_function": functools.partial(_call_function, tx),
         "_load_attr": functools.partial(_load_attribute, tx),
     }
@@ -86,9 +86,9 @@ def _dispatch_table(tracer_class: Any) -> list[Any]:
 
 
 def _trace_instruction(native: Any, ours: Any, tx: Any, inst: Any) -> None:
-    if ours is not None and ours(tx, inst):
-        return
     with _Watch(tx, tx.stack[-_MOST_OPERANDS:]):
+        if ours is not None and ours(tx, inst):
+            return
         native(tx, inst)
         if inst.opname in instructions.FORMATTERS:
             calls.checked_text(tx, tx.stack[-1])

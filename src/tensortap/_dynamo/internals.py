@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import types
 from typing import Any
 
 from tensortap._core.errors import Error
@@ -58,6 +59,7 @@ dynamo_config = find("_dynamo", "config", "ignore_logging_functions", "recompile
 
 # Entering and leaving the compiler
 FrameCallback = find("_dynamo.convert_frame", "CatchErrorsWrapper")
+codes_seen = find("_dynamo.convert_frame", "input_codes")
 FrameResult = find("_dynamo.types", "ConvertFrameReturn", "apply_to_code")
 FrameStrategy = find("_dynamo.types", "FrameExecStrategy")
 FrameAction = find("_dynamo.types", "FrameAction", "SKIP", "DEFAULT")
@@ -101,6 +103,7 @@ is_constant_source = find("_dynamo.source", "is_constant_source")
 Variable = find("_dynamo.variables.base", "VariableTracker", "build", "visit", "_nonvar_fields")
 LazyVariable = find("_dynamo.variables.lazy", "LazyVariableTracker", "peek_value")
 LazyCache = find("_dynamo.variables.lazy", "LazyCache", "realize")
+FormattedSymbol = find("_dynamo.variables.lazy", "LazySymNodeFormatString")
 ConstantVariable = find("_dynamo.variables.constant", "ConstantVariable")
 TensorVariable = find("_dynamo.variables.tensor", "TensorVariable")
 ArrayVariable = find("_dynamo.variables.tensor", "NumpyNdarrayVariable")
@@ -136,9 +139,20 @@ functorch = find(
     *("maybe_get_level", "maybe_get_bdim"),
 )
 outside_transforms = find("_functorch.pyfunctorch", "temporarily_clear_interpreter_stack")
+FakeTensorMode = find("_subclasses.fake_tensor", "FakeTensorMode")
 DispatchMode = find("utils._python_dispatch", "TorchDispatchMode")
 tree_leaves = find("utils._pytree", "tree_leaves")
 symbols = find("fx.experimental.symbolic_shapes", "free_symbols")
 unbacked_symbols = find("fx.experimental.symbolic_shapes", "free_unbacked_symbols")
 register_effect = find("_higher_order_ops.effects", "_register_effectful_op")
 ORDERED = find("_library.effects", "EffectType.ORDERED")
+
+
+def load_inductor() -> types.SimpleNamespace:
+    """Inductor's parts. They are slow to import, and only a graph that prints needs them."""
+    find("_inductor.graph", "GraphLowering", "register_operation")
+    return types.SimpleNamespace(
+        register_lowering=find("_inductor.lowering", "register_lowering"),
+        fallback_handler=find("_inductor.lowering", "fallback_handler"),
+        state=find("_inductor.virtualized", "V"),
+    )

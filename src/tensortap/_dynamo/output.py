@@ -8,9 +8,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy
+import torch
+
 from tensortap._dynamo import frames, internals, structure
 from tensortap._dynamo.callers import call_from
 from tensortap._dynamo.capture import Capture, Uncapturable
+from tensortap._dynamo.deferred import deferred_in
 from tensortap._dynamo.emit import emit
 from tensortap._dynamo.formatting import defer_text, defer_value
 from tensortap._dynamo.leaves import ObjectLeaf
@@ -111,6 +115,19 @@ def trace_warning(tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return none()
 
 
+def trace_print_options(function: Any, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Change how tensors are printed, in order with the prints."""
+    effects = tx.output.side_effects
+    held = [(frame.stack, frame.symbolic_locals) for frame in frames.innermost_first(tx)]
+    if deferred_in((held, list(effects.id_to_variable.values()), effects.store_attr_mutations)):
+        session_of(tx).decline(
+            "text that was made before this change of options would follow the new ones",
+            "Set the options first.",
+        )
+    emit_call(Capture(tx), Literal(function), args, kwargs)
+    return none()
+
+
 def _warnings_can_raise() -> bool:
     return any(action == "error" for action, *_ in warnings.filters)
 
@@ -123,7 +140,7 @@ def _decline_in_try(tx: Any, what: str) -> None:
 
 
 def _standard_name(tx: Any, stream: Any) -> str | None:
-    """ "stdout" or "stderr", if the variable was read from that attribute of `sys`."""
+    """The name of the standard stream, if the variable was read from `sys`."""
     source = stream.source
     if isinstance(source, internals.AttrSource) and source.member in ("stdout", "stderr"):
         return source.member if tx.output.resolve_source_value(source.base) is sys else None
@@ -179,4 +196,6 @@ HANDLERS: dict[Any, Callable[..., Any]] = {
     warnings.warn: trace_warning,
     pprint.pprint: functools.partial(trace_pprint, pprint.pprint),
     pprint.pp: functools.partial(trace_pprint, pprint.pp),
+    torch.set_printoptions: functools.partial(trace_print_options, torch.set_printoptions),
+    numpy.set_printoptions: functools.partial(trace_print_options, numpy.set_printoptions),
 }

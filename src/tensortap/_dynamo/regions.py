@@ -48,15 +48,3 @@ def check_output_allowed(tx: Any) -> None:
 def is_computed_without_grad(variable: Any) -> bool:
     """Whether this is a gradient, say. Dynamo stands in a forward tensor, with its history."""
     return any(name in _AUTOGRAD for name in _names(variable.as_proxy().tracer))
-
-
-def name_grad_fn(function: type, outputs: list[Any]) -> None:
-    """Dynamo runs a custom autograd function under a name of its own; remember the user's."""
-    for fake in outputs:
-        if fake.grad_fn is not None:
-            fake.grad_fn.metadata["tensortap_name"] = f"{function.__name__}Backward"
-
-
-def custom_grad_fn_name(fake: Any) -> str | None:
-    name: str | None = fake.grad_fn and fake.grad_fn.metadata.get("tensortap_name")
-    return name

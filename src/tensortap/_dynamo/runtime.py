@@ -1,6 +1,6 @@
 """The operators that carry out a print while the compiled graph runs.
 
-Each run of a graph has a handle: a scalar tensor, passed in as an input, that stands for the graph's
+Each run of a graph has a handle: a scalar tensor, passed as an input, that stands for the graph's
 output sites and for the Python objects that they need. The graph holds only the position of a
 site, so code from a compiler's cache always meets the text of the program that is running now.
 """

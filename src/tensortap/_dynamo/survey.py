@@ -5,7 +5,6 @@ point in it. While the graph runs, only an object that neither touches is sure t
 """
 
 import dataclasses
-import functools
 import gc
 import inspect
 import io
@@ -35,14 +34,14 @@ def survey(tx: Any, value: Any, read_by_user_code: bool = False) -> Survey:
     """Look at everything that `value` holds."""
     effects = tx.output.side_effects
     found, has_buffers = Survey(), False
-    waiting, seen = [(value, False)], set()
+    waiting, seen, kinds = [(value, False)], set(), set()
     while waiting:
         part, in_module = waiting.pop()
         kind = type(part)
         if id(part) in seen:
             continue
         seen.add(id(part))
-        found.runs_user_code |= has_own_text(kind)
+        kinds.add(kind)
         if issubclass(kind, torch.Tensor | numpy.ndarray):
             # A module's text leaves out its tensors, unless the user wrote that text.
             found.current &= in_module
@@ -51,12 +50,12 @@ def survey(tx: Any, value: Any, read_by_user_code: bool = False) -> Survey:
             found.current &= not (part in effects and effects.is_modified(effects[part]))
             in_module |= issubclass(kind, torch.nn.Module)
             waiting.extend((each, in_module) for each in gc.get_referents(part))
+    found.runs_user_code = any(map(has_own_text, kinds))
     if has_buffers and (found.runs_user_code or read_by_user_code):
         found.current = False
     return found
 
 
-@functools.lru_cache(maxsize=1024)
 def has_own_text(kind: type) -> bool:
     """Whether turning an instance into text runs code of the user's."""
     methods = (inspect.getattr_static(kind, name, None) for name in (*_TEXT_METHODS, "extra_repr"))
