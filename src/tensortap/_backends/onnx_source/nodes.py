@@ -20,6 +20,11 @@ def is_standard(node: Node) -> bool:
     return node.domain in ("", "ai.onnx")
 
 
+def has_schema(node: Node) -> bool:
+    """Whether the specification defines it. Runtimes put operators of their own in its domain."""
+    return is_standard(node) and bool(onnx.defs.has(node.op_type))
+
+
 def subgraphs(node: Node) -> Iterator[Proto]:
     for attribute in node.attribute:
         if attribute.type == onnx.AttributeProto.GRAPH:

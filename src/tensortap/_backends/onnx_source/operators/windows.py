@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,15 @@ def _axes(
             windows = (before + size + after - span) // stride + 1
         axes.append(_Axis(size, kernel, stride, dilation, before, after, max(windows, 0)))
     return axes
+
+
+def explicit_pads(x: Array, kernel_shape: Sequence[int], settings: Mapping[str, Any]) -> list[int]:
+    """The `pads` that a node's `auto_pad` stands for."""
+    geometry = {
+        key: settings[key] for key in ("auto_pad", "dilations", "strides") if key in settings
+    }
+    axes = _axes(x, settings.get("kernel_shape", kernel_shape), **geometry)
+    return [*(axis.before for axis in axes), *(axis.after for axis in axes)]
 
 
 def _taps(x: Array, axes: Sequence[_Axis], fill: Any, beyond: Any = None) -> Iterator[Array]:

@@ -1,0 +1,1 @@
+"""ONNX Runtime, observed on the graph that its own optimizers produce."""

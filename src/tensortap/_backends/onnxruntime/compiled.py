@@ -1,0 +1,93 @@
+"""An ONNX model under ONNX Runtime: run as a user would, or kernel by kernel."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensortap._backends.onnx_source.model import OnnxModel
+from tensortap._backends.onnxruntime import kernels, segments
+from tensortap._backends.onnxruntime.options import Options
+from tensortap._backends.onnxruntime.sessions import Session
+from tensortap._core.graph import Graph, Kernel
+from tensortap._core.observer import Observer
+from tensortap._core.records import Value
+
+_SMALLEST_EXTERNAL_BYTES = 4096  # shape inference reads small constants, and only from the graph
+
+
+def run_plainly(model: OnnxModel, options: Options, feed: Mapping[str, Value]) -> dict[str, Value]:
+    """The outputs of an ordinary session."""
+    outputs = Session(model.as_given, options).run(feed)
+    return dict(zip(model.output_names, outputs, strict=True))
+
+
+class Compiled:
+    """The graph that the optimizers make of a model, ready to be observed."""
+
+    def __init__(self, model: OnnxModel, options: Options) -> None:
+        self._model = model
+        self._options = options
+        self._folder = Path(tempfile.mkdtemp(prefix="tensortap-"))
+        self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self.optimized = self._optimize()
+        self._segments = segments.split(self.optimized, options, self._folder)
+        types = {k: v for part in self._segments for k, v in part.session.output_types.items()}
+        self._placed = kernels.place(model, self.optimized, types)
+        self.graph = Graph(tuple(placed.kernel for placed in self._placed))
+
+    def _optimize(self) -> OnnxModel:
+        path = self._folder / "optimized.onnx"
+        settings: Any = self._options.for_session()
+        settings.optimized_model_filepath = str(path)
+        for key, value in [
+            ("optimized_model_external_initializers_file_name", "optimized.data"),
+            ("optimized_model_external_initializers_min_size_in_bytes", _SMALLEST_EXTERNAL_BYTES),
+            ("disable_prepacking", 1),  # this session never runs
+        ]:
+            settings.add_session_config_entry(f"session.{key}", str(value))
+        # The runtime would inline local functions too, but under names that tell nothing.
+        inlined = self._model.had_functions
+        given = self._model.standalone() if inlined else self._model.as_given
+        Session(given, self._options, settings)
+        return OnnxModel(path)
+
+    @functools.cached_property
+    def folded(self) -> dict[str, Value]:
+        """The outputs that the optimizers computed in advance."""
+        fed = {value.name for value in self._model.proto.graph.input}
+        stored = {*self.optimized.output_names} - fed - self.optimized.producers.keys()
+        return {name: self.optimized.weight(name) for name in stored}
+
+    def kernel_served_by(self, position: int) -> Kernel:
+        """The nearest kernel from a step on that computes a value of the model from its result."""
+        reached = {*self._placed[position].node.output}
+        for placed in self._placed[position + 1 :]:
+            if not reached.isdisjoint(placed.node.input):
+                if any(not op.internal for op in placed.kernel.operations):
+                    return placed.kernel
+                reached.update(placed.node.output)
+        return self._placed[position].kernel
+
+    def run(self, feed: Mapping[str, Value], observer: Observer) -> dict[str, Value]:
+        live = self._model.with_defaults(feed)
+        tap = observer.enter(self.graph, dict(live))
+        for segment in self._segments:
+            given = {name: live[name] for name in segment.inputs}
+            live.update(zip(segment.outputs, segment.session.run(given), strict=True))
+            seconds = segment.seconds(given) if tap.timed else {}
+            del given
+            for position in segment.span:
+                placed = self._placed[position]
+                tap.step(placed.kernel, placed.values(live), seconds.get(position))
+            for name in segment.last_use:
+                del live[name]
+        live.update((name, value.copy()) for name, value in self.folded.items())
+        outputs = {name: live[name] for name in self._model.output_names}
+        tap.leave(outputs)
+        return outputs

@@ -1,0 +1,81 @@
+"""Giving a buffer of the optimized graph the shape, layout and dtype of the original value."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from tensortap._backends.onnxruntime.options import UNOPTIMIZED, Options
+from tensortap._backends.onnxruntime.sessions import Session
+from tensortap._core.arrays import Array
+
+BLOCKED_DOMAIN = "com.microsoft.nchwc"
+TO_CHANNELS_FIRST = (0, 3, 1, 2)
+TO_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What must be undone, in this order. By default, nothing."""
+
+    # The channels are interleaved in blocks of the vector width, and padded to whole blocks.
+    blocked: bool = False
+    channels: int | None = None  # without the padding, if there can be any
+    axes: tuple[int, ...] | None = None  # a transposition
+    shape: tuple[int, ...] | None = None
+    widened: bool = False  # float16, kept in float32
+    unsigned: bool = False  # int8, perhaps kept in uint8 with 128 added
+
+    def restore(self, array: Array) -> Array:
+        if self.blocked:
+            batch, channels, *space = array.shape
+            blocks = array.reshape(batch, channels // _block_size(), *space, _block_size())
+            array = np.moveaxis(blocks, -1, 2).reshape(array.shape)[:, : self.channels]
+        if self.axes:
+            array = array.transpose(self.axes)
+        if self.shape is not None:
+            array = array.reshape(self.shape)
+        if self.widened and array.dtype == np.float32:
+            with np.errstate(over="ignore"):
+                return array.astype(np.float16)
+        if self.unsigned and array.dtype == np.uint8:
+            return np.asarray(array ^ np.uint8(128)).view(np.int8)
+        return array
+
+    def of_transposed_buffer(self, perm: Sequence[int]) -> Layout:
+        """The layout of the same value, once its buffer has been transposed."""
+        return dataclasses.replace(self, axes=_chain(np.argsort(perm).tolist(), self.axes))
+
+    def of_transposed_value(self, perm: Sequence[int]) -> Layout:
+        """The layout of the same buffer, taken as a transposition of its value."""
+        return dataclasses.replace(self, axes=_chain(self.axes, perm))
+
+
+PLAIN = Layout()
+
+
+def _chain(first: Sequence[int] | None, then: Sequence[int] | None) -> tuple[int, ...] | None:
+    axes = [first[axis] for axis in then] if first and then else list(first or then or ())
+    return None if axes == sorted(axes) else tuple(axes)
+
+
+@functools.cache
+def _block_size() -> int:
+    """It depends on the processor. A few channels are padded to exactly one block."""
+    helper = onnx.helper
+    graph = helper.make_graph(
+        [helper.make_node("ReorderInput", ["x"], ["y"], domain=BLOCKED_DOMAIN)],
+        "one block",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None)],
+        [onnx.ValueInfoProto(name="y")],
+    )
+    model = helper.make_model(
+        graph, ir_version=7, opset_imports=[helper.make_opsetid(BLOCKED_DOMAIN, 1)]
+    )
+    session = Session(model, Options(optimization_level=UNOPTIMIZED))
+    return int(session.run({"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])
