@@ -1,0 +1,1 @@
+"""Recordings: their format on disk, and writing, reading and comparing them."""

@@ -1,0 +1,98 @@
+"""One recorded call as a graph: which value was computed from which, by which lines."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from tensortap._core.records import Line, Step
+from tensortap._recording.part import Part
+
+
+class Flow:
+    """Values are known by their position in `events`."""
+
+    def __init__(self, part: Part, call: int) -> None:
+        self.part = part
+        self.events = list(part.events(call))
+        # A recording that was cut off may end anywhere in its last call.
+        self.is_whole = part.is_whole or call != max(part.spans)
+
+    @cached_property
+    def parents(self) -> list[set[int]]:
+        """The nearest recorded values behind each one."""
+        latest: dict[str, int] = {}
+        parents: list[set[int]] = []
+        for position, event in enumerate(self.events):
+            found = self._recorded_behind(event.step, latest)
+            if self._follows_recomputed(position):
+                found.add(position - 1)
+            parents.append(found)
+            latest[event.name] = position
+        return parents
+
+    def _recorded_behind(self, step: Step, latest: dict[str, int]) -> set[int]:
+        pending = list(step._anatomy().reads)
+        seen, found = set(pending), set()
+        while pending:
+            name = pending.pop()
+            if name in latest:
+                found.add(latest[name])
+            elif holder := self.part.holders.get(name):
+                pending.extend(read for read in holder._anatomy().reads if read not in seen)
+                seen.update(holder._anatomy().reads)
+        return found
+
+    def _follows_recomputed(self, position: int) -> bool:
+        if position == 0:
+            return False
+        before = self.events[position - 1]
+        return before.recomputed and before.step is self.events[position].step
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """The values that no later one was computed from. The results are among them."""
+        read = set().union(*self.parents)
+        return [position for position in range(len(self.events)) if position not in read]
+
+    def behind(self, position: int, stops: Callable[[int], bool]) -> list[int]:
+        """A value and those that led to it, in order, back to where the walk `stops`."""
+        found, pending = {position}, [position]
+        while pending:
+            fresh = [x for x in self.parents[pending.pop()] if x not in found and not stops(x)]
+            found.update(fresh)
+            pending.extend(fresh)
+        return sorted(found)
+
+    def lines(self, position: int) -> tuple[Line, ...]:
+        """The lines that ran between the recorded values behind this one and itself."""
+        event = self.events[position]
+        if event.recomputed or self._follows_recomputed(position):
+            return event.lines
+        in_order = (line for _, line in event.step._anatomy().operations if line)
+        return tuple(dict.fromkeys([*in_order, *event.lines, *event.step.lines]))
+
+    def text(self, position: int) -> str | None:
+        """The source of the line that computes a value. Unlike its number, it survives edits."""
+        lines = self.events[position].lines
+        return (self.part.source(lines[0]) or None) if lines else None
+
+    def new_lines(self, positions: Iterable[int], other: Flow) -> list[tuple[int, Line]]:
+        """The lines of these values that the other recording's source does not have."""
+        return [
+            (position, line)
+            for position in positions
+            for line in self.lines(position)
+            if (record := self.part.sources.get(line))
+            and record.digest not in other.digests
+            and self._texts[record.text] > other._texts[record.text]
+        ]
+
+    @cached_property
+    def digests(self) -> frozenset[str]:
+        return frozenset(record.digest for record in self.part.sources.values())
+
+    @cached_property
+    def _texts(self) -> Counter[str]:
+        return Counter(record.text for record in self.part.sources.values())

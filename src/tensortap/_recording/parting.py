@@ -1,0 +1,180 @@
+"""Finding where two recorded calls part, with an allowance that follows the accumulated error.
+
+A recording cannot be replayed, so no step can be judged alone as `check` does. Rounding makes a
+difference grow by degrees, and a changed computation makes it jump. This looks for the jump.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass, field
+
+from tensortap._core.errors import Error
+from tensortap._numerics.allowance import margin_for
+from tensortap._recording.alignment import Pair, align, looks_alike, may_be_result
+from tensortap._recording.difference import Difference, by_statistics, difference
+from tensortap._recording.flow import Flow
+
+# How many times a difference may grow in one step: where the source was edited, and elsewhere.
+_GROWTH_IF_EDITED, _GROWTH = 4.0, 16.0
+_HALF_ROUNDOFF = 1e-5
+_HALF_MARGIN, _FULL_MARGIN = 8.0, 1024.0  # in roundings, for long sums in another order
+_RECENT = 9
+
+
+@dataclass(frozen=True)
+class Judged:
+    pair: Pair
+    found: Difference
+    incoming: float  # the difference that its inputs had
+    allowance: float
+    heals: bool = False  # it is beyond the allowance, but what follows it agrees again
+
+    @property
+    def parts(self) -> bool:
+        return self.found.error > self.allowance and not self.heals
+
+
+@dataclass(frozen=True)
+class _Inherited:
+    error: float = 0.0
+    size: float = 0.0
+    roundoff: float = 0.0
+
+
+@dataclass
+class Drift:
+    """The typical difference of late. It stands in for that of inputs that were not recorded."""
+
+    errors: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    roundoff: float = 0.0
+
+    @property
+    def typical(self) -> float:
+        return statistics.median(self.errors) if self.errors else 0.0
+
+
+class Comparison:
+    """Of one call on one rank. `drift` carries over from the call before."""
+
+    def __init__(self, a: Flow, b: Flow, drift: Drift) -> None:
+        self.a, self.b = a, b
+        self.damage: list[str] = []
+        self._drift = drift
+        measured = ((pair, self._measure(pair)) for pair in align(a, b))
+        self._found = {
+            pair: found for pair, found in measured if pair.by != "content" or looks_alike(found)
+        }
+        # Alike statistics do not clear a value: a flip or a transpose keeps them all.
+        clearing = [p for p, found in self._found.items() if p.by != "content" or found.by_value]
+        self._cleared = {pair.a for pair in clearing}, {pair.b for pair in clearing}
+        self.judged = self._judge_all()
+        self.first = next((judged for judged in self.judged if judged.parts), None)
+
+    def _measure(self, pair: Pair) -> Difference:
+        a, b = self.a.events[pair.a], self.b.events[pair.b]
+        try:
+            return difference(a, b, any_shape=pair.by == "content")
+        except Error as error:
+            self.damage.append(str(error))
+            return by_statistics(a.statistics, b.statistics, pair.by == "content")
+
+    def regions(self, pair: Pair) -> tuple[list[int], list[int]]:
+        """In A and in B, the values on the way to a pair since the last that were compared."""
+        in_a, in_b = self._cleared
+        return self.a.behind(pair.a, in_a.__contains__), self.b.behind(pair.b, in_b.__contains__)
+
+    def unpaired(self) -> tuple[list[int], list[int]]:
+        in_a, in_b = {pair.a for pair in self._found}, {pair.b for pair in self._found}
+        return (
+            [position for position in range(len(self.a.events)) if position not in in_a],
+            [position for position in range(len(self.b.events)) if position not in in_b],
+        )
+
+    def uncompared_results(self) -> list[str]:
+        sides = zip((self.a, self.b), (self.b, self.a), self.unpaired(), strict=True)
+        return [
+            flow.events[end].name
+            for flow, other, unpaired in sides
+            if unpaired
+            for end in sorted(set(unpaired).intersection(flow.ends))
+            if may_be_result(flow, other, end)
+        ]
+
+    def _judge_all(self) -> list[Judged]:
+        if not any(found.error for found in self._found.values()):
+            return [
+                Judged(pair, found, 0.0, margin_for(found.roundoff) * found.roundoff)
+                for pair, found in self._found.items()
+            ]
+        at_the_ends = self._errors_at_the_ends()
+        inherited: list[_Inherited] = []
+        judged: list[Judged] = []
+        for pair, found in self._found.items():
+            while len(inherited) <= pair.b:
+                inherited.append(self._inherit(len(inherited), inherited))
+            behind = inherited[pair.b]
+            judged.append(self._judge(pair, found, behind, at_the_ends.get(pair.b)))
+            error = behind.error if judged[-1].heals else min(found.error, 1.0)
+            roundoff = max(found.roundoff, behind.roundoff)
+            inherited[pair.b] = _Inherited(error, found.size, roundoff)
+            if found.roundoff:
+                self._drift.errors.append(error)
+                self._drift.roundoff = max(self._drift.roundoff, found.roundoff)
+        return judged
+
+    def _inherit(self, position: int, earlier: list[_Inherited]) -> _Inherited:
+        parents = [earlier[parent] for parent in self.b.parents[position]]
+        if not parents:
+            return _Inherited(roundoff=self._drift.roundoff)
+        return _Inherited(
+            max(parent.error for parent in parents),
+            max(parent.size for parent in parents),
+            max(parent.roundoff for parent in parents),
+        )
+
+    def _errors_at_the_ends(self) -> dict[int, float]:
+        """For each of B's values, the largest error among the last compared ones that it feeds."""
+        own = {pair.b: found.error for pair, found in self._found.items()}
+        worst: dict[int, float] = {}
+        for position in reversed(range(len(self.b.events))):
+            error = worst.get(position, own.get(position))
+            if error is not None:
+                for parent in self.b.parents[position]:
+                    worst[parent] = max(worst.get(parent, 0.0), error)
+        return worst
+
+    def _judge(
+        self, pair: Pair, found: Difference, behind: _Inherited, at_the_ends: float | None
+    ) -> Judged:
+        roundoff = max(found.roundoff, behind.roundoff)
+        incoming = max(behind.error, self._drift.typical)
+        tight = margin_for(roundoff) * roundoff + _GROWTH_IF_EDITED * incoming
+        margin = _HALF_MARGIN if roundoff > _HALF_ROUNDOFF else _FULL_MARGIN
+        loose = margin * roundoff + _GROWTH * incoming
+        if not found.roundoff:
+            tight = loose = self._flips_allowed(pair, found, loose) if behind.error else 0.0
+        elif found.size:  # a small difference of large terms keeps their absolute error
+            loose = max(loose, 2 * max(incoming, roundoff) * behind.size / found.size)
+        if found.error > tight and self._was_edited(pair):
+            return Judged(pair, found, incoming, tight)
+        judged = Judged(pair, found, incoming, loose)
+        if judged.parts and at_the_ends is not None and at_the_ends <= tight:
+            return dataclasses.replace(judged, heals=True)
+        return judged
+
+    def _flips_allowed(self, pair: Pair, found: Difference, noise: float) -> float:
+        """Integers and masks flip where a choice was a near tie. Any one of them may be."""
+        if not found.by_value:  # one flipped index can be the new minimum or maximum
+            return 1.0
+        elements = math.prod(self.b.events[pair.b].statistics.shape)
+        return math.sqrt(max(noise, 1.5 / max(elements, 1)))
+
+    def _was_edited(self, pair: Pair) -> bool:
+        if self.a.digests == self.b.digests:
+            return False
+        in_a, in_b = self.regions(pair)
+        return bool(self.b.new_lines(in_b, self.a) or self.a.new_lines(in_a, self.b))

@@ -1,0 +1,92 @@
+"""A recording at a glance, for `view`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.text import Text
+
+from tensortap._core.text import counted, printable
+from tensortap._report import text, trace
+from tensortap._report.report import Report
+from tensortap._report.trace import Trace
+
+_MOST_ROWS = 40
+_MOST_ALARMS = 6
+_MOST_DAMAGE = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The report about one call on one rank."""
+
+    call: int
+    rank: int
+    report: Report
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.report.verdict not in ("match", "benign")
+
+    @property
+    def moment(self) -> str:
+        return f"call {self.call}, rank {self.rank}"
+
+    def __str__(self) -> str:
+        word = self.report._evidence.headline or self.report.verdict.upper()
+        return f"{self.moment}: {word} {text.place(self.report)}".rstrip()
+
+
+@dataclass
+class Period:
+    """The statistics of one value over some calls, on all ranks."""
+
+    low: float | None = None
+    high: float | None = None
+    mean: float | None = None
+    means: int = 0  # how many went into `mean`
+    nans: int = 0
+    infinities: int = 0
+
+
+@dataclass(frozen=True)
+class Summary:
+    trace: Trace  # each value, with its statistics over the whole recording
+    facts: tuple[str, ...]
+    findings: tuple[Finding, ...]  # the earliest first
+    damage: tuple[str, ...]
+    first_calls: tuple[int, ...]  # of each period
+    histories: tuple[dict[int, Period], ...]  # for each row, by period
+
+    @property
+    def alarms(self) -> list[Finding]:
+        """An undecided check must not stand before a fault."""
+        alarms = (finding for finding in self.findings if finding.is_alarm)
+        return sorted(alarms, key=lambda finding: finding.report.verdict == "inconclusive")
+
+    @property
+    def cleared(self) -> list[str]:
+        number = sum(not finding.is_alarm for finding in self.findings)
+        return [f"{counted(number, 'check')} found nothing wrong."] if number else []
+
+
+def render(summary: Summary) -> Iterator[Text]:
+    yield Text.assemble(("RECORDING", "bold"), f"  {printable(summary.trace.title)}")
+    yield from (Text(printable(fact)) for fact in (*summary.facts, *summary.cleared))
+    yield from trace.notes(summary.damage[:_MOST_DAMAGE], "Damage")
+    if len(summary.damage) > _MOST_DAMAGE:
+        yield Text(f"And {len(summary.damage) - _MOST_DAMAGE:,} more, which --html lists.")
+    yield from trace.notes(summary.trace.notes)
+    if alarms := summary.alarms:
+        yield Text()
+        yield Text(f"The earliest finding, in {alarms[0].moment}:", "bold")
+        yield text.render(alarms[0].report)
+        yield from (Text(f"Also in {printable(str(x))}") for x in alarms[1:_MOST_ALARMS])
+        if len(alarms) > _MOST_ALARMS:
+            yield Text(f"And {len(alarms) - _MOST_ALARMS:,} more.")
+    if rows := summary.trace.rows:
+        yield Text()
+        yield from trace.table(rows[:_MOST_ROWS])
+        if len(rows) > _MOST_ROWS:
+            yield Text(f"And {len(rows) - _MOST_ROWS:,} more, which --html shows.", "dim")
