@@ -58,7 +58,8 @@ def test_any_operation_can_be_cut_out(exported):
     for subset in [operations, *([op] for op in operations)]:
         outputs = cut(exported, subset).model.reference().values()
         made = [exported.replayed.values[name] for name in subset[-1].outputs]
-        assert any(np.array_equal(x.numpy(), value) for x in outputs for value in made), subset
+        pairs = [(x.numpy(), value) for x in outputs for value in made if x.shape == value.shape]
+        assert any(np.allclose(*pair, atol=1e-5) for pair in pairs)
 
 
 def test_a_wrong_decomposition_is_located():

@@ -9,15 +9,13 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.fx.experimental import proxy_tensor
 
+from tensortap._backends.pytorch import support
 from tensortap._backends.pytorch.failures import explained
 from tensortap._backends.pytorch.model import TorchModel
 from tensortap._core import lines
-from tensortap._core.errors import Error
 from tensortap._core.subject import Call
 
 
@@ -62,25 +60,20 @@ def _quiet() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _whole_stacks() -> Iterator[None]:
+def _whole_stacks() -> contextlib.AbstractContextManager[None]:
     """Record the lines of helper functions too. The exporter keeps only frames of `forward`."""
-    tracer = getattr(proxy_tensor, "_ModuleStackTracer", None)
-    if tracer is None or not hasattr(tracer, "_filter_traceback_frames"):
-        raise Error(
-            f"torch {torch.__version__} exports in a way that tensortap does not know. "
-            "Install torch 2.13."
-        )
-    usual = tracer._filter_traceback_frames
+    support.require(["torch.fx.proxy:TracerBase._filter_traceback_frames"])
 
-    def keep(self: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
-        kept = {id(frame) for frame in usual(self, stack)}
-        inside = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
-        frames = [f for f in inside if id(f) in kept or not lines.is_plumbing(f.filename)]
-        return traceback.StackSummary.from_list(frames)
+    def widened(usual: Callable[..., traceback.StackSummary]) -> Callable[..., Any]:
+        def keep(tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
+            kept = {id(frame) for frame in usual(tracer, stack)}
+            inside = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
+            frames = [f for f in inside if id(f) in kept or not lines.is_plumbing(f.filename)]
+            return traceback.StackSummary.from_list(frames)
 
-    with mock.patch.object(tracer, "_filter_traceback_frames", keep):
-        yield
+        return keep
+
+    return support.patched(torch.fx.proxy.TracerBase, "_filter_traceback_frames", widened)
 
 
 def _as_module(function: Callable[..., Any]) -> Any:

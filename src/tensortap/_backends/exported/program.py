@@ -18,7 +18,7 @@ from tensortap._backends.pytorch.translation import Translation
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.graph import Evaluate, Operation, Source
+from tensortap._core.graph import Operation, Source
 from tensortap._core.records import Value
 from tensortap._core.replay import Replay, replay
 from tensortap._core.subject import Call
@@ -35,8 +35,7 @@ class Exported:
         self.program = program
         translation = Translation(program.graph)
         self.nodes: dict[Operation, torch.fx.Node] = {
-            dataclasses.replace(op, evaluate=_on_arrays(op.evaluate)): node
-            for op, node in translation.nodes.items()
+            _on_arrays(op, node): node for op, node in translation.nodes.items()
         }
         self.source = Source(self.nodes)
         specs = program.graph_signature.input_specs
@@ -136,11 +135,13 @@ def as_tensor(value: Value) -> Any:
     return arrays.like(array, torch.empty(0))
 
 
-def _on_arrays(evaluate: Evaluate) -> Evaluate:
-    def on_arrays(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
-        return [as_array(x) for x in evaluate([as_tensor(x) for x in inputs], precise)]
+def _on_arrays(op: Operation, node: torch.fx.Node) -> Operation:
+    def evaluate(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
+        return [as_array(x) for x in op.evaluate([as_tensor(x) for x in inputs], precise)]
 
-    return on_arrays
+    # The items of a tuple are shown under the names of the nodes that take them out.
+    is_tuple = node.name not in op.outputs
+    return dataclasses.replace(op, evaluate=evaluate, internal=op.internal or is_tuple)
 
 
 def _fits(value: Any, example: Any) -> bool:

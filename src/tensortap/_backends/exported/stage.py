@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -18,7 +19,10 @@ from tensortap._numerics.audit import Auditor
 
 
 def audit_export(exported: Exported) -> Audit:
-    """Judge the capture of the model, and then the decomposition of its operators."""
+    """Judge the capture of the model, and then the decomposition of its operators.
+
+    The `detail` of a finding is the `Exported` that its suspects belong to.
+    """
     gaps = [exported.replayed.gaps.get(name) for name in _result_values(exported)]
     if reasons := list(dict.fromkeys(filter(None, gaps))):
         blind = [f"the exported program: {reason}" for reason in reasons if reason != RANDOM]
@@ -50,7 +54,7 @@ def _wrong_capture(captured: Exported, result: str, mismatch: Mismatch) -> Findi
     names = [name for name in _result_values(captured) if values[name] is wrong]
     suspects = tuple(reversed(captured.source.behind(names)))
     text = f"{mismatch.text} (in {result}; torch.export captured something else than eager runs)"
-    return Finding("conversion", Mismatch(text, mismatch.severity, mismatch.allowed), suspects)
+    return Finding("conversion", replace(mismatch, text=text), suspects, detail=captured)
 
 
 def _audit_decomposition(captured: Exported, exported: Exported) -> Audit:
@@ -66,7 +70,8 @@ def _audit_decomposition(captured: Exported, exported: Exported) -> Audit:
     for kernel, (name, other) in zip(kernels, counterparts.items(), strict=True):
         tap.step(kernel, {name: exported.replayed.values[other]}, None)
     tap.leave({})
-    return auditor.audit
+    findings = [replace(finding, detail=captured) for finding in auditor.audit.findings]
+    return replace(auditor.audit, findings=findings)
 
 
 def _counterparts(before: torch.fx.Graph, after: torch.fx.Graph) -> Mapping[str, str]:

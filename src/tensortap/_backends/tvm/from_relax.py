@@ -1,0 +1,168 @@
+"""A Relax module as the source model. Its reference is itself, compiled without optimizations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from tvm import relax
+
+from tensortap._backends.tvm import signature, support, tensors
+from tensortap._backends.tvm.assembly import assemble
+from tensortap._backends.tvm.bindings import Bindings, Statement
+from tensortap._backends.tvm.compiler import Compiler
+from tensortap._backends.tvm.frontend import Conversion, Frontend
+from tensortap._backends.tvm.machine import Machine
+from tensortap._backends.tvm.plan import Origins
+from tensortap._backends.tvm.relax_fragments import RelaxFragments
+from tensortap._backends.tvm.trace import Trace
+from tensortap._core import arrays
+from tensortap._core.errors import Error
+from tensortap._core.findings import Finding
+from tensortap._core.graph import Operation
+from tensortap._core.records import Value
+from tensortap._core.replay import replay
+from tensortap._core.subject import Call, Fragments, Results
+
+
+class RelaxFrontend(Frontend):
+    reference_name = "the unoptimized module"
+    is_imported = False
+
+    def __init__(self, module: Any, call: Call, compiler: Compiler) -> None:
+        self._compiler = compiler.unoptimized()
+        self._conversion = _Itself(module, call, self._compiler)
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return (
+            "The reference is TVM's own code for each operator, so a fault in that would pass "
+            "unseen. Check the ONNX or PyTorch model that the module came from, if there is one.",
+        )
+
+    def convert(self, call: Call | None) -> Conversion:
+        return self._conversion
+
+    @functools.cached_property
+    def _unoptimized(self) -> Machine:
+        return Machine(self._conversion, self._compiler)
+
+    @functools.cached_property
+    def _bindings(self) -> Bindings:
+        """Those that the example inputs pass through."""
+        conversion = self._conversion
+        path = self._unoptimized.path(conversion.example)
+        return Bindings(Trace(conversion.module, conversion.entry, path), conversion.evaluate)
+
+    def reference(self, precise: bool) -> Results:
+        conversion = self._conversion
+        results = conversion.results(self._unoptimized.plain(conversion.example))
+        if not precise:
+            return results
+        origins = self._bindings.origins
+        given = {**origins.weights, **conversion.named(conversion.example)}
+        exact = replay(origins.source.operations, given, {}, _in_float64)
+        for name in origins.outputs:
+            if name not in exact.values:
+                raise Error(exact.gaps.get(name or "", "an output is no tensor"))
+        return dict(
+            zip(results, (exact.values[name or ""] for name in origins.outputs), strict=True)
+        )
+
+    def fragments(self, finding: Finding, compiler: Compiler, code: Sequence[str]) -> Fragments:
+        inputs = self._conversion.named(self._conversion.example)
+        return RelaxFragments(self._bindings, inputs, finding.suspects, compiler, code)
+
+
+def _in_float64(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+    try:
+        return op.evaluate([arrays.widen(value) for value in inputs], True)
+    except Error:  # TVM has some operators only in narrower types
+        return op.evaluate(inputs, False)
+
+
+class _Itself(Conversion):
+    output_names: Sequence[str | None] = ()
+
+    def __init__(self, module: Any, call: Call, compiler: Compiler) -> None:
+        self.module = module.clone()
+        self.entry = signature.entry_of(module)
+        self._function = module[self.entry]
+        self.example = signature.bind(self._function, call)
+        self.evaluate = _Evaluator(self.module, compiler)
+
+    def arguments(self, call: Call | None) -> list[Value]:
+        return self.example if call is None else signature.bind(self._function, call)
+
+    def named(self, arguments: Sequence[Value]) -> Mapping[str, Value]:
+        return dict(zip(self._input_names, tensors.leaves(arguments), strict=False))
+
+    @functools.cached_property
+    def _input_names(self) -> Sequence[str]:
+        function = self._function
+        stub = relax.Function(function.params, relax.Tuple([]), relax.TupleType([]))
+        return Bindings(Trace(type(self.module)({"f": stub}), "f", ()), self.evaluate).inputs
+
+    def origins(self, trace: Trace) -> Origins:
+        return Bindings(trace, self.evaluate).origins
+
+    def outputs(self, returned: Value) -> Any:
+        return returned
+
+    def results(self, returned: Value) -> Results:
+        return dict(_named_results("output", returned))
+
+
+def _named_results(name: str, value: Value) -> Iterator[tuple[str, Value]]:
+    if isinstance(value, tuple) and not isinstance(value, tvm_ffi.Shape):
+        for index, item in enumerate(value):
+            yield from _named_results(f"{name}[{index}]", item)
+    elif isinstance(value, np.ndarray | tvm_ffi.Shape | int | float):
+        yield name, tensors.as_result(value)
+
+
+class _Evaluator:
+    """Runs one binding alone. Bindings that differ only in their operands share a compile."""
+
+    def __init__(self, module: Any, compiler: Compiler) -> None:
+        self._module = module
+        self._compiler = compiler
+        self._by_structure: dict[int, Any] = {}
+        self._by_statement: dict[tuple[Statement, bool], tuple[Any, Mapping[str, Any]]] = {}
+
+    def __call__(self, statement: Statement, inputs: Sequence[Value], precise: bool) -> list[Value]:
+        given = dict(zip(statement.inputs, inputs, strict=True))
+        with support.building:
+            if (statement, precise) not in self._by_statement:
+                self._by_statement[statement, precise] = self._compile(statement, given, precise)
+            function, params = self._by_statement[statement, precise]
+            arguments = [_as_type(given[name], kind) for name, kind in params.items()]
+            return list(self._compiler.call(function, arguments))
+
+    def _compile(
+        self, statement: Statement, given: Mapping[str, Value], precise: bool
+    ) -> tuple[Any, Mapping[str, Any]]:
+        # Some operators look into constants, such as axes or a fill value, but none into weights.
+        constants = {
+            name: given[name]
+            for operand in statement.operands
+            for name in operand.names
+            if not isinstance(operand.expr, relax.Var)
+            and not (arrays.is_inexact(given[name]) and given[name].size > 1)
+        }
+        with support.explained("has a binding that cannot be built alone"):
+            module, params = assemble(
+                self._module, [statement], statement.outputs, constants, precise
+            )
+        key = tvm_ffi.structural_hash(module)
+        if key not in self._by_structure:
+            self._by_structure[key] = self._compiler.load(self._compiler.compile(module))["main"]
+        return self._by_structure[key], params
+
+
+def _as_type(value: Value, kind: Any) -> Value:
+    is_typed = isinstance(kind, relax.TensorType) and kind.dtype is not None
+    return np.asarray(value, str(kind.dtype)) if is_typed and arrays.is_inexact(value) else value

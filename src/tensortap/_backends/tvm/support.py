@@ -1,0 +1,60 @@
+"""The parts of TVM that are not promised to stay, and the wording of its failures."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+import tvm.relax
+
+from tensortap._core.errors import Error, first_line
+
+SUPPORTED = "0.27"
+VERSION = f"TVM {tvm.__version__}"
+
+# TVM keeps the block builders in use on one stack for all threads.
+building = threading.RLock()
+
+
+def require(owner: Any, *attributes: str) -> None:
+    """Fail at once if this TVM lacks something that is about to be relied on."""
+    for attribute in attributes:
+        try:
+            operator.attrgetter(attribute)(owner)
+        except AttributeError as error:
+            raise Error(
+                f"{VERSION} has no {attribute}, which tensortap relies on. It supports TVM "
+                f"{SUPPORTED}: pip install 'apache-tvm=={SUPPORTED}.*'"
+            ) from error
+
+
+def require_basics() -> None:
+    require(
+        tvm,
+        "ir.GenericConst",
+        "ir.is_prim_var",
+        "ir.Expr.__chandle__",
+        "relax.TensorType",
+        "relax.VirtualMachine.set_instrument",
+        "runtime.device_from_target",
+    )
+
+
+def identity(node: Any) -> int:
+    """A number for an IR node, good while it lives. `==` on some nodes builds an expression."""
+    return int(node.__chandle__())
+
+
+@contextlib.contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Raise `Error` for whatever goes wrong while `doing`, as in "fails to compile"."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"The model {doing} with {VERSION}: {first_line(error)}") from error
