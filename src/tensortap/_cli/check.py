@@ -54,7 +54,8 @@ def check(arguments: argparse.Namespace) -> int:
         loaded = model.load(arguments)
         report = _api.check(
             loaded.model,
-            loaded.inputs,
+            loaded.call.args,
+            kwargs=loaded.call.kwargs,
             backend=loaded.backend,
             options=loaded.options,
             backward=arguments.backward,

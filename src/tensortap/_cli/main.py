@@ -10,27 +10,39 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from tensortap._cli import check, crashes, terminal
+from tensortap._cli import check, crashes, diff, get, model, terminal, trace, view
 from tensortap._cli.status import FAILED, killed_by
+from tensortap._cli.version import ShowVersions
 from tensortap._core.errors import Error, first_line
 
 # Each has `add_parser(subparsers)`, which sets the default `handler`: arguments -> exit status.
-_SUBCOMMANDS = (check,)
+_SUBCOMMANDS = (check, trace, get, diff, view)
 
 _EPILOG = """\
 examples:
   tensortap check model.py:build          is the compiled model right, and if not, where not?
+  tensortap check model.onnx              the same for a model file, on generated inputs
+  tensortap trace model.py:build          each step, with the statistics of its values
+  tensortap get model.py:build hidden     one value from inside the compiled model
+  tensortap run --nan train.py            the line where a NaN is born, in an unmodified script
+  tensortap diff before after             the first step where two recordings part
 
-`tensortap COMMAND --help` says more."""
+Here build() returns (model, inputs). `tensortap COMMAND --help` says more."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. Without `argv`, the process is ours."""
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     command = functools.partial(_reporting_errors, arguments)
     if argv is None and arguments.loads_model:
         return crashes.supervise(command, arguments.traceback)
     return command()
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    takes_model = parser.parse_known_args(words)[0].loads_model
+    return parser.parse_args(model.one_value_to_a_flag(words) if takes_model else words)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,6 +54,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.set_defaults(loads_model=False, traceback=False)
+    parser.add_argument(
+        "--version", action=ShowVersions, nargs=0, help="show our version and the compilers found"
+    )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.add_parser(subparsers)

@@ -17,11 +17,22 @@ def require_writable(*paths: Path | None) -> None:
             raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
+def require_writable_folder(folder: Path) -> None:
+    try:
+        _try_creating_in(folder)
+    except OSError as error:
+        raise Error(f"Cannot write to {folder}: {error.strerror}. Choose another path.") from error
+
+
 def _try_writing(path: Path) -> None:
     if path.is_dir():
         raise Error(f"Cannot write {path}: it is a folder. Give a file name.")
     if path.exists() and not os.access(path, os.W_OK):
         raise Error(f"Cannot write {path}: it is read-only. Choose another path.")
     if path.is_file() or not path.exists():
-        nearest = next(folder for folder in path.absolute().parents if folder.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        _try_creating_in(path.parent)
+
+
+def _try_creating_in(folder: Path) -> None:
+    nearest = next(x for x in (folder, *folder.absolute().parents) if x.exists())
+    tempfile.TemporaryFile(dir=nearest).close()

@@ -20,7 +20,7 @@ from tensortap._report.report import Coverage, Culprit, Evidence, Report, Unchec
 
 _ACCUMULATES = "Differences accumulate here: no step is judged alone, as `check` would."
 _UNRECOGNIZABLE = 0.3  # a relative difference beyond which nothing can be called the same
-_ONLY_IN = ("is only in A, and could not be aligned", "is only in B, and could not be aligned")
+_ONLY_IN = ("only in A, so not aligned", "only in B, so not aligned")
 
 
 def diff(a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike[str]) -> Report:

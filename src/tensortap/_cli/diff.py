@@ -1,0 +1,42 @@
+"""`tensortap diff`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from tensortap._cli import status, terminal
+from tensortap._cli.outputs import require_writable
+from tensortap._recording import diff as recordings
+
+_EPILOG = """\
+examples:
+  tensortap trace old.py:build --record before
+  tensortap trace new.py:build --record after
+  tensortap diff before after --html diff.html
+
+exit status: 0 match or benign, 1 diverged, 2 bad input, 3 inconclusive"""
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "diff",
+        help="find the first step where two recordings part",
+        description="Align two recordings, and name the first step where they part.",
+        epilog=_EPILOG,
+    )
+    parser.set_defaults(handler=diff)
+    parser.add_argument("a", type=Path, metavar="DIR_A", help="the recording to compare with")
+    parser.add_argument("b", type=Path, metavar="DIR_B", help="the one whose lines are named")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
+
+
+def diff(arguments: argparse.Namespace) -> int:
+    require_writable(arguments.html)
+    report = recordings.diff(arguments.a, arguments.b)
+    terminal.show_report(report, arguments.json)
+    if arguments.html:
+        report.save_html(arguments.html)
+    return status.OF_VERDICT[report.verdict]

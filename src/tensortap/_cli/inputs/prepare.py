@@ -1,0 +1,69 @@
+"""From `--inputs`, `--input-shapes` and `--seed` to a call of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensortap._cli.inputs import fitting, generation, signatures
+from tensortap._cli.inputs.files import Given
+from tensortap._core import arrays
+from tensortap._core.errors import Error
+from tensortap._core.specs import InputSpec
+from tensortap._core.subject import Call
+from tensortap._core.text import listing
+
+
+def prepare(
+    model: Any,
+    example: Any,
+    given: Sequence[Given],
+    shapes: Mapping[str | None, tuple[int, ...]],
+    seed: int,
+) -> tuple[Call, list[str]]:
+    """The call, and notes that say which inputs were cast or generated."""
+    if not (given or shapes) and (example is not None or not signatures.declares_inputs(model)):
+        return Call.of(example, None), []
+    signature = signatures.of(model, None if example is None else Call.of(example, None), given)
+    specs = {spec.name: spec for spec in signature.specs}
+    notes: list[str] = []
+    symbols: dict[str, int] = {}
+    named = {}
+    for name, item in fitting.assign(given, signature.specs).items():
+        named[name] = fitting.conform(item, specs[name], notes)
+        fitting.check_shape(named[name].shape, specs[name], item.path, symbols)
+
+    wanted = _by_name(shapes, signature.specs)
+    for name, shape in wanted.items():
+        fitting.check_shape(shape, specs[name], "--input-shapes", symbols)
+        if name in named and named[name].shape != shape:
+            raise Error(f"--inputs and --input-shapes give {name!r} two shapes. Leave one out.")
+    lacking = {
+        name: wanted[name]
+        if name in wanted
+        else generation.choose_shape(spec, symbols, signature.examples.get(name))
+        for name, spec in specs.items()
+        if name not in named and (name in wanted or not spec.optional)
+    }
+    generation.require_affordable(lacking)
+    made = {name: generation.generate(specs[name], shape, seed) for name, shape in lacking.items()}
+    if made:
+        listed = listing([f"{name} {arrays.describe(array)}" for name, array in made.items()])
+        notes.append(f"Inputs were generated with seed {seed}: {listed}. --inputs gives real ones.")
+    return signature.call(named | made), notes
+
+
+def _by_name(
+    shapes: Mapping[str | None, tuple[int, ...]], specs: Sequence[InputSpec]
+) -> dict[str, tuple[int, ...]]:
+    required = [spec for spec in specs if not spec.optional] or specs
+    named = {}
+    for name, shape in shapes.items():
+        if name is None and len(required) != 1:
+            raise Error(f"--input-shapes needs the name of an input. {fitting.takes(specs)}")
+        if name is not None and all(name != spec.name for spec in specs):
+            raise Error(
+                f"--input-shapes gives {name!r}, but no input has that name. {fitting.takes(specs)}"
+            )
+        named[required[0].name if name is None else name] = shape
+    return named

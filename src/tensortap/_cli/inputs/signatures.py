@@ -1,0 +1,133 @@
+"""What each kind of model takes, and how arrays by name become its arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensortap._backends import kind_of
+from tensortap._cli.inputs.files import Given
+from tensortap._core import arrays, frameworks
+from tensortap._core.arrays import Array
+from tensortap._core.errors import Error
+from tensortap._core.specs import InputSpec
+from tensortap._core.subject import Call
+
+
+@dataclass(frozen=True)
+class Signature:
+    specs: Sequence[InputSpec]
+    call: Callable[[Mapping[str, Array]], Call]
+    # Shapes that the model is known to accept, where its own have open dimensions.
+    examples: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def declares_inputs(model: Any) -> bool:
+    return kind_of(model) == "ONNX" or hasattr(model, "graph_signature")
+
+
+def of(model: Any, example: Call | None, given: Sequence[Given]) -> Signature:
+    """`example` is the call that the model's builder returned."""
+    if kind_of(model) == "ONNX":
+        return _of_onnx(model, example)
+    if example is not None:
+        return _of_example(model, example)
+    if declares_inputs(model):
+        return _of_exported(model)
+    return _of_example(model, _resembling(model, given))
+
+
+def _of_onnx(model: Any, example: Call | None) -> Signature:
+    frameworks.require("onnx")
+    from tensortap._backends.onnx_source.inputs import input_specs
+
+    specs = input_specs(model)
+    known: dict[str, Any] = {}
+    if example is not None:
+        order = (spec.name for spec in sorted(specs, key=lambda spec: spec.optional))
+        known = {**dict(zip(order, example.args, strict=False)), **example.kwargs}
+    return Signature(
+        [InputSpec(x.name, x.dtype, x.shape, x.optional or x.name in known) for x in specs],
+        lambda named: Call((), {**known, **named}),
+    )
+
+
+def _of_exported(program: Any) -> Signature:
+    torch = frameworks.require("torch")
+    from tensortap._backends.pytorch.files import input_specs
+
+    specs = input_specs(program)
+    slots = [x.arg for x in program.graph_signature.input_specs if x.kind.name == "USER_INPUT"]
+    saved = torch.utils._pytree.tree_leaves(program.example_inputs or ())
+    examples = dict(zip((slot.name for slot in slots), saved, strict=False))
+
+    def call(named: Mapping[str, Array]) -> Call:
+        leaves = [
+            arrays.like(named[slot.name], torch.empty(0))
+            if slot.name in named
+            else getattr(slot, "value", examples.get(slot.name))  # a constant or a symbolic number
+            for slot in slots
+        ]
+        return Call(*program.call_spec.in_spec.unflatten(leaves))
+
+    shapes = {name: tuple(x.shape) for name, x in examples.items() if arrays.is_tensor(x)}
+    return Signature(specs, call, shapes)
+
+
+def _of_example(model: Any, example: Call) -> Signature:
+    """The example's arrays can be replaced one by one, by arrays of any shape."""
+    names = _parameters(model)
+    names += [f"input_{index}" for index in range(len(names), len(example.args))]
+    known = {**dict(zip(names, example.args, strict=False)), **example.kwargs}
+    templates = {name: value for name, value in known.items() if arrays.is_array(value)}
+
+    def call(named: Mapping[str, Array]) -> Call:
+        values = known | {name: _like(array, templates[name]) for name, array in named.items()}
+        args = tuple(values[name] for name in names[: len(example.args)])
+        return Call(args, {name: values[name] for name in example.kwargs})
+
+    specs = [InputSpec(name, arrays.to_numpy(x).dtype, None, True) for name, x in templates.items()]
+    return Signature(specs, call)
+
+
+def _like(array: Array, template: Any) -> Any:
+    value = arrays.like(array, template)
+    return value.requires_grad_() if getattr(template, "requires_grad", False) else value
+
+
+def _parameters(model: Any) -> list[str]:
+    if kind_of(model) == "Relax":
+        functions = {name.name_hint: function for name, function in model.functions_items()}
+        return [str(x.name_hint) for x in getattr(functions.get("main"), "params", ())]
+    if hasattr(model, "graph_signature"):
+        return [str(name) for name in model.graph_signature.user_inputs]
+    model = getattr(model, "_orig_mod", model)
+    try:
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
+    except ValueError:  # a built-in function names none
+        return []
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def _resembling(model: Any, given: Sequence[Given]) -> Call:
+    """An example for a model that came without one, from the arrays that were given."""
+    if not given:
+        raise Error(
+            "This model does not declare its inputs, so they cannot be generated. "
+            "Return example inputs from its function, or give --inputs."
+        )
+
+    def template(item: Given) -> Any:
+        dtype = item.to_array().dtype
+        is_double = dtype.name == "float64" or dtype.kind not in "biufc"
+        empty = np.empty(0, np.float32 if is_double else dtype.newbyteorder("="))
+        if kind_of(model) == "Relax":
+            return empty
+        return arrays.like(empty, frameworks.require("torch").empty(0))
+
+    args = tuple(template(item) for item in given if item.name is None)
+    return Call(args, {item.name: template(item) for item in given if item.name is not None})

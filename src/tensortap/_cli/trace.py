@@ -1,0 +1,153 @@
+"""`tensortap trace`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tensortap._cli import model, status, terminal
+from tensortap._cli.outputs import require_writable, require_writable_folder
+from tensortap._core import progress
+from tensortap._core.errors import Error
+from tensortap._core.records import Event
+from tensortap._numerics.picture import picture
+from tensortap._observe.select import Selection
+from tensortap._observe.statistics import statistics
+from tensortap._observe.stream import Stream
+from tensortap._observe.timing import Timing
+from tensortap._program import Program
+from tensortap._recording.writer import Writer, require_unused
+from tensortap._report import html
+from tensortap._report.trace import Trace, TraceRow, render
+
+_TIMED_RUNS = 5
+_EPILOG = """\
+examples:
+  tensortap trace model.py:build --time
+  tensortap trace model.py:build --select model.py:42     the values of one line, even if fused
+  tensortap trace model.py:build --select '*.h.3.mlp*'
+  tensortap trace model.onnx --record before              keep every value, for diff and view"""
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "trace",
+        help="list each step with the statistics of its values",
+        description="Run a compiled model once, and list each step and its values.",
+        epilog=_EPILOG,
+    )
+    parser.set_defaults(handler=trace)
+    model.add_arguments(parser)
+    parser.add_argument(
+        "--select",
+        action="append",
+        metavar="PATTERN",
+        help="only values whose name or module matches a glob, or that come from a file.py:LINE",
+    )
+    parser.add_argument(
+        "--include-fused", action="store_true", help="also recompute values that were fused away"
+    )
+    parser.add_argument("--time", action="store_true", help="add each step's own time")
+    parser.add_argument("--record", type=Path, metavar="DIR", help="keep every value in DIR")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the trace as HTML")
+
+
+def trace(arguments: argparse.Namespace) -> int:
+    selection = Selection(arguments.select) if arguments.select else None
+    require_writable(arguments.html)
+    if arguments.record:
+        require_unused(arguments.record)
+        require_writable_folder(arguments.record)
+    with terminal.stdout_diverted(), progress.shown():
+        loaded = model.load(arguments)
+        program = loaded.program()
+        if selection:
+            selection.require_match(program._catalog.candidates)
+        title = f"{arguments.model} on {program._subject.name}"
+        seconds = _time_steps(program) if arguments.time else []
+        tracer = _Tracer(program, title, loaded.notes, arguments.html is not None)
+        tracer.run(selection, arguments.include_fused, arguments.record)
+    result = Trace(title, _timed(tracer.rows, seconds), tuple(tracer.notes))
+    if arguments.html:
+        html.save(html.of_trace(result), arguments.html)
+    terminal.show(render(result))
+    return status.SUCCESS
+
+
+class _Tracer:
+    def __init__(
+        self, program: Program, title: str, notes: tuple[str, ...], with_pictures: bool
+    ) -> None:
+        self.rows: list[TraceRow] = []
+        self.notes = list(notes)
+        self._program = program
+        self._title = title
+        self._with_pictures = with_pictures
+        self._writer: Writer | None = None
+
+    def run(self, selection: Selection | None, include_fused: bool, folder: Path | None) -> None:
+        stream = Stream(
+            self._take,
+            lambda gap: self.notes.append(str(gap)),
+            wanted=selection.matches if selection else None,
+            include_fused=include_fused,
+            copy=False,
+        )
+        progress.announce(f"tracing with {self._program._subject.name}")
+        with contextlib.ExitStack() as stack:
+            if folder:
+                self._writer = stack.enter_context(self._open(folder))
+            self._program._run_without_effects(None, stream)
+        self._require_recorded()
+        if selection is None:
+            self._add_steps_without_values()
+
+    def _open(self, folder: Path) -> Writer:
+        writer = Writer(folder, title=self._title, warn=self.notes.append)
+        for note in tuple(self.notes):
+            writer.note(note)
+        for step in self._program.steps:
+            writer.add_step(step)
+        return writer
+
+    def _take(self, event: Event) -> None:
+        found = statistics(event.value)
+        drawn = picture(event.value) if self._with_pictures else None
+        place = (event.step, event.name, event.lines, event.module)
+        self.rows.append(TraceRow(*place, found, event.recomputed, picture=drawn))
+        if self._writer:
+            self._writer.add(event, keep_value=True, known=found)
+            self._require_recorded()
+
+    def _require_recorded(self) -> None:
+        if self._writer and self._writer.failure:
+            raise Error(f"{self._writer.failure} What was written before that still opens.")
+
+    def _add_steps_without_values(self) -> None:
+        seen = {row.step.index for row in self.rows}
+        silent = (step for step in self._program.steps if step.index not in seen)
+        self.rows.extend(TraceRow(step, step.name, step.lines, step.module) for step in silent)
+        self.rows.sort(key=lambda row: row.step.index)
+
+
+def _time_steps(program: Program) -> list[float]:
+    """The best of a few runs in which nothing else observes."""
+    progress.announce(f"timing each step with {program._subject.name}")
+    timings = [Timing() for _ in range(_TIMED_RUNS)]
+    for timing in timings:
+        program._run_without_effects(None, timing)
+    by_step = zip(*(timing.seconds for timing in timings), strict=False)
+    return [min(seconds) for seconds in by_step]
+
+
+def _timed(rows: list[TraceRow], seconds: list[float]) -> tuple[TraceRow, ...]:
+    last_rows = {row.step.index: row for row in rows}
+    return tuple(
+        dataclasses.replace(row, seconds=seconds[row.step.index])
+        if last_rows[row.step.index] is row and row.step.index < len(seconds)
+        else row
+        for row in rows
+    )

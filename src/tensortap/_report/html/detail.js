@@ -1,0 +1,119 @@
+// The panel about the chosen step.
+
+const MOST_NEIGHBOURS = 12;
+const readers = rows.map(() => []);
+rows.forEach((row, index) => row.reads.forEach((read) => readers[read].push(index)));
+
+function status(row) {
+  const tag = (tone, words) => element("span", `tag ${tone}`, words);
+  if (row.bad) return tag("bad", isJudged ? "beyond rounding" : "not finite");
+  if (row.unchecked) return tag("unsure", "unchecked");
+  if (row.recomputed) return tag("", "recomputed");
+  return isJudged && tag("good", row.error ? "within rounding" : "exact");
+}
+
+function figures(row) {
+  const [low, high, mean, nans, infinities] = row.statistics ?? [];
+  const entries = [
+    [data.kind === "diff" ? "Difference" : "Own error", row.error, row.bad],
+    ["Allowance", row.allowance],
+    ["Accumulated", row.accumulated],
+    ["Min", low],
+    ["Max", high],
+    ["Mean", mean],
+    ["NaN", nans, nans],
+    ["Infinite", infinities, infinities],
+    ["Time", duration(row.seconds) || undefined],
+  ];
+  const tiles = entries
+    .filter(([, value]) => value !== undefined)
+    .map(([title, value, isBad]) => {
+      const shown = typeof value === "string" ? value : figure(value, isJudged ? 2 : 4);
+      return element("div", isBad && "bad", element("dt", "", title), element("dd", "", shown));
+    });
+  return element("dl", "figures", ...tiles);
+}
+
+function operations(row) {
+  const box = element("div", "operations");
+  box.tabIndex = 0;
+  const hidden = row.size - row.operations.length;
+  if (hidden) box.append(element("p", "", `After ${count(hidden, "earlier operation")}:`));
+  row.operations.forEach(([code, line], position) => {
+    if (line !== null && line !== row.operations[position - 1]?.[1]) {
+      box.append(element("p", "", data.lines[line].join("  ·  ")));
+    }
+    box.append(highlighted(code));
+  });
+  return [element("h3", "", count(row.size, "operation")), box];
+}
+
+function neighbours(title, indices) {
+  const buttons = indices.slice(0, MOST_NEIGHBOURS).map((index) => {
+    const button = element("button", rows[index].bad && "bad", rows[index].name);
+    button.addEventListener("click", () => {
+      choice.set(index);
+      document.querySelector("#detail h2").focus({ preventScroll: true }); // the button is gone
+    });
+    return button;
+  });
+  const more = indices.length - buttons.length;
+  const remark = indices.length ? more && `and ${more} more` : "no other step";
+  const ending = remark ? element("p", "muted", remark) : null;
+  return element("div", "", element("h3", "", title), ...buttons, ending);
+}
+
+function ends(left, right) {
+  return element("div", "ends", element("span", "", left), element("span", "", right));
+}
+
+function histogram({ bins, low, high }) {
+  const tallest = Math.max(...bins);
+  if (!tallest) return [];
+  const heading = element("h3", "", "Histogram of a sample");
+  if (low === high) return [heading, element("p", "", `Every finite element of it is ${figure(low)}.`)];
+  const bars = bins.map((number) => {
+    const bar = element("span");
+    bar.style.height = number ? `${Math.max((100 * number) / tallest, 3)}%` : "0";
+    return bar;
+  });
+  const chart = element("div", "histogram", ...bars);
+  Object.assign(chart, { role: "img", ariaLabel: `From ${figure(low)} to ${figure(high)}` });
+  return [heading, chart, ends(figure(low), figure(high))];
+}
+
+function errorMap({ map, largest }, isBad) {
+  if (!map.length) return [];
+  const cells = [...map.join("")].map((shade) => {
+    const cell = element("span");
+    cell.style.setProperty("--strength", `${shade === "x" ? 100 : (shade * 100) / 9}%`);
+    if (shade === "x") cell.style.setProperty("--shade", "var(--keyword)");
+    return cell;
+  });
+  const grid = element("div", "map", ...cells);
+  grid.style.gridTemplateColumns = `repeat(${map[0].length}, 1fr)`;
+  grid.style.height = `${clamp(map.length * 9, 22, 108)}px`;
+  grid.style.setProperty("--shade", isBad ? "var(--bad)" : "var(--own)");
+  const special = map.some((line) => line.includes("x")) ? "; purple is NaN or infinite" : "";
+  const legend = `up to ${figure(largest)}${special}`;
+  Object.assign(grid, { role: "img", ariaLabel: `Errors ${legend}` });
+  const heading = element("h3", "", "Where the error lies");
+  return [heading, grid, ends("last axis across, the others down", legend)];
+}
+
+function showDetail(index) {
+  const row = rows[index];
+  const facts = [`Step ${row.number}`, row.backward && "backward", row.type, row.module];
+  const heading = element("h2", "", row.name, status(row));
+  heading.tabIndex = -1;
+  const parts = [
+    heading,
+    element("p", "muted", facts.filter(Boolean).join(" · ")),
+    row.unchecked && element("p", "", `Not checked: ${row.unchecked}.`),
+    figures(row),
+    ...operations(row),
+    element("div", "neighbours", neighbours("Reads", row.reads), neighbours("Read by", readers[index])),
+    ...(row.picture ? [...histogram(row.picture), ...errorMap(row.picture, row.bad)] : []),
+  ];
+  document.getElementById("detail").replaceChildren(...parts.filter(Boolean));
+}

@@ -1,0 +1,169 @@
+"""What each kind of page says."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from tensortap._core.lines import source_text
+from tensortap._core.records import Line
+from tensortap._core.text import counted
+from tensortap._report import text
+from tensortap._report.html.rows import Encoder
+from tensortap._report.summary import Summary
+from tensortap._report.trace import Trace, sentences
+
+if TYPE_CHECKING:
+    from tensortap._report.report import Evidence, Report, Workaround
+
+_Tone: TypeAlias = Literal["good", "bad", "unsure", "plain"]
+_TONES: dict[str, _Tone] = {"match": "good", "benign": "good", "inconclusive": "unsure"}
+_CONTEXT = 3  # lines on each side
+_MOST_PLACES = 3
+_MOST_OPERATIONS = 8
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    number: int | None
+    code: str
+    mark: Literal["", "culprit", "related"] = ""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    heading: str
+    lines: tuple[SourceLine, ...]
+
+
+@dataclass(frozen=True)
+class Page:
+    word: str
+    tone: _Tone
+    place: str
+    findings: tuple[str, ...] = ()
+    scope: tuple[str, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
+    workaround: Workaround | None = None
+    remarks: dict[str, list[str]] = field(default_factory=dict)  # under their headings
+    data: dict[str, Any] = field(default_factory=dict)  # for the script
+
+
+def of_report(report: Report) -> Page:
+    evidence = report._evidence
+    encoder = Encoder(evidence.source, first_number=1)  # as the report's sentences count
+    for row in evidence.rows:
+        encoder.add_judged(row)
+    kind = "diff" if evidence.recordings else "check"
+    return dataclasses.replace(_verdict(report), data=_data(kind, encoder, evidence.step))
+
+
+def of_trace(trace: Trace) -> Page:
+    encoder = Encoder(trace.source, first_number=0)  # as `get` counts
+    for row in trace.rows:
+        encoder.add_traced(row)
+    return Page(
+        "TRACE",
+        "plain",
+        trace.title,
+        tuple(sentences(trace.rows)),
+        remarks={"Notes": list(trace.notes)},
+        data=_data("trace", encoder, None),
+    )
+
+
+def of_summary(summary: Summary) -> Page:
+    trace, alarms = summary.trace, summary.alarms
+    encoder = Encoder(trace.source, first_number=0)
+    several_calls = len(summary.first_calls) > 1
+    for row, history in zip(trace.rows, summary.histories, strict=True):
+        encoder.add_traced(row, history if several_calls else None)
+    page = Page("RECORDING", "plain", trace.title, summary.facts[:-1], summary.facts[-1:])
+    focus = None
+    if alarms:
+        page = _verdict(alarms[0].report)
+        moment = f"This is the earliest finding in {trace.title}: {alarms[0].moment}."
+        page = dataclasses.replace(page, findings=(*page.findings, moment), scope=summary.facts)
+        focus = _row_of(alarms[0].report, trace)
+    remarks = {
+        "Damage": list(summary.damage),
+        "Later findings": [str(alarm) for alarm in alarms[1:]],
+        **page.remarks,
+        "Notes": [*summary.cleared, *trace.notes],
+    }
+    data = _data("trace", encoder, focus) | {"calls": summary.first_calls}
+    return dataclasses.replace(page, remarks=remarks, data=data)
+
+
+def _data(kind: str, encoder: Encoder, focus: int | None) -> dict[str, Any]:
+    return {"kind": kind, "rows": encoder.rows, "lines": encoder.lines, "focus": focus}
+
+
+def _row_of(report: Report, trace: Trace) -> int | None:
+    phase = report.culprit.phase if report.culprit else "forward"
+    steps = ((at, row.step) for at, row in enumerate(trace.rows))
+    wanted = (report._evidence.step, phase)
+    return next((at for at, step in steps if (step.index, step.phase) == wanted), None)
+
+
+def _verdict(report: Report) -> Page:
+    evidence = report._evidence
+    place = text.place(report)
+    if report.cause:
+        place = f"{report.cause}, at {place}" if place else report.cause
+    recordings = (f"{x} is {path}." for x, path in zip("AB", evidence.recordings, strict=False))
+    reasons: dict[str, list[str]] = {}
+    for entry in report.unchecked:
+        reasons.setdefault(entry.reason, []).append(entry.step)
+    unchecked = [
+        f"{counted(len(steps), 'step')}, from {steps[0]} on: {why}."
+        if len(steps) > 1
+        else f"{steps[0]}: {why}."
+        for why, steps in reasons.items()
+    ]
+    return Page(
+        evidence.headline or report.verdict.upper(),
+        _TONES.get(report.verdict, "bad"),
+        place,
+        evidence.findings,
+        (*recordings, *evidence.scope),
+        tuple(_excerpts(evidence)),
+        report.workaround,
+        {"Warnings": list(report.warnings), "Unchecked": unchecked},
+    )
+
+
+def _excerpts(evidence: Evidence) -> Iterator[Excerpt]:
+    """The first line with its neighbours, and the other suspects on their own."""
+    places = [line for line in evidence.lines[:_MOST_PLACES] if evidence.source(line)]
+    if not places:
+        operations = tuple(SourceLine(None, code, "culprit") for code in evidence.code)
+        if operations:
+            yield Excerpt("Operations", operations[:_MOST_OPERATIONS])
+        return
+    first = places[0]
+    numbers = range(max(first.line - _CONTEXT, 1), first.line + _CONTEXT + 1)
+    near = [Line(first.file, number) for number in numbers]
+    yield Excerpt(str(first), tuple(_marked(near, evidence)))
+    for line in places[1:]:
+        if line not in near:
+            yield Excerpt(str(line), (SourceLine(line.line, evidence.source(line), "related"),))
+
+
+def _marked(lines: list[Line], evidence: Evidence) -> Iterator[SourceLine]:
+    if evidence.source is source_text:  # the file itself, which has the indentation
+        block = "".join(linecache.getline(line.file, line.line) for line in lines)
+        codes = textwrap.dedent(block.expandtabs(4)).split("\n")
+    else:
+        codes = [evidence.source(line) for line in lines]
+    first = next(line for line in evidence.lines if line in lines)
+    filled = [position for position, code in enumerate(codes) if code]
+    for line, code in list(zip(lines, codes, strict=False))[filled[0] : filled[-1] + 1]:
+        if line == first:
+            yield SourceLine(line.line, code, "culprit")
+        elif code or evidence.source is source_text:  # a recording has only the lines that ran
+            yield SourceLine(line.line, code, "related" if line in evidence.lines else "")

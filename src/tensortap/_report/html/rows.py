@@ -1,0 +1,135 @@
+"""Steps and values as the compact data that the script draws."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tensortap._core.findings import Picture, Row
+from tensortap._core.records import Line, Step
+from tensortap._core.text import printable
+from tensortap._report.summary import Period
+from tensortap._report.trace import TraceRow, own_code
+
+_MOST_LINES = 4
+_MOST_OPERATIONS = 60
+_SHADES = 9
+
+
+class Encoder:
+    """Collects the rows of one page, and each source line once."""
+
+    def __init__(self, source: Callable[[Line], str], first_number: int) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self._source = source
+        self._first_number = first_number
+        self._lines: dict[Line, int] = {}
+        self._holders: dict[str, int] = {}
+
+    @property
+    def lines(self) -> list[tuple[str, str]]:
+        return [(printable(str(line)), printable(self._source(line))) for line in self._lines]
+
+    def add_judged(self, row: Row) -> None:
+        step = row.step
+        self._add(
+            step,
+            (step.name, *step.values, *step._anatomy().hidden),
+            row.reads,
+            step.lines,
+            module=step.module,
+            error=_number(row.error),
+            allowance=_number(row.allowance),
+            accumulated=_number(row.accumulated),
+            bad=row.wrong,
+            unchecked=row.unchecked,
+            type=row.picture and row.picture.description,
+            picture=_picture(row.picture),
+        )
+
+    def add_traced(self, row: TraceRow, history: dict[int, Period] | None = None) -> None:
+        anatomy, found = row.step._anatomy(), row.statistics
+        figures = found and [found.low, found.high, found.mean, found.nans, found.infinities]
+        self._add(
+            row.step,
+            (row.name, *(() if row.recomputed else anatomy.hidden)),
+            anatomy.reads,
+            tuple(dict.fromkeys([*row.lines, *row.step.lines])),
+            module=row.module,
+            type=found and f"{found.dtype}{list(found.shape)}",
+            statistics=figures and [_number(figure) for figure in figures],
+            bad=not row.is_finite,
+            recomputed=row.recomputed,
+            seconds=_number(row.seconds),
+            picture=_picture(row.picture),
+            history=history and [_period(*entry) for entry in sorted(history.items())],
+        )
+
+    def _add(
+        self,
+        step: Step,
+        names: tuple[str, ...],
+        reads: Iterable[str],
+        lines: tuple[Line, ...],
+        **more: Any,
+    ) -> None:
+        operations = step._anatomy().operations or ((str(step), None),)
+        row = {
+            "number": step.index + self._first_number,
+            "name": names[0],
+            "code": own_code(step, names[0]),
+            "size": len(operations),
+            "operations": [
+                [printable(code), None if line is None else self._line(line)]
+                for code, line in operations[-_MOST_OPERATIONS:]
+            ],
+            "lines": [self._line(line) for line in lines[:_MOST_LINES]],
+            "reads": sorted({self._holders[name] for name in reads if name in self._holders}),
+            "backward": step.phase == "backward",
+            **more,
+        }
+        self._holders.update(dict.fromkeys(names, len(self.rows)))
+        self.rows.append(
+            {
+                key: printable(value) if isinstance(value, str) else value
+                for key, value in row.items()
+                if value is not None and value is not False
+            }
+        )
+
+    def _line(self, line: Line) -> int:
+        return self._lines.setdefault(line, len(self._lines))
+
+
+def _number(value: float | None) -> float | None:
+    """Five digits keep the file small, and JSON has no infinity."""
+    if value is None or isinstance(value, int):
+        return value
+    return None if math.isnan(value) else float(f"{max(min(value, 1e308), -1e308):.5g}")
+
+
+def _period(index: int, period: Period) -> list[float | None]:
+    figures = map(_number, (period.low, period.high, period.mean))
+    return [index, *figures, period.nans + period.infinities]
+
+
+def _picture(picture: Picture | None) -> dict[str, Any] | None:
+    if picture is None:
+        return None
+    errors = [error for row in picture.error_map for error in row]
+    largest = max(filter(math.isfinite, errors), default=0.0)
+
+    def shade(error: float) -> str:
+        """A digit that is 0 only for no error at all, or "x" where a NaN or infinity disagrees."""
+        if not math.isfinite(error):
+            return "x"
+        return str(math.ceil(error / largest * _SHADES) if error else 0)
+
+    return {
+        "low": _number(picture.low),
+        "high": _number(picture.high),
+        "bins": picture.histogram,
+        "map": ["".join(map(shade, row)) for row in picture.error_map],
+        "largest": _number(largest),
+    }

@@ -1,0 +1,180 @@
+// The table holds only the rows in view, so that its size does not matter.
+
+const ROW_HEIGHT = 28; // as --row in the styles
+const ROWS_AT_ONCE = 22;
+const SPARE_ROWS = 8;
+
+// Modules are cut to the depth at which they gather several steps each, such as a whole block.
+function groupNames() {
+  const cut = (depth) =>
+    rows.map((row) => (row.module ?? "").split(".").slice(0, depth).join("."));
+  const runs = (names) => names.filter((name, index) => name !== names[index - 1]).length;
+  let groups = cut(1);
+  for (let depth = 2; depth <= 8; depth++) {
+    const finer = cut(depth);
+    if (runs(finer) > Math.max(rows.length / 4, runs(groups))) break;
+    groups = finer;
+  }
+  return groups;
+}
+
+function meter(row) {
+  if (row.error === undefined) return "";
+  // Logarithmic, with the allowance at the notch.
+  const decades = row.error && (row.allowance ? Math.log10(row.error / row.allowance) : 9);
+  const share = row.error ? clamp(66 + decades * 22, 4, 100) : 0;
+  const bar = element("span");
+  bar.style.width = `${row.bad ? Math.max(share, 72) : Math.min(share, 66)}%`;
+  return element("div", "meter", bar);
+}
+
+function codeCell(row) {
+  const remark = row.recomputed ? "recomputed" : row.size > 1 && `${row.size} fused`;
+  return [highlighted(row.code), remark && element("span", "tag", remark)];
+}
+
+function columnsFor(hasModules) {
+  const statistic = (position) => (row) => figure(row.statistics?.[position]);
+  const special = ({ statistics: found }) => figure(found && found[3] + found[4]);
+  const judged = [
+    [data.kind === "diff" ? "Difference" : "Own error", "figure error", (row) => figure(row.error, 2)],
+    ["Allowance", "gauge", meter],
+  ];
+  const traced = [
+    ["Min", "figure", statistic(0)],
+    ["Max", "figure", statistic(1)],
+    ["Mean", "figure mean", statistic(2)],
+    rows.some((row) => row.bad) && ["NaN, inf", "figure special", special],
+    rows.some((row) => row.seconds) && ["Time", "figure", (row) => duration(row.seconds)],
+  ];
+  return [
+    hasModules && ["Module", "module", (_, group) => group],
+    ["Step", "index", (row) => row.number],
+    ["Code", "code", codeCell],
+    data.lines.length && ["Line", "place", placeOf],
+    ["Value", "type", (row) => row.type],
+    ...(isJudged ? judged : traced),
+  ].filter(Boolean);
+}
+
+function searchText(row) {
+  const places = row.lines.flatMap((line) => data.lines[line]);
+  const codes = row.operations.map(([code]) => code);
+  const phase = row.backward ? "backward" : "";
+  return [row.name, row.module, row.type, phase, ...codes, ...places].join("\n").toLowerCase();
+}
+
+// Keeps the end, which tells `layers.10` from `layers.11` and has the number of a line.
+function tail(text, most) {
+  return text.length > most ? `…${text.slice(1 - most)}` : text;
+}
+
+class Table {
+  constructor() {
+    for (const id of ["steps", "rows", "search", "flagged", "count"]) {
+      this[id] = document.getElementById(id);
+    }
+    this.groups = groupNames();
+    this.columns = columnsFor(this.groups.some(Boolean));
+    this.shown = [...rows.keys()];
+    const headings = this.columns.map(([title, kind]) => element("span", kind, title));
+    document.getElementById("columns").append(...headings);
+    this.fitColumn("module", this.groups);
+    this.fitColumn("place", rows.map(placeOf));
+    this.fitColumn("index", [String(rows.at(-1).number)]);
+    this.steps.addEventListener("scroll", () => this.draw());
+    this.search.addEventListener("input", () => this.filter());
+    this.flagged.addEventListener("change", () => this.filter());
+    for (const node of [this.steps, this.search]) {
+      node.addEventListener("keydown", (event) => this.press(event));
+    }
+    // On the press, since the rows are redrawn before a click would end.
+    this.rows.addEventListener("mousedown", (event) => {
+      const row = event.target.closest(".row");
+      if (!row) return;
+      event.preventDefault();
+      this.steps.focus({ preventScroll: true });
+      choice.set(Number(row.dataset.index));
+    });
+  }
+
+  fitColumn(kind, texts) {
+    const longest = texts.reduce((most, text) => Math.max(most, text.length), 0);
+    const width = clamp(longest, kind === "index" ? 4 : 6, 22) * 7 + 2;
+    this.steps.parentElement.style.setProperty(`--${kind}-width`, `${width}px`);
+  }
+
+  filter() {
+    const words = this.search.value.toLowerCase().split(/[\s*]+/).filter(Boolean);
+    this.texts ??= rows.map(searchText);
+    this.shown = [...rows.keys()].filter(
+      (index) =>
+        (!this.flagged.checked || rows[index].bad || rows[index].unchecked) &&
+        words.every((word) => this.texts[index].includes(word)),
+    );
+    if (!this.shown.length) return this.draw();
+    choice.set(this.shown.includes(choice.index) ? choice.index : this.shown[0]);
+  }
+
+  clearFilter() {
+    [this.search.value, this.flagged.checked] = ["", false];
+    this.shown = [...rows.keys()];
+  }
+
+  press(event) {
+    if (event.key === "Escape") {
+      this.clearFilter();
+      return choice.set(choice.index);
+    }
+    const ends = event.target === this.steps ? { Home: -Infinity, End: Infinity } : {};
+    const moves = { ArrowUp: -1, ArrowDown: 1, PageUp: -ROWS_AT_ONCE, PageDown: ROWS_AT_ONCE };
+    const move = { ...moves, ...ends }[event.key];
+    if (!move || !this.shown.length) return;
+    event.preventDefault();
+    const position = clamp(this.shown.indexOf(choice.index) + move, 0, this.shown.length - 1);
+    choice.set(this.shown[position]);
+  }
+
+  reveal(index) {
+    if (!this.shown.includes(index)) this.clearFilter();
+    this.rows.style.height = `${this.shown.length * ROW_HEIGHT}px`;
+    const top = this.shown.indexOf(index) * ROW_HEIGHT;
+    const { scrollTop, clientHeight } = this.steps;
+    const nearest = clamp(scrollTop, top + ROW_HEIGHT - clientHeight, top);
+    const isFar = Math.abs(nearest - scrollTop) > ROW_HEIGHT;
+    this.steps.scrollTop = isFar ? top - (ROWS_AT_ONCE / 2 - 3) * ROW_HEIGHT : nearest;
+    this.steps.setAttribute("aria-activedescendant", `row-${index}`);
+    this.draw();
+  }
+
+  draw() {
+    const { shown } = this;
+    const all = count(rows.length, data.kind === "check" ? "step" : "row");
+    const counted = shown.length < rows.length ? `${shown.length.toLocaleString("en")} of ${all}` : all;
+    if (this.count.value !== counted) this.count.value = counted;
+    this.rows.style.height = shown.length ? `${shown.length * ROW_HEIGHT}px` : "";
+    const top = Math.round(this.steps.scrollTop / ROW_HEIGHT);
+    const start = Math.max(top - SPARE_ROWS, 0);
+    const nodes = shown
+      .slice(start, top + ROWS_AT_ONCE + SPARE_ROWS)
+      .map((_, offset) => this.row(start + offset, top));
+    this.rows.replaceChildren(...(shown.length ? nodes : [element("p", "nothing", "No step matches.")]));
+  }
+
+  row(position, top) {
+    const index = this.shown[position];
+    const [row, group] = [rows[index], this.groups[index]];
+    const opens = group !== this.groups[this.shown[position - 1]];
+    const cells = this.columns.map(([, kind, content]) => {
+      const inside = content(row, opens || position === top ? group : "");
+      const fitted = kind === "module" || kind === "place" ? tail(inside, 22) : inside;
+      return element("span", kind, ...[fitted].flat());
+    });
+    const node = element("div", `row ${opens ? "opens" : ""} ${row.bad ? "flagged" : ""}`, ...cells);
+    Object.assign(node, { id: `row-${index}`, role: "option", ariaSelected: index === choice.index });
+    Object.assign(node, { ariaPosInSet: position + 1, ariaSetSize: this.shown.length });
+    node.dataset.index = index;
+    node.style.top = `${position * ROW_HEIGHT}px`;
+    return node;
+  }
+}
