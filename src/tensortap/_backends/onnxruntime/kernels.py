@@ -56,7 +56,7 @@ class _Placer:
     def place(self, node: Node) -> Placed:
         buffers: dict[str, tuple[str, Layout]] = {}
         first, copies = [], []
-        # A sequence or a map is not shown, and is judged through the tensors that are taken from it.
+        # A sequence or a map is not shown. It is judged through the tensors taken from it.
         for buffer in (x for x in nodes.yields(node) if self._types[x].startswith("tensor")):
             meaning = self._meanings.found.get(buffer)
             layout = PLAIN if meaning is None or meaning.layout == PLAIN else meaning.layout

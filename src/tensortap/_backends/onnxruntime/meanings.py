@@ -164,7 +164,7 @@ class Meanings:
         return self._result(twin, *read[0])
 
     def _forms(self, operand: Meaning, dequantized: bool) -> dict[str, tuple[Layout, bool]]:
-        """The values that a buffer can stand in for, with its layout and whether it is quantized."""
+        """The values that a buffer can stand for, with its layout and whether it is quantized."""
         forms = {operand.name: (operand.layout, False)}
         pending = [operand.name]
         while pending:

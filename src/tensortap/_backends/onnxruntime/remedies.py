@@ -107,7 +107,7 @@ class Remedies:
             text = _EXPLICIT_PADS.format(op_type=op_type, pads=pads)
 
             def run() -> Results:
-                edited = _execute(text, model=self._model.standalone())["model"]
+                edited = execute(text, model=self._model.standalone())["model"]
                 return self._run(OnnxModel(edited), self._options)
 
             yield Remedy("operation", text, run)
@@ -118,12 +118,13 @@ class Remedies:
         text = _BY_REFERENCE.format(faulty=list(faulty), session=session)
 
         def run() -> Results:
-            outputs = _execute(text)["run"](self._model.standalone(), self._feed)
+            outputs = execute(text)["run"](self._model.standalone(), self._feed)
             return self._as_results(dict(zip(self._model.output_names, outputs, strict=True)))
 
         return Remedy("operation", text, run)
 
 
-def _execute(text: str, **names: Any) -> dict[str, Any]:
+def execute(text: str, **names: Any) -> dict[str, Any]:
+    """Run the text of a workaround where `names` are defined, and return what it defines."""
     exec(text, names)
     return names

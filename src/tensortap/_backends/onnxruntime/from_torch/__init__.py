@@ -1,0 +1,1 @@
+"""PyTorch models, which reach the runtime through `torch.onnx.export`."""
