@@ -11,6 +11,8 @@ from tensortap._core.records import Line, Phase, Stage, Step
 
 Cause: TypeAlias = Literal["rounding", "tie", "randomness", "quantization"]
 
+_LEAP = 8.0
+
 
 class Severity(enum.IntEnum):
     FAINT = 0  # only the sign of a zero, or a tiny number flushed to zero
@@ -85,6 +87,15 @@ class Growth:
     # Findings at this step or at those that it reads: the growth may be their doing.
     fed_by: tuple[Finding, ...] = ()
 
+    @property
+    def weight(self) -> float:
+        return weight_of(self.before, self.after, self.factor)
+
+
+def weight_of(before: float, after: float, factor: float) -> float:
+    """Ranks a leap by its factor, above any gradual rise, which goes by its size."""
+    return factor if factor > _LEAP else after - before
+
 
 @dataclass
 class Audit:
@@ -99,3 +110,7 @@ class Audit:
     # Places where a fault could have passed unseen, in words.
     blind_spots: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def note(self, growth: Growth) -> None:
+        if growth.weight > (self.growth.weight if self.growth else 0.0):
+            self.growth = growth

@@ -37,7 +37,8 @@ class Operation:
     # "random": it draws numbers. "opaque": it must not run twice, or its result is arbitrary.
     # "quantizes": it rounds onto a grid, and may do so either way near the middle.
     # "pinned": it tests rounded values for equality, which float64 cannot do in their place.
-    nature: Literal["random", "opaque", "quantizes", "pinned"] | None = None
+    # "unrounded": its kernel reads inputs with more bits than the dtype in which they are shown.
+    nature: Literal["random", "opaque", "quantizes", "pinned", "unrounded"] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,7 +60,7 @@ class Fragments(Protocol):
 
     @property
     def suspects(self) -> Sequence[Operation]:
-        """Those of `operations` to try first."""
+        """Those of `operations` to try first, likeliest first."""
 
     def probe(self, operations: Sequence[Operation]) -> Mismatch | None:
         """How the compiled subset goes wrong, if it does."""

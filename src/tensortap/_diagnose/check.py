@@ -25,6 +25,13 @@ def check(subject: Subject, budget: float) -> Report:
     return _Check(subject).report(budget)
 
 
+def _repeats(finding: Finding, culprit: Finding | None) -> bool:
+    """Whether a finding is the culprit, or a later stage's view of the same operation."""
+    if culprit is None or finding is culprit:
+        return finding is culprit
+    return bool(culprit.suspects) and culprit.suspects[0] in finding.suspects
+
+
 class _Check:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
@@ -94,7 +101,8 @@ class _Check:
             report, evidence = self._with_culprit(report, evidence, decision.finding, budget)
         else:
             evidence = self._without_culprit(evidence, decision)
-        others = [f for audit in self._audits for f in audit.findings if f is not decision.finding]
+        found = (f for audit in self._audits for f in audit.findings)
+        others = [f for f in found if not _repeats(f, decision.finding)]
         warnings = [
             *self._warnings,
             *(f"Not checked: {spot}" for audit in self._audits[:-1] for spot in audit.blind_spots),
@@ -113,7 +121,8 @@ class _Check:
         finding = probing.finding
         # A step of an earlier stage's program is none of the steps that the report counts.
         if not any(row.step is finding.step for row in evidence.rows):
-            finding = dataclasses.replace(finding, step=None)
+            steps = (f.step for f in self._kernels.findings if _repeats(f, finding))
+            finding = dataclasses.replace(finding, step=next(steps, None))
         culprit = explain.culprit(finding)
         evidence = dataclasses.replace(
             evidence,
@@ -139,7 +148,7 @@ class _Check:
 
     def _without_culprit(self, evidence: Evidence, decision: Decision) -> Evidence:
         reference = self._subject.reference_name
-        differs = f"{self._worst} differs from {reference} by a relative {self._error:.1g}"
+        differs = f"{self._worst} differs from {reference} by a relative {self._error:.2g}"
         if decision.verdict == "match":
             sentence = f"The results agree with {reference}."
         elif not self._worst:

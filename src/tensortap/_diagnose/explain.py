@@ -33,7 +33,7 @@ _UNDISTURBED = {
 def culprit(finding: Finding) -> Culprit:
     suspects = finding.suspects
     stacks = [(line,) for line in finding.lines] + [op.lines for op in suspects]
-    in_order = tuple(reversed(suspects))
+    in_order = _in_program_order(suspects)
     return Culprit(
         finding.stage,
         finding.pass_name,
@@ -64,7 +64,7 @@ def growth(found: Growth) -> str:
     op = found.operation.kind if found.operation else "one step"
     if found.step:
         op += f" (step {found.step.index + 1}, {found.step.name})"
-    change = f"and the relative error goes from {found.before:.1g} to {found.after:.1g}"
+    change = f"and the relative error goes from {found.before:.2g} to {found.after:.2g}"
     return _GROWS_BECAUSE[found.cause].format(op=op, change=change)
 
 
@@ -94,6 +94,14 @@ def other_findings(findings: Iterable[Finding], culprit_found: bool) -> list[str
     return warnings
 
 
+def _in_program_order(suspects: Sequence[Operation]) -> list[Operation]:
+    """Suspects mostly come last first. Where they share a file, its lines say better."""
+    ordered = list(reversed(suspects))
+    if all(op.lines for op in ordered) and len({op.lines[0].file for op in ordered}) == 1:
+        ordered.sort(key=lambda op: op.lines[0].line)
+    return ordered
+
+
 def _kinds(operations: Sequence[Operation]) -> str:
-    kinds = list(dict.fromkeys(op.kind for op in reversed(operations)))
+    kinds = list(dict.fromkeys(op.kind for op in _in_program_order(operations)))
     return " + ".join(kinds if len(kinds) <= 6 else [*kinds[:3], "...", *kinds[-2:]])

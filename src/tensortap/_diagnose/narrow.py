@@ -99,6 +99,6 @@ def likeliest_first(operations: Sequence[Operation], suspects: Sequence[Operatio
 
     Those that were not under suspicion before are likely there only to bring the fault to light.
     """
-    suspected = {name for op in suspects for name in op.outputs}
+    rank = {op: position for position, op in enumerate(suspects)}
     computing = [op for op in reversed(operations) if op.inputs] or list(operations)
-    return tuple(sorted(computing, key=lambda op: suspected.isdisjoint(op.outputs)))
+    return tuple(sorted(computing, key=lambda op: rank.get(op, len(rank))))

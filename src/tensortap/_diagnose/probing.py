@@ -69,7 +69,9 @@ class Probing:
 
     def _adopt(self, failure: Failure | None) -> None:
         self.failure = failure
-        if failure and len(failure.operations) <= max(_MOST_TO_BLAME, len(self.finding.suspects)):
+        if failure is None or all(op.internal for op in failure.operations):
+            return
+        if len(failure.operations) <= max(_MOST_TO_BLAME, len(self.finding.suspects)):
             suspects = likeliest_first(failure.operations, failure.fragments.suspects)
             self.finding = dataclasses.replace(self.finding, suspects=suspects)
 

@@ -31,7 +31,7 @@ def decide(audits: Sequence[Audit], excess: float, error: float) -> Decision:
     growths = [audit.growth for audit in audits if audit.growth]
     # A stage whose differences stay tiny cannot be where those of the results grow.
     large = [growth for growth in growths if growth.after >= _EXPLAINED_SHARE * error]
-    growth = max(large or growths, key=lambda growth: growth.factor, default=None)
+    growth = max(large or growths, key=lambda growth: growth.weight, default=None)
     cause = growth.cause if growth else "rounding"
     if excess <= AS_GOOD_AS_REFERENCE:
         return Decision("benign", cause, growth=growth)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 from tensortap._core import arrays
-from tensortap._core.findings import Audit, Finding, Growth, Row
+from tensortap._core.findings import Audit, Finding, Growth, Row, weight_of
 from tensortap._core.graph import Graph, Kernel, Operation, Source
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Stage, Step, Value
@@ -17,8 +18,7 @@ from tensortap._numerics.picture import picture
 from tensortap._observe.live import LiveValues
 from tensortap._observe.numbering import Labels, Numbering
 
-_COVERED_LATER = "holds no value of the model, and is judged with the step that reads it"
-_FINEST_ROUNDOFF = 2.0**-24
+_COVERED_LATER = "holds no value of the model; its work is judged in the steps that use it"
 
 
 class Auditor(Observer):
@@ -44,6 +44,8 @@ class _AuditTap(Tap):
         self._shadow: dict[str, Value] = {}
         self._accumulated: dict[str, float] = {}
         self._findings: dict[str, Finding] = {}
+        # The rows of kernels that compute a part of an operation which is yet to be judged.
+        self._parts: dict[Operation, list[int]] = {}
 
     def refresh(self, values: Mapping[str, Value]) -> None:
         self._live.keep(values)
@@ -57,10 +59,19 @@ class _AuditTap(Tap):
         self._note_finding(kernel, step, judgement)
         accumulated = self._follow(kernel, step, inputs, values, judgement)
         self._audit.rows.append(self._row(kernel, step, values, judgement, accumulated))
+        self._settle_parts(kernel)
         self._live.advance(kernel, values)
         for name in kernel.reads:
             if not self._live.is_needed(name):
                 self._shadow.pop(name, None)
+
+    def _settle_parts(self, kernel: Kernel) -> None:
+        rows = self._audit.rows
+        if kernel.part_of:
+            self._parts.setdefault(kernel.part_of, []).append(len(rows) - 1)
+        for op in kernel.operations:
+            for index in self._parts.pop(op, ()):
+                rows[index] = dataclasses.replace(rows[index], unchecked=rows[-1].unchecked)
 
     def _note_finding(self, kernel: Kernel, step: Step, judgement: Judgement) -> None:
         off = {name: d.mismatch for name, d in judgement.deviations.items() if d.mismatch}
@@ -105,9 +116,10 @@ class _AuditTap(Tap):
         name = max(errors, key=errors.__getitem__)
         self._audit.accumulated = max(self._audit.accumulated, errors[name])
         before = max((self._accumulated.get(read, 0.0) for read in kernel.reads), default=0.0)
-        roundoff = measure.roundoff(arrays.to_numpy(values[name]).dtype) or _FINEST_ROUNDOFF
+        roundoff = measure.roundoff(arrays.to_numpy(values[name]).dtype) or measure.FLOAT32_ROUNDOFF
         factor = errors[name] / max(before, roundoff)
-        if factor > (self._audit.growth.factor if self._audit.growth else 0.0):
+        so_far = self._audit.growth.weight if self._audit.growth else 0.0
+        if weight_of(before, errors[name], factor) > so_far:
             flipped = judgement.flipped
             if drifted:
                 flipped = flipped or first_flip(
@@ -154,7 +166,7 @@ class _AuditTap(Tap):
 
 def _badness(item: tuple[str, Deviation]) -> tuple[bool, float]:
     found = item[1]
-    return found.is_wrong, found.error / (found.allowance or _FINEST_ROUNDOFF)
+    return found.is_wrong, found.error / (found.allowance or measure.FLOAT32_ROUNDOFF)
 
 
 def _amplifier(kernel: Kernel, name: str) -> Operation:

@@ -12,6 +12,7 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.records import Value
 
+FLOAT32_ROUNDOFF = 2.0**-24
 _CHUNK = 1 << 18  # elements at a time, so that comparing logits takes no float64 copy of them
 # Relative and absolute, as in torch.testing.assert_close.
 _USUAL_TOLERANCES = {

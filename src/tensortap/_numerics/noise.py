@@ -12,7 +12,6 @@ from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 
-_ACCUMULATOR_ROUNDOFF = 2.0**-24  # half types are summed in float32
 _LIBRARY_ROUNDINGS = 4  # a vectorized float32 function is good to about this many
 # Adding n equal terms one by one errs by up to a sixth of the worst case, n roundings.
 _BIASED_SHARE = 1 / 6
@@ -72,7 +71,8 @@ class Noisy(Precise):
         if not (arrays.is_inexact(value) and arrays.is_inexact(self.native[name])):
             return value
         roundoff = measure.roundoff(arrays.to_numpy(self.native[name]).dtype)
-        summing = min(roundoff, _ACCUMULATOR_ROUNDOFF) * (roundings + _LIBRARY_ROUNDINGS)
+        # Half types are summed in float32.
+        summing = min(roundoff, measure.FLOAT32_ROUNDOFF) * (roundings + _LIBRARY_ROUNDINGS)
         signs = self._random.integers(0, 2, tuple(value.shape), dtype=np.int8) * 2.0 - 1.0
         factor = np.asarray(1.0 + self._sign * (roundoff + summing) * signs)
         shaken = arrays.widen(value) * arrays.like(factor, value)
@@ -88,12 +88,14 @@ def rounding_operations(
         if not (arrays.is_inexact(native.get(name)) and name in exact):
             return False
         own, precise = arrays.to_numpy(native[name]), arrays.to_numpy(exact[name])
-        if measure.roundoff(own.dtype) < _ACCUMULATOR_ROUNDOFF:  # float64 has no finer yardstick
+        if measure.roundoff(own.dtype) < measure.FLOAT32_ROUNDOFF:  # float64 has no finer yardstick
             return not is_whole(own)
         return not np.array_equal(measure.as_real(own), measure.as_real(precise), equal_nan=True)
 
     return frozenset(
-        op for op in operations if op.nature == "quantizes" or any(map(rounds, op.outputs))
+        op
+        for op in operations
+        if op.nature in ("quantizes", "unrounded") or any(map(rounds, op.outputs))
     )
 
 

@@ -64,8 +64,9 @@ class Labels:
 
 
 def _anatomy(kernel: Kernel, renamed: Mapping[str, str]) -> Anatomy:
+    operations = ((op.code(), op.lines[0] if op.lines else None) for op in kernel.shown_operations)
     return Anatomy(
         tuple(renamed.get(name, name) for name in kernel.reads),
         tuple(renamed.get(name, name) for name in kernel.hidden),
-        tuple((op.code(), op.lines[0] if op.lines else None) for op in kernel.shown_operations),
+        tuple(dict.fromkeys(operations)),  # the pieces of a decomposition share their code
     )

@@ -59,8 +59,7 @@ class Captured:
         ):
             return code.statement(node, self.name)
         arguments = (self.name(x) for x in node.all_input_nodes if not self.is_weight(x))
-        attribute = "".join(f"[{x}]" if x.isdigit() else f".{x}" for x in path.split("."))
-        return f"{self.name(node)} = self{attribute}({', '.join(arguments)})"
+        return f"{self.name(node)} = self{code.attribute_path(path)}({', '.join(arguments)})"
 
     def labelling(self) -> Labelling:
         return Labelling(name=self.name, module=self.paths.of, statement=self.statement)

@@ -6,9 +6,12 @@ import collections
 import contextlib
 import copy
 import inspect
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, TypeAlias
 
 import torch
@@ -28,6 +31,7 @@ _PRIVATE_APIS = (
     "torch._dynamo.eval_frame:_get_cache_entries_for_region",
     "torch._dynamo.eval_frame:_get_total_cache_entry_count",
     "torch._dynamo.eval_frame:_next_isolate_recompiles_id",
+    "torch._dynamo.eval_frame:_stance",
     "torch._dynamo.eval_frame:innermost_backend",
     "torch._dynamo.eval_frame:set_eval_frame_isolate_recompiles_id",
     "torch._dynamo.pgo:_CODE_STATE",
@@ -35,7 +39,12 @@ _PRIVATE_APIS = (
 )
 _NO_LIMIT = 1 << 30
 
-_current: ContextVar[Redirect | None] = ContextVar("redirect", default=None)
+# Gets a compiled function's frame callback and the frame that is about to call the function.
+# Returns the callback to use.
+Router: TypeAlias = Callable[[Any, FrameType], Any]
+
+_current: ContextVar[Router | None] = ContextVar("router", default=None)
+_by_default: list[Router] = []  # for the threads that have none of their own
 
 
 class _Hook:
@@ -63,9 +72,16 @@ class _Hook:
     @staticmethod
     def _wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def callback_from_stance(callback: Any) -> Any:
-            redirect = _current.get()
-            chosen = original(callback)
-            return redirect.twin_of(chosen) if redirect and chosen else chosen
+            router = _current.get() or next(iter(_by_default), None)
+            stance = eval_frame._stance
+            if not (router and callback) or stance.stance == "force_eager":
+                return original(callback)
+            if stance.backend is not None:
+                return router(original(callback), sys._getframe(1))
+            routed = router(callback, sys._getframe(1))
+            # Compiling our copy of a function is no recompile of the user's.
+            is_ours = routed is not callback and stance.stance == "fail_on_recompile"
+            return routed if is_ours else original(routed)
 
         return callback_from_stance
 
@@ -98,10 +114,13 @@ class _Learned:
 class _Twin(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
     """A compiled function's frame callback, with another back end."""
 
-    def __init__(self, callback: Any, backend: Backend, learned: _Learned | None) -> None:
+    def __init__(
+        self, callback: Any, backend: Backend, region: int, learned: _Learned | None
+    ) -> None:
         convert = callback._torchdynamo_orig_backend._clone_with_backend(backend)
         super().__init__(convert, callback.hooks)
-        self.region = next(eval_frame._next_isolate_recompiles_id)
+        self.backend = backend
+        self.region = region
         self._learned = learned
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,16 +133,20 @@ class Redirect:
 
     `choose` gets the function's own back end, and returns None to leave it alone. Our code lives
     in cache regions of its own, so it neither evicts the user's nor counts against its limit.
+    Functions that get the same back end share their code, as they do without us.
     With `apart`, the shapes of our calls are not held against the user's either.
     """
 
     def __init__(self, choose: Callable[[Backend], Backend | None], apart: bool) -> None:
         support.require(_PRIVATE_APIS)
         self._choose = choose
-        self._twins: dict[Any, _Twin | None] = {}
+        self._twins: weakref.WeakKeyDictionary[Any, _Twin | None] = weakref.WeakKeyDictionary()
+        self._regions: dict[tuple[int, int], tuple[Backend, int]] = {}
         self._learned = _Learned() if apart else None
 
-    def twin_of(self, callback: Any) -> Any:
+    def twin_of(self, callback: Any, _caller: FrameType | None = None) -> Any:
+        if not isinstance(callback, convert_frame.CatchErrorsWrapper):
+            return callback
         if callback not in self._twins:
             self._twins[callback] = self._make_twin(callback)
         twin = self._twins[callback]
@@ -133,21 +156,25 @@ class Redirect:
         return twin
 
     def _make_twin(self, callback: Any) -> _Twin | None:
-        if not isinstance(callback, convert_frame.CatchErrorsWrapper):
-            return None
         backend = self._choose(eval_frame.innermost_backend(callback))
-        return None if backend is None else _Twin(callback, backend, self._learned)
+        if backend is None:
+            return None
+        region = next(eval_frame._next_isolate_recompiles_id)
+        users_region = eval_frame.set_eval_frame_isolate_recompiles_id(region)
+        _, region = self._regions.setdefault((id(backend), users_region), (backend, region))
+        return _Twin(callback, backend, region, self._learned)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Redirect the calls that this thread makes."""
-        with _hook, _set(self):
+        with _hook, _set(self.twin_of):
             yield
 
     def close(self) -> None:
         """Drop our compiled code. Dynamo can forget only all of a function's, or none."""
-        regions = [twin.region for twin in self._twins.values() if twin]
+        regions = [region for _, region in self._regions.values()]
         self._twins.clear()
+        self._regions.clear()
         _closed_regions.update(regions)
 
         def entries(code: Any, among: Any) -> int:
@@ -161,8 +188,19 @@ class Redirect:
 
 
 @contextlib.contextmanager
-def _set(redirect: Redirect | None) -> Iterator[None]:
-    token = _current.set(redirect)
+def routed_by_default(router: Router) -> Iterator[None]:
+    """Show `router` the calls of all threads, except where a `Redirect` is active."""
+    with _hook:
+        _by_default.append(router)
+        try:
+            yield
+        finally:
+            _by_default.remove(router)
+
+
+@contextlib.contextmanager
+def _set(router: Router) -> Iterator[None]:
+    token = _current.set(router)
     try:
         yield
     finally:
@@ -171,7 +209,7 @@ def _set(redirect: Redirect | None) -> Iterator[None]:
 
 def suspended() -> contextlib.AbstractContextManager[None]:
     """Let compiled functions be, as those that a user's callback calls."""
-    return _set(None)
+    return _set(lambda callback, _: callback)
 
 
 def is_inductor(backend: Backend) -> bool:

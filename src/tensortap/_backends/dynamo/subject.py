@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from tensortap._backends.dynamo import remedies
+from tensortap._backends.dynamo.compiled import Compiled, MakeBackend, run_once
 from tensortap._backends.dynamo.observing import Audience, Witness
+from tensortap._backends.dynamo.pieces import graphs, statements
+from tensortap._backends.dynamo.pieces.piece import Bench
 from tensortap._backends.dynamo.redirect import keywords_of
+from tensortap._backends.dynamo.stages.ladder import DYNAMO, Ladder, Rung
 from tensortap._backends.pytorch import failures
 from tensortap._backends.pytorch.model import TorchModel
 from tensortap._core.errors import Error
+from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
-from tensortap._core.subject import Call, Results, Subject
+from tensortap._core.subject import Call, Fragments, Remedy, Results, Subject
+from tensortap._numerics import results
 
 
 class DynamoSubject(Subject):
     reference_name = "eager PyTorch"
+    rungs: Sequence[Rung] = (DYNAMO,)
+    lower_backends: Sequence[str] = ()
+    # The back end that a user would name, and its like that we may call.
+    plain_name: str
+    plain_backend: MakeBackend
 
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         if options.get("backend", "inductor") != "inductor":
@@ -48,12 +61,49 @@ class DynamoSubject(Subject):
     def reference(self, precise: bool = False) -> Results:
         return self.model.reference(precise)
 
+    @functools.cached_property
+    def _plain(self) -> Compiled:
+        return Compiled(self.model, self.keywords, self.plain_backend)
+
+    def plain(self) -> Results:
+        return self._plain.results()
+
+    @functools.cached_property
+    def ladder(self) -> Ladder:
+        wrong = results.differing(self.plain(), self.reference())
+        return Ladder(self.model, self.keywords, wrong)
+
+    def earlier_stages(self) -> Iterable[Audit]:
+        yield self.ladder.earliest(self.rungs)
+
+    def fragments(self, finding: Finding) -> Iterable[Fragments]:
+        backward = self.model.backward
+        bench = Bench(self.plain_backend, self.plain_name, self.keywords, backward)
+        kinds = [graphs.of_finding, statements.of_finding]
+        # What Dynamo gets wrong is mostly Python, of which its graph shows nothing.
+        for pieces in reversed(kinds) if finding.stage == "dynamo" else kinds:
+            yield from pieces(self.model, finding, bench)
+
+    def remedies(self, finding: Finding) -> Iterable[Remedy]:
+        yield from remedies.leaving_to_eager(self.model, finding, self.afresh)
+        for name in self.lower_backends:
+            yield remedies.lower_backend(self.model, name, self.keywords)
+        yield Remedy("backend", "disable=True", self.reference)
+
+    def afresh(self) -> Results:
+        return run_once(self.model, self.keywords, self.plain_backend)
+
+    def close(self) -> None:
+        for compiled in (vars(self).get("_plain"), self.instrumented):
+            if isinstance(compiled, Compiled):
+                compiled.close()
+
     def observed(self, observer: Observer) -> Results:
         witness = Witness(observer)
         with self.audience.of(witness):
-            results = self.model.results(self.instrumented, "fails at run time once compiled")
+            found = self.model.results(self.instrumented, "fails at run time once compiled")
         _require_graph(witness)
-        return results
+        return found
 
 
 def _require_graph(witness: Witness) -> None:

@@ -13,10 +13,11 @@ from torch.utils import _pytree as pytree
 
 from tensortap._backends.dynamo import redirect
 from tensortap._backends.dynamo.captured import Captured
-from tensortap._backends.dynamo.compiled import Compiled, run_once
+from tensortap._backends.dynamo.compiled import Compiled
 from tensortap._backends.dynamo.subject import DynamoSubject
-from tensortap._backends.fx.interpreter import Stepper, interpret
+from tensortap._backends.fx.stepper import Stepper
 from tensortap._backends.pytorch.failures import explained
+from tensortap._backends.pytorch.interpreter import interpret
 from tensortap._backends.pytorch.origins import ModulePaths
 from tensortap._backends.pytorch.translation import Labelling
 from tensortap._core.observer import Observer
@@ -53,6 +54,8 @@ class SteppingBackend:
 
 class _FxSubject(DynamoSubject):
     name = "fx"
+    plain_name = "eager"
+    plain_backend = staticmethod(lambda settings: lambda module, examples: module.forward)
 
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
@@ -64,15 +67,7 @@ class _CapturedGraphs(_FxSubject):
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
         backend = SteppingBackend(self.audience.current, self.model.function)
-        self._compiled = self.instrumented = Compiled(self.model, self.keywords, lambda _: backend)
-
-    def plain(self) -> Results:
-        return run_once(
-            self.model, self.keywords, lambda _: lambda module, examples: module.forward
-        )
-
-    def close(self) -> None:
-        self._compiled.close()
+        self.instrumented = Compiled(self.model, self.keywords, lambda _: backend)
 
 
 class _GivenGraph(_FxSubject):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ class PlainInductor:
     def compile(
         self, module: torch.fx.GraphModule, examples: Sequence[Any], inner: Callable[..., Any]
     ) -> Any:
-        with torch._functorch.config.patch(_NO_AUTOGRAD_CACHE):
+        with without_autograd_cache():
             return compile_fx.compile_fx(module, examples, inner, dict(self.settings))
 
 
@@ -81,6 +81,12 @@ class ObservedInductor(PlainInductor):
                 self._observer,
             )
         return compiled
+
+
+@contextlib.contextmanager
+def without_autograd_cache() -> Iterator[None]:
+    with torch._functorch.config.patch(_NO_AUTOGRAD_CACHE):
+        yield
 
 
 def refuse_unobservable(settings: Mapping[str, Any], examples: Sequence[Any] = ()) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
-from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
+from torch._inductor.scheduler import BaseSchedulerNode, ExternKernelSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 
-from tensortap._backends.inductor import runtime
+from tensortap._backends.inductor import patterns, runtime
 from tensortap._backends.inductor.buffers import Sightings
 from tensortap._backends.inductor.naming import Provenance
 from tensortap._backends.inductor.steps import Steps
@@ -25,10 +25,14 @@ PRIVATE_APIS = (
     "torch._inductor.compile_fx:_recursive_joint_graph_passes",
     "torch._inductor.compile_fx:_recursive_post_grad_passes",
     "torch._inductor.compile_fx:compile_fx_inner",
+    "torch._inductor.compile_fx:fake_tensor_prop",
+    "torch._inductor.compile_fx:view_to_reshape",
     "torch._inductor.graph:GraphLowering.run_node",
     "torch._inductor.ir:ExternKernel.copy_input",
     "torch._inductor.ir:MultiOutput",
+    "torch._inductor.pattern_matcher:LoweringPatternEntry.apply",
     "torch._inductor.scheduler:BaseSchedulerNode.mark_run",
+    "torch._inductor.scheduler:ExternKernelSchedulerNode.codegen",
     "torch._inductor.scheduler:Scheduler.free_buffers",
 )
 
@@ -45,15 +49,18 @@ class Instrumentation:
         self._lowering: Any = None
         self._steps: Steps | None = None
         self._launched: list[Any] = []
+        self._inside_call = False
         self.translation: Translation
         self._sightings: Sightings
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with (
+            patterns.remembering_originals(),
             support.patched(GraphLowering, "run_node", self._run_node),
             support.patched(ir.ExternKernel, "copy_input", self._copy_input),
             support.patched(BaseSchedulerNode, "mark_run", self._mark_run),
+            support.patched(ExternKernelSchedulerNode, "codegen", self._write_call),
             support.patched(Scheduler, "free_buffers", self._free_buffers),
         ):
             yield
@@ -114,9 +121,21 @@ class Instrumentation:
 
         return mark_run
 
+    def _write_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def codegen(node: Any, wrapper: Any) -> None:
+            # The call of a subgraph frees its arguments before it is written.
+            outer, self._inside_call = self._inside_call, True
+            try:
+                original(node, wrapper)
+            finally:
+                self._inside_call = outer
+
+        return codegen
+
     def _free_buffers(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def free_buffers(scheduler: Any) -> None:
-            if self._is_ours() and self._launched and not _has_unlaunched_kernel(scheduler):
+            is_pending = self._inside_call or _has_unlaunched_kernel(scheduler)
+            if self._is_ours() and self._launched and not is_pending:
                 self._report()
             original(scheduler)
 

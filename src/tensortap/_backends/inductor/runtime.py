@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -27,6 +28,14 @@ def report_step(index: int, *values: Any) -> None:
         running[1].step(kernel, dict(zip(kernel.holds, values, strict=True)), None)
 
 
+class Driver(Observer, ABC):
+    """An observer that runs each graph itself, and so may run it more than once."""
+
+    @abstractmethod
+    def drive(self, compiled: ObservedCall, arguments: list[Any]) -> Any:
+        """Return the outputs of `compiled.run` on the arguments."""
+
+
 class ObservedCall:
     """Stands in for the `call` function of one graph's wrapper code."""
 
@@ -37,23 +46,27 @@ class ObservedCall:
         translation: Translation,
         observer: Callable[[], Observer | None],
     ) -> None:
+        self.graph = graph
+        self.translation = translation
         self._call = call
-        self._graph = graph
-        self._inputs = translation.inputs
-        self._outputs = translation.outputs
         self._observer = observer
 
     def __call__(self, arguments: list[Any]) -> Any:
         observer = self._observer()
-        tap = observer and observer.enter(
-            self._graph, dict(zip(self._inputs, arguments, strict=True))
-        )
-        token = _running.set((self._graph, tap) if tap else None)
+        with redirect.suspended():
+            if isinstance(observer, Driver):
+                return observer.drive(self, arguments)
+            return self.run(arguments, observer)
+
+    def run(self, arguments: list[Any], observer: Observer | None) -> Any:
+        """The wrapper code empties `arguments`, to free each as early as it can."""
+        inputs, outputs = self.translation.inputs, self.translation.outputs
+        tap = observer and observer.enter(self.graph, dict(zip(inputs, arguments, strict=True)))
+        token = _running.set((self.graph, tap) if tap else None)
         try:
-            with redirect.suspended():
-                results = self._call(arguments)
-                if tap:
-                    tap.leave({n: x for n, x in zip(self._outputs, results, strict=False) if n})
+            results = self._call(arguments)
+            if tap:
+                tap.leave({n: x for n, x in zip(outputs, results, strict=False) if n})
             return results
         finally:
             _running.reset(token)

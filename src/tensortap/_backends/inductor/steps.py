@@ -55,7 +55,7 @@ class Steps:
             copies[h.name].outputs[0] if h.name in copies else h.name: x for h, x in found.items()
         }
         self._held.update((h.name, h.memory) for h in found if h.name in fresh)
-        self.kernels.append(_kernel([*behind, *copies.values()], list(code), label))
+        self.kernels.append(_kernel([*copies.values(), *behind], list(code), label))
         return [code[name] for name in self.kernels[-1].holds]
 
     def graph(self, overwritten: frozenset[str]) -> Graph:
@@ -147,6 +147,7 @@ class _Known:
 def _kernel(operations: Sequence[Operation], names: Sequence[str], label: str) -> Kernel:
     producers = {name: op for op in operations for name in op.outputs}
     held = [name for name in producers if name in names]
-    shown = [name for name in held if not producers[name].internal] or held
+    computed = [name for name in held if producers[name].kind != "copy"]
+    shown = [name for name in held if not producers[name].internal] or computed or held
     hidden = [name for name in held if name not in shown]
     return Kernel(tuple(shown), tuple(operations), tuple(hidden), label)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
-from tensortap._backends.dynamo.compiled import Compiled
+import torch
+
+from tensortap._backends.dynamo.compiled import Compiled, run_once
 from tensortap._backends.dynamo.subject import DynamoSubject
+from tensortap._backends.inductor import rungs
 from tensortap._backends.inductor.compiler import (
     ObservedInductor,
     PlainInductor,
     refuse_unobservable,
 )
-from tensortap._core.subject import Call, Results, Subject
+from tensortap._core.errors import Error
+from tensortap._core.findings import Audit, Finding
+from tensortap._core.progress import Budget
+from tensortap._core.subject import Call, Remedy, Subject
+from tensortap._numerics.audit import Auditor
+
+_EAGERS_DRAWS = {"fallback_random": True}
 
 
 def open_subject(model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> Subject:
@@ -20,20 +31,69 @@ def open_subject(model: Any, call: Call, options: Mapping[str, Any], backward: b
 
 
 class _InductorSubject(DynamoSubject):
-    name = "inductor"
+    name = plain_name = "inductor"
+    plain_backend = PlainInductor
+    rungs = rungs.RUNGS
+    lower_backends = ("aot_eager", "eager")
 
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
-        audience, root = self.audience, self.model.function
-        self._plain = Compiled(self.model, self.keywords, PlainInductor)
-        self._observed = self.instrumented = Compiled(
-            self.model, self.keywords, lambda own: ObservedInductor(own, audience.current, root)
-        )
+        self.instrumented = self._observed_with({})
         refuse_unobservable(self.keywords.get("options") or {})
 
-    def plain(self) -> Results:
-        return self._plain.results()
+    def _observed_with(self, changes: Mapping[str, Any]) -> Compiled:
+        observer, root = self.audience.current, self.model.function
+        return Compiled(
+            self.model,
+            self.keywords,
+            lambda own: ObservedInductor({**own, **changes}, observer, root),
+        )
 
-    def close(self) -> None:
-        self._plain.close()
-        self._observed.close()
+    def earlier_stages(self) -> Iterable[Audit]:
+        yield from super().earlier_stages()
+        if self.model.draws_random_numbers:
+            # Inductor fuses its own draws into kernels, which then cannot be replayed.
+            auditor = Auditor()
+            with self.audience.of(auditor), closing(self._observed_with(_EAGERS_DRAWS)) as compiled:
+                compiled.results()
+            yield auditor.audit
+
+    def blame(self, finding: Finding, budget: Budget) -> Finding:
+        if finding.stage != "graph-pass":
+            return finding
+        budget.spend_on("listing the passes that change the graph")
+        with rungs.passes_that_act() as acting:
+            self.ladder.audit(rungs.after_passes({}))
+        # Last first: without an earlier pass, the faulty one may merely find nothing to match.
+        for name in [*dict.fromkeys(reversed(acting)), *rungs.GROUPS_OF_PASSES.values()]:
+            budget.spend_on(f"trying without {name}")
+            with suppress(Error):  # the pipeline cannot do without this one
+                if not self.ladder.audit(rungs.after_passes(self._without(name))).findings:
+                    return dataclasses.replace(finding, pass_name=name)
+        return finding
+
+    def remedies(self, finding: Finding) -> Iterable[Remedy]:
+        if finding.pass_name:
+            yield self._setting(self._without(finding.pass_name))
+        if finding.stage == "codegen" and self.model.uses_half_precision:
+            yield self._setting({"emulate_precision_casts": True})
+        yield from super().remedies(finding)
+
+    def _without(self, pass_name: str) -> dict[str, Any]:
+        for setting, group in rungs.GROUPS_OF_PASSES.items():
+            if group == pass_name:
+                return {setting: False}
+        already = self._options().get("disabled_passes")
+        return {"disabled_passes": f"{already},{pass_name}" if already else pass_name}
+
+    def _options(self) -> dict[str, Any]:
+        """The user's settings as options, which torch.compile does not take beside a mode."""
+        mode = self.keywords.get("mode") or "default"
+        return {**torch._inductor.list_mode_options(mode), **(self.keywords.get("options") or {})}
+
+    def _setting(self, changes: Mapping[str, Any]) -> Remedy:
+        keywords = {**self.keywords, "mode": None, "options": self._options() | dict(changes)}
+        shown = {key: x for key, x in keywords["options"].items() if not callable(x)}
+        return Remedy(
+            "pass", f"options={shown}", lambda: run_once(self.model, keywords, PlainInductor)
+        )

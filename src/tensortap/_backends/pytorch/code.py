@@ -31,6 +31,11 @@ def function_name(target: Any) -> str:
     return name if module in (None, "builtins") else f"{module}.{name}"
 
 
+def attribute_path(path: str) -> str:
+    """A module's path as Python reads it: `h.3.mlp` is `.h[3].mlp`."""
+    return "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in path.split("."))
+
+
 def statement(node: Node, name_of: Namer) -> str:
     return f"{name_of(node)} = {expression(node, name_of)}"
 

@@ -20,6 +20,7 @@ from tensortap._backends.pytorch.state import RandomState
 from tensortap._core.replay import DrawsRandomNumbers
 
 aten = torch.ops.aten
+REFERENCE = "tensortap_reference"
 # A compiler may have chosen another layout for a value than the one that these need.
 _ANY_LAYOUT = {
     aten.view.default: aten.reshape.default,
@@ -37,7 +38,10 @@ def execute(node: Node, values: Mapping[Node, Any]) -> Any:
     """Run a node as it is, with all its effects."""
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     if node.op == "call_function":
-        return node.target(*args, **kwargs)
+        # A back end may leave a runnable form beside a target that only its compiler can read.
+        result = node.meta.get(REFERENCE, node.target)(*args, **kwargs)
+        # Inductor's graphs go on to read the list that an in-place foreach operator wrote to.
+        return args[0] if result is None and kind_of(node).startswith("_foreach_") else result
     if node.op == "call_method":
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     attribute = operator.attrgetter(node.target)(node.graph.owning_module)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensortap._core import arrays
 
@@ -48,6 +52,24 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
         except (RuntimeError, NotImplementedError):  # it has no float64 kernel
             args, kwargs = tree_map(lambda x: _narrow(x, torch.empty(0)), (args, kwargs))
             return op(*args, **kwargs)
+
+
+class _MatchingOperands(TorchFunctionMode):  # type: ignore[misc]
+    """Functions like conv2d refuse mixed dtypes before any operator sees them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        is_mixed = any(tensor.dtype in _WIDER.values() for tensor in tensors)
+        if is_mixed and not name.endswith(("_", "backward")) and "out" not in (kwargs or {}):
+            args, kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def model_in_float64() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"), _MatchingOperands(), InFloat64():
+        yield
 
 
 def _is_gradient_cast(op: Any) -> bool:

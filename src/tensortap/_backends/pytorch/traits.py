@@ -25,14 +25,14 @@ _NOT_TO_REPEAT = {"with_effects", "print", "triton_kernel_wrapper_mutation", "se
 _RANDOM_PRIMITIVES = ("inductor_seed", "inductor_lookup_seed", "inductor_rand", "philox")
 
 
-def sums(node: Node) -> Literal["reduction", "product", "axis"] | None:
-    words = set(kind_of(node).lower().split("_"))
+def sums(kind: str) -> Literal["reduction", "product", "axis"] | None:
+    words = set(kind.lower().split("_"))
     return next((how for how, known in _SUMMING_WORDS.items() if words & known), None)
 
 
 def nature(node: Node) -> Literal["random", "opaque", "quantizes", "pinned"] | None:
     kind = kind_of(node)
-    if kind in _NOT_TO_REPEAT or _has_effects(node.target):
+    if not is_repeatable(node.target):
         return "opaque"
     if kind.startswith(_RANDOM_PRIMITIVES) or node.kwargs.get("generator") is not None:
         return "random"
@@ -48,7 +48,16 @@ def may_draw(node: Node) -> bool:
     target = node.target
     if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
         return True
-    return torch.Tag.nondeterministic_seeded in target.tags
+    return is_seeded(target)
+
+
+def is_seeded(target: object) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def is_repeatable(target: object) -> bool:
+    name = str(getattr(target, "__name__", target)).partition(".")[0]
+    return name not in _NOT_TO_REPEAT and not _has_effects(target)
 
 
 def is_collective(target: object) -> bool:

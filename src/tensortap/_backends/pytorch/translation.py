@@ -159,7 +159,7 @@ class Translation:
             lines_of(node),
             labelling.module(node),
             internal,
-            traits.sums(node),
+            traits.sums(code.kind_of(node)),
             traits.nature(node),
         )
         self.nodes[operation] = node

@@ -1,4 +1,4 @@
-"""Running an FX graph node by node, each node a step."""
+"""Reporting each node of an FX graph as a step."""
 
 from __future__ import annotations
 
@@ -12,50 +12,12 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from tensortap._backends.pytorch import code
-from tensortap._backends.pytorch.evaluation import example_of, execute
+from tensortap._backends.pytorch.evaluation import example_of
+from tensortap._backends.pytorch.interpreter import interpret, plain
 from tensortap._backends.pytorch.translation import Labelling, Translation
 from tensortap._core.graph import Graph, Kernel, Operation
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Value
-
-OnNode = Callable[[Node, Any], None]
-
-
-def interpret(graph: torch.fx.Graph, arguments: Sequence[Any], on_node: OnNode) -> Any:
-    """Run a graph with real effects, telling `on_node` each value and keeping none too long."""
-    values: dict[Node, Any] = {}
-    users_left = {node: len(node.users) for node in graph.nodes}
-    given = iter(arguments)
-    try:
-        for node in graph.nodes:
-            if node.op == "placeholder":
-                value = next(given)
-            elif node.op == "output":
-                value = _plain(torch.fx.node.map_arg(node.args[0], values.__getitem__))
-            else:
-                value = execute(node, values)
-            values[node] = value
-            on_node(node, values[node.args[0]] if node.target is operator.setitem else value)
-            for source in node.all_input_nodes:
-                users_left[source] -= 1
-                if users_left[source] == 0:
-                    del values[source]
-    except BaseException:
-        # The graph has taken `with` blocks apart, so nothing else would leave them.
-        for pending in reversed(values.values()):
-            if isinstance(pending, torch.autocast | torch.inference_mode):
-                pending.__exit__(None, None, None)
-        raise
-    return value
-
-
-def _plain(value: Any) -> Any:
-    """Without the immutable containers in which FX keeps arguments."""
-    if isinstance(value, torch.fx.immutable_collections.immutable_dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, torch.fx.immutable_collections.immutable_list):
-        return [_plain(item) for item in value]
-    return tuple(map(_plain, value)) if type(value) is tuple else value
 
 
 class Stepper:
@@ -101,7 +63,7 @@ class Stepper:
 
     def run(self, arguments: Sequence[Any], observer: Observer | None) -> Any:
         if observer is None:
-            return interpret(self._graph, arguments, lambda node, value: None)
+            return interpret(self._graph, arguments)
         inputs = dict(zip(self._translation.inputs, arguments, strict=True))
         run = _Run(observer.enter(self._declared, inputs), inputs)
         for_node = self._kernels.get
@@ -117,7 +79,7 @@ class Stepper:
     def _named(self, node: Node, kernel: Kernel, value: Any) -> Iterator[tuple[str, Value]]:
         names = kernel.operations[0].outputs if kernel.operations else kernel.hidden
         if node.op == "output":
-            spec = pytree.tree_flatten(_plain(node.args[0]))
+            spec = pytree.tree_flatten(plain(node.args[0]))
             parts = zip(spec[0], spec[1].flatten_up_to(value), strict=True)
             leaves = [
                 x for source, part in parts if isinstance(source, Node) for x in _leaves(part)

@@ -1,0 +1,1 @@
+"""Cutting a fault out of a model under `torch.compile`."""

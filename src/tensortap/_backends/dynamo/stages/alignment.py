@@ -1,0 +1,157 @@
+"""Holding eager PyTorch in step with a stage of the compiler.
+
+Eager runs the model. Where the stage computed the same value on the same line, up to rounding,
+eager goes on from the stage's value. If it then arrives at the stage's results, rounding explains
+all of the difference, ties included. If not, the fault is where the two could not be kept together.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tensortap._backends.dynamo.stages.pool import Computed, Pool
+from tensortap._backends.dynamo.stages.tracing import Executed, Place
+from tensortap._backends.pytorch import traits
+from tensortap._backends.pytorch.precise import InFloat64
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.findings import Mismatch
+from tensortap._core.graph import Operation
+from tensortap._core.records import Value
+from tensortap._numerics import measure
+from tensortap._numerics.allowance import deviation, margin_for
+from tensortap._numerics.judge import judge
+
+_CANDIDATES = 3
+_MOST_UNMATCHED_DEPTH = 8
+
+
+@dataclass(eq=False)
+class Entry:
+    """One tensor that eager computed, or wrote to."""
+
+    kind: str
+    place: Place
+    parents: list[Entry]
+    is_random: bool
+    is_inexact: bool
+    match: Computed | None = None
+    # Without a match: what the stage has in its place, and whether it ran the same operator there.
+    contradiction: Mismatch | None = None
+    same_operator: bool = False
+    depth: int = 0  # operators without a match in a row, whose rounding has built up
+    children: list[Entry] = field(default_factory=list)
+
+    def as_operation(self) -> Operation:
+        place = self.place
+        return Operation(
+            self.kind, (), (self.kind,), _no_answer, lambda: self.kind, place.lines, place.module
+        )
+
+
+def _no_answer(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
+    raise NotImplementedError
+
+
+def whole(tensor: torch.Tensor, executed: Executed) -> torch.Tensor:
+    """A write through a view is right only if all of the tensor behind it is."""
+    return tensor._base if executed.is_write and tensor._base is not None else tensor
+
+
+class Alignment:
+    """Give `visit` to `traced`. `entries` then has eager's values in order."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.entries: list[Entry] = []
+        self._pool = pool
+        self._writers: dict[StorageWeakRef, Entry] = {}
+
+    def writer_of(self, tensor: Any) -> Entry | None:
+        return self._writers.get(_storage(tensor)) if arrays.is_tensor(tensor) else None
+
+    def visit(self, executed: Executed) -> None:
+        parents = list(dict.fromkeys(filter(None, map(self.writer_of, executed.operands))))
+        if executed.kind.endswith("_like") or executed.kind.startswith("new_"):
+            parents = []  # they look only at a shape
+        is_random = traits.is_seeded(executed.op) and "attention" not in executed.kind
+        for position, tensor in enumerate(executed.results):
+            entry = Entry(
+                executed.kind, executed.place, parents, is_random, arrays.is_inexact(tensor)
+            )
+            entry.depth = max((p.depth + 1 for p in parents if p.match is None), default=0)
+            if tensor.numel() and tensor.layout == torch.strided:
+                self._match(entry, executed, position, tensor)
+                if whole(tensor, executed) is not tensor:
+                    entry.match = entry.contradiction = None
+                    self._match(entry, executed, None, whole(tensor, executed))
+            for parent in parents:
+                parent.children.append(entry)
+            self.entries.append(entry)
+            self._writers[_storage(tensor)] = entry
+
+    def _match(
+        self, entry: Entry, executed: Executed, position: int | None, tensor: torch.Tensor
+    ) -> None:
+        ours = arrays.to_numpy(tensor)
+        alike = self._pool.like(ours, entry.place.lines)
+        for rank, candidate in enumerate(alike[:_CANDIDATES]):
+            theirs = candidate.load().reshape(ours.shape)
+            is_same = arrays.same_bits(theirs, ours)
+            if (
+                is_same
+                or _is_near(theirs, ours, entry.depth)
+                or (rank == 0 and position is not None and _is_rounding(theirs, executed, position))
+            ):
+                entry.match, candidate.claimed = candidate, True
+                if not is_same:
+                    tensor.copy_(arrays.like(theirs, tensor))
+                return
+        rivals = [x for x in alike if x.lines and x.phase == entry.place.phase and not x.claimed]
+        if rivals:
+            same = [x for x in rivals if x.kind.rstrip("_") == entry.kind.rstrip("_")]
+            entry.same_operator = bool(same)
+            # Failing the same operator, the line's last value is the likeliest to stand for it.
+            rival = same[0] if same else max(rivals[:_CANDIDATES], key=self._pool.values.index)
+            entry.contradiction = deviation(rival.load().reshape(ours.shape), ours).mismatch
+
+
+def _storage(tensor: torch.Tensor) -> StorageWeakRef:
+    dense = tensor if tensor.layout == torch.strided else torch.empty(0)
+    return StorageWeakRef(dense.untyped_storage())
+
+
+def _is_near(theirs: Array, ours: Array, depth: int) -> bool:
+    roundoff = measure.roundoff(ours.dtype)
+    share = 2 * margin_for(roundoff) * roundoff * math.sqrt(1 + min(depth, _MOST_UNMATCHED_DEPTH))
+    errors, sizes = measure.distance(theirs, ours, ours.dtype), measure.magnitude(ours, ours.dtype)
+    # With no distance at all, only the signs of zeros differ, and that is no rounding.
+    return 0 < errors[0] <= share * sizes[0] and errors[1] <= 2 * share * sizes[1]
+
+
+def _is_rounding(theirs: Array, executed: Executed, position: int) -> bool:
+    """Whether the operator is so ill-conditioned, or sums so many terms, as to explain `theirs`."""
+    if traits.is_seeded(executed.op) or not traits.is_repeatable(executed.op):
+        return False
+    operands = [
+        x for x in torch.utils._pytree.tree_leaves(executed.arguments) if arrays.is_tensor(x)
+    ]
+
+    def evaluate(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
+        if not precise:
+            return [executed.run_again(inputs)[position]]
+        with InFloat64():
+            return [executed.run_again(inputs)[position]]
+
+    names = tuple(f"operand{index}" for index in range(len(operands)))
+    operation = Operation(
+        executed.kind, names, ("result",), evaluate, str, sums=traits.sums(executed.kind)
+    )
+    inputs = dict(zip(names, operands, strict=True))
+    found = judge([operation], inputs, {"result": theirs}).deviations.get("result")
+    return found is not None and found.mismatch is None

@@ -1,0 +1,59 @@
+"""Finding where eager and a stage parted for good."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tensortap._backends.dynamo.stages import python_lines
+from tensortap._backends.dynamo.stages.alignment import Entry
+from tensortap._backends.dynamo.stages.pool import Pool
+from tensortap._core.findings import Finding, Mismatch
+from tensortap._core.records import Line, Stage
+
+_MOST_SUSPECTS = 6
+
+
+def unmatched_behind(roots: Iterable[Entry]) -> list[Entry]:
+    """The entries without a match that lead to `roots` with no match between, nearest first."""
+    found = [root for root in dict.fromkeys(roots) if root.match is None]
+    seen = set(found)
+    for entry in found:
+        fresh = [p for p in entry.parents if p.match is None and p not in seen]
+        seen.update(fresh)
+        found.extend(fresh)
+    return found
+
+
+def locate(
+    stage: Stage, entries: Sequence[Entry], lost: Sequence[Entry], pool: Pool, overall: Mismatch
+) -> Finding:
+    """The finding among `lost`, the unmatched entries behind the wrong results."""
+    if not lost:  # every value is right, but the results are not the right values
+        last = tuple(entry.as_operation() for entry in entries[-1:])
+        return Finding(stage, overall, last)
+    # A value that the stage merely does without has descendants that match again.
+    recovers: set[Entry] = set()
+    for entry in reversed(entries):
+        if any((c.match and c.is_inexact) or c in recovers for c in entry.children):
+            recovers.add(entry)
+    time = {entry: position for position, entry in enumerate(entries)}
+    first = min(lost, key=lambda e: (e.contradiction is None, e in recovers, time[e]))
+    before = unmatched_behind([first])[1:]
+    before.sort(key=lambda entry: entry in recovers)
+    # The same operator with another result must have been given other operands.
+    ranked = [*before[:2], first, *before[2:]] if first.same_operator else [first, *before]
+    lines: Sequence[Line] = ()
+    if stage == "dynamo" and first.same_operator and not before and first.place.lines:
+        lines = _python_behind(first, entries, pool)
+    suspects = tuple(entry.as_operation() for entry in ranked[:_MOST_SUSPECTS])
+    mismatch = Mismatch((first.contradiction or overall).text)
+    return Finding(stage, mismatch, suspects, first.place.phase, lines=tuple(lines))
+
+
+def _python_behind(entry: Entry, entries: Sequence[Entry], pool: Pool) -> list[Line]:
+    """Lines that give an operator its operands by other means than tensor operators."""
+    cleared = {line for other in entries if other.match for line in other.place.lines}
+    found = [line for line in python_lines.feeding(entry.place.lines[0]) if line not in cleared]
+    # Where the compiler made tensor operators of plain Python, it had the most to get wrong.
+    translated = {line for value in pool.values if not value.claimed for line in value.lines}
+    return sorted(found, key=lambda line: line not in translated)[:2]

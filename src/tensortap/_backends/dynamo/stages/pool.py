@@ -1,0 +1,107 @@
+"""The values that a stage's graphs compute, looked up by line and by likeness."""
+
+from __future__ import annotations
+
+import collections
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from tensortap._backends.dynamo import redirect
+from tensortap._backends.pytorch.code import kind_of
+from tensortap._backends.pytorch.interpreter import interpret
+from tensortap._backends.pytorch.origins import lines_of
+from tensortap._backends.pytorch.translation import view_chain
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.records import Line, Phase
+from tensortap._numerics import measure
+
+_SAMPLE = 64
+_BYTES_IN_MEMORY = 256 << 20  # values beyond these wait in a temporary file
+
+
+def sample_of(array: Array) -> Array:
+    numbers = measure.as_real(array.flat[:: array.size // _SAMPLE | 1]).ravel()
+    return np.nan_to_num(numbers).clip(-1e30, 1e30)
+
+
+@dataclass(eq=False)
+class Computed:
+    kind: str
+    lines: frozenset[Line]
+    phase: Phase
+    sample: Array
+    load: Callable[[], Array]
+    claimed: bool = False  # eager computed the same
+
+
+class Pool:
+    """Filled by running graphs through `runner`."""
+
+    def __init__(self) -> None:
+        self.values: list[Computed] = []
+        self.failed_at: Node | None = None  # the node that was running, if a run ends in an error
+        self._by_form: dict[tuple[int, str], list[Computed]] = collections.defaultdict(list)
+        self._bytes = 0
+        self._spill = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def close(self) -> None:
+        self._spill.close()
+
+    def runner(self, module: torch.fx.GraphModule) -> Callable[[Sequence[Any]], Any]:
+        """A function that runs the graph on a list of arguments, as AOTAutograd wants one."""
+
+        def run(arguments: Sequence[Any]) -> Any:
+            with redirect.suspended():
+                result = interpret(module.graph, arguments, self._note)
+            self.failed_at = None
+            return result
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    def like(self, array: Array, lines: Sequence[Line]) -> list[Computed]:
+        """The values of that size and dtype from those lines, most alike first."""
+        stack, sample = set(lines), sample_of(array)
+        found = [x for x in self._by_form[array.size, array.dtype.name] if x.lines <= stack]
+        return sorted(found, key=lambda x: (float(np.abs(x.sample - sample).sum()), x.claimed))
+
+    def _note(self, node: Node, value: Any) -> None:
+        self.failed_at = node.next
+        # A view adds nothing, but a permuted one may be how a decomposition gives its result.
+        is_reshape = len(view_chain(node)) > 1 and kind_of(node) in ("view", "reshape")
+        if not node.op.startswith("call") or (is_reshape and value.is_contiguous()):
+            return
+        phase: Phase = "forward"
+        if node.meta.get("partitioner_tag") == "is_backward":
+            phase = "backward"
+        for tensor in pytree.tree_leaves(value):
+            if isinstance(tensor, torch.Tensor) and tensor.numel():
+                array = arrays.to_numpy(tensor)
+                lines = frozenset(lines_of(node))
+                computed = Computed(
+                    kind_of(node), lines, phase, sample_of(array), self._keep(array)
+                )
+                self.values.append(computed)
+                self._by_form[array.size, array.dtype.name].append(computed)
+
+    def _keep(self, array: Array) -> Callable[[], Array]:
+        self._bytes += array.nbytes
+        flat = array.flatten()
+        if self._bytes <= _BYTES_IN_MEMORY:
+            return lambda: flat
+        start, size, dtype = self._spill.seek(0, 2), flat.nbytes, flat.dtype
+        self._spill.write(flat.view(np.uint8).data)
+
+        def load() -> Array:
+            self._spill.seek(start)
+            return np.frombuffer(self._spill.read(size), dtype)
+
+        return load
