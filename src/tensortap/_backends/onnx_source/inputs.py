@@ -23,7 +23,7 @@ from tensortap._core.text import counted, listing
 def input_specs(path_or_model: str | os.PathLike[str] | Proto) -> list[InputSpec]:
     """The inputs of a model, in order. One with a default or of an optional type is optional."""
     is_path = isinstance(path_or_model, str | os.PathLike)
-    model: Proto = loading.read(Path(path_or_model)) if is_path else path_or_model
+    model: Proto = loading.read(Path(path_or_model))[0] if is_path else path_or_model
     defaults = nodes.stored(model.graph)
     return [_spec(value, value.name in defaults) for value in declared(model)]
 

@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import heapq
+import mmap
 from collections import defaultdict
 from pathlib import Path
 
 import onnx
 import onnx.inliner
 
-from tensortap._backends.onnx_source import nodes, weights
+from tensortap._backends.onnx_source import nodes, weights, wire
 from tensortap._backends.onnx_source.nodes import Node, Proto
+from tensortap._backends.onnx_source.weights import OnDisk
 from tensortap._core.errors import Error, first_line
 
 
-def read(path: Path) -> Proto:
-    """The model in a file, without its external data."""
+def read(path: Path) -> tuple[Proto, dict[str, OnDisk]]:
+    """The model in a file, without its external data and without the large weights listed."""
     try:
         weights.refuse_pointer(path)
-        content = path.read_bytes()
+        if not path.stat().st_size:
+            raise Error(f"{path} is empty. Export or download the model again.")
+        with path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError as error:
         raise Error(f"{path} does not exist. Check the path of the model.") from error
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}.") from error
-    if not content:
-        raise Error(f"{path} is empty. Export or download the model again.")
     damaged = Error(f"{path} is truncated, or is no ONNX model. Export or download it again.")
     try:
-        model = onnx.ModelProto.FromString(content)
+        with content:
+            model, left = wire.parse(content)
     except Exception as error:  # protobuf's own error class depends on its build
         raise damaged from error
     if not (model.HasField("graph") and model.opset_import):
         raise damaged
-    return model
+    return model, {name: OnDisk(path, span) for name, span in left.items()}
 
 
 def without_functions(model: Proto) -> Proto:

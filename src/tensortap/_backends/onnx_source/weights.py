@@ -17,6 +17,31 @@ from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
 
 _LFS_POINTER = b"version https://git-lfs"
+_WORTH_MAPPING = 1 << 20
+_ALIGNMENT = 8  # NumPy is slow on numbers that straddle it
+
+
+class OnDisk:
+    """Bytes of a file. They are mapped only while in use, as each mapping keeps a file open."""
+
+    def __init__(self, path: Path, span: range) -> None:
+        self._path = path.absolute()
+        self._span = span
+        self._version = self._version_now()
+
+    def _version_now(self) -> tuple[int, int]:
+        status = self._path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def read(self) -> Array:
+        try:
+            if self._version_now() != self._version:
+                raise Error(f"{self._path} has changed since it was loaded. Load the model again.")
+            if len(self._span) < _WORTH_MAPPING or self._span.start % _ALIGNMENT:
+                return np.fromfile(self._path, np.uint8, len(self._span), offset=self._span.start)
+            return np.memmap(self._path, np.uint8, "r", self._span.start, (len(self._span),))
+        except OSError as error:
+            raise Error(f"Cannot read weights from {self._path}: {error.strerror}.") from error
 
 
 def refuse_pointer(path: Path) -> None:
@@ -34,8 +59,8 @@ def external_tensors(model: Proto) -> Iterator[Proto]:
     return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
 
 
-def external_bytes(tensor: Proto, folder: Path | None) -> Array:
-    """The bytes of an external tensor, mapped and not read."""
+def locate(tensor: Proto, folder: Path | None) -> OnDisk:
+    """The bytes of an external tensor."""
     place = {entry.key: entry.value for entry in tensor.external_data}
     location = place.get("location", "")
     if folder is None:
@@ -56,7 +81,7 @@ def external_bytes(tensor: Proto, folder: Path | None) -> Array:
         length = int(place.get("length", size - offset))
         if not 0 <= offset <= offset + length <= size:
             raise Error(f"The external data {str(path)!r} is truncated. Copy it again.")
-        return np.memmap(path, np.uint8, "r", offset, (length,)) if length else np.empty(0, "u1")
+        return OnDisk(path, range(offset, offset + length))
     except FileNotFoundError as error:
         raise Error(
             f"The external data {location!r} is missing from {folder}. Put it beside the model."

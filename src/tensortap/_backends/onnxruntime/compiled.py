@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from tensortap._backends.onnx_source.model import OnnxModel
+from tensortap._backends.onnx_source.nodes import Proto
 from tensortap._backends.onnxruntime import kernels, segments
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._backends.onnxruntime.sessions import Session
@@ -18,13 +24,33 @@ from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer
 from tensortap._core.records import Value
 
+_MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GB, and the nodes need room too
 _SMALLEST_EXTERNAL_BYTES = 4096  # shape inference reads small constants, and only from the graph
 
 
 def run_plainly(model: OnnxModel, options: Options, feed: Mapping[str, Value]) -> dict[str, Value]:
     """The outputs of an ordinary session."""
-    outputs = Session(model.as_given, options).run(feed)
+    with _loadable(model.as_given) as given:
+        outputs = Session(given, options).run(feed)
     return dict(zip(model.output_names, outputs, strict=True))
+
+
+@contextlib.contextmanager
+def _loadable(model: Path | Proto) -> Iterator[Path | Proto]:
+    """The model itself, or a file of it where it is too large to be passed as bytes."""
+    if isinstance(model, Path) or _weight_bytes(model) < _MOST_INLINE_BYTES:
+        yield model
+        return
+    with tempfile.TemporaryDirectory(prefix="tensortap-") as folder:
+        path, spare = Path(folder, "model.onnx"), copy.deepcopy(model)  # saving strips it
+        onnx.save(spare, path, save_as_external_data=True, location="model.data")
+        del spare
+        yield path
+
+
+def _weight_bytes(model: Proto) -> int:
+    width = onnx.helper.tensor_dtype_to_np_dtype
+    return sum(math.prod(t.dims) * width(t.data_type).itemsize for t in model.graph.initializer)
 
 
 class Compiled:
@@ -53,8 +79,8 @@ class Compiled:
             settings.add_session_config_entry(f"session.{key}", str(value))
         # The runtime would inline local functions too, but under names that tell nothing.
         inlined = self._model.had_functions
-        given = self._model.standalone() if inlined else self._model.as_given
-        Session(given, self._options, settings)
+        with _loadable(self._model.standalone() if inlined else self._model.as_given) as given:
+            Session(given, self._options, settings)
         return OnnxModel(path)
 
     @functools.cached_property

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +60,11 @@ class Segment:
 def split(model: OnnxModel, options: Options, folder: Path) -> list[Segment]:
     """Sessions that together run the nodes of `model`, whose data lies in `folder`."""
     types = {value.name: value.type for value in model.proto.graph.input}
-    stored = nodes.stored(model.proto.graph)
-    for name in model.with_defaults({}):
-        del stored[name]
+    stored = nodes.stored(model.proto.graph).keys() - model.with_defaults({})
     segments: list[Segment] = []
     last_use = {}
     for span in _spans(len(model.nodes)):
-        part = _part(model.proto, model.nodes[span.start : span.stop], types, stored)
+        part = _part(model, model.nodes[span.start : span.stop], types, stored)
         for position, node in zip(span, part.graph.node, strict=True):
             node.name = _node_name(position)
         segment = Segment(span, part, options, folder)
@@ -90,15 +88,15 @@ def _node_name(position: int) -> str:
 
 
 def _part(
-    whole: Proto, members: Sequence[Node], types: Mapping[str, Proto], stored: Mapping[str, Proto]
+    whole: OnnxModel, members: Sequence[Node], types: Mapping[str, Proto], stored: Set[str]
 ) -> Proto:
     made = dict.fromkeys(name for node in members for name in nodes.yields(node))
     read = dict.fromkeys(name for node in members for name in nodes.reads(node) if name not in made)
     return nodes.assemble(
-        whole,
+        whole.proto,
         members,
         [onnx.helper.make_value_info(name, types[name]) for name in read if name not in stored],
         [onnx.ValueInfoProto(name=name) for name in made],
         # Weights stay initializers: kernels pack those in advance, which changes the last bits.
-        [stored[name] for name in read if name in stored],
+        [whole.initializer(name) for name in read if name in stored],
     )
