@@ -47,46 +47,53 @@ _current: ContextVar[Router | None] = ContextVar("router", default=None)
 _by_default: list[Router] = []  # for the threads that have none of their own
 
 
-class _Hook:
-    """Dynamo asks `_callback_from_stance` at each call of a compiled function. So do we."""
+class Shared:
+    """Patches that stay in place for as long as any thread is inside a `with` of this."""
 
-    def __init__(self) -> None:
+    def __init__(self, patch: Callable[[contextlib.ExitStack], None]) -> None:
+        self._patch = patch
         self._lock = threading.Lock()
         self._users = 0
-        self._patch = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             if self._users == 0:
-                self._patch.enter_context(
-                    support.patched(eval_frame, "_callback_from_stance", self._wrap)
-                )
+                with contextlib.ExitStack() as stack:
+                    self._patch(stack)
+                    self._undo = stack.pop_all()
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                self._patch.close()
-
-    @staticmethod
-    def _wrap(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def callback_from_stance(callback: Any) -> Any:
-            router = _current.get() or next(iter(_by_default), None)
-            stance = eval_frame._stance
-            if not (router and callback) or stance.stance == "force_eager":
-                return original(callback)
-            if stance.backend is not None:
-                return router(original(callback), sys._getframe(1))
-            routed = router(callback, sys._getframe(1))
-            # Compiling our copy of a function is no recompile of the user's.
-            is_ours = routed is not callback and stance.stance == "fail_on_recompile"
-            return routed if is_ours else original(routed)
-
-        return callback_from_stance
+                self._undo.close()
 
 
-_hook = _Hook()
+def _routing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Dynamo asks `_callback_from_stance` at each call of a compiled function. So do we."""
+
+    def callback_from_stance(callback: Any) -> Any:
+        router = _current.get() or next(iter(_by_default), None)
+        stance = eval_frame._stance
+        if not (router and callback) or stance.stance == "force_eager":
+            return original(callback)
+        if stance.backend is not None:
+            return router(original(callback), sys._getframe(1))
+        routed = router(callback, sys._getframe(1))
+        # Compiling our copy of a function is no recompile of the user's.
+        is_ours = routed is not callback and stance.stance == "fail_on_recompile"
+        return routed if is_ours else original(routed)
+
+    return callback_from_stance
+
+
+_hook = Shared(
+    lambda stack: stack.enter_context(
+        support.patched(eval_frame, "_callback_from_stance", _routing)
+    )
+)
 _closed_regions: set[int] = set()
 
 
@@ -119,7 +126,6 @@ class _Twin(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
     ) -> None:
         convert = callback._torchdynamo_orig_backend._clone_with_backend(backend)
         super().__init__(convert, callback.hooks)
-        self.backend = backend
         self.region = region
         self._learned = learned
 
@@ -190,6 +196,7 @@ class Redirect:
 @contextlib.contextmanager
 def routed_by_default(router: Router) -> Iterator[None]:
     """Show `router` the calls of all threads, except where a `Redirect` is active."""
+    support.require(_PRIVATE_APIS)
     with _hook:
         _by_default.append(router)
         try:

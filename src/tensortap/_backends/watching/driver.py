@@ -1,0 +1,83 @@
+"""Handing each graph that runs to the call that it belongs to."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tensortap._backends.inductor import runtime
+from tensortap._backends.watching import backward
+from tensortap._backends.watching.eager import Eager, Inputs
+from tensortap._backends.watching.graph_run import GraphRun
+from tensortap._backends.watching.scope import Call, running_call
+from tensortap._backends.watching.wiring import Wiring, wiring_of
+
+_LINK = "_tensortap_link"
+_FRAMES_TO_AUTOGRAD = 16
+
+
+@dataclass
+class _Link:
+    """Left on the autograd node of a forward graph, where its backward graph finds it."""
+
+    call: Call
+    wiring: Wiring
+    inputs: Inputs
+
+
+class Driver(runtime.Driver):
+    """For the forward and the backward graph of one captured graph."""
+
+    def __init__(self, eager: Eager) -> None:
+        self._eager = eager
+        self._wirings: weakref.WeakKeyDictionary[runtime.ObservedCall, Wiring]
+        self._wirings = weakref.WeakKeyDictionary()
+
+    def drive(self, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
+        if compiled.graph.phase == "backward":
+            link = getattr(torch._C._current_autograd_node(), _LINK, None)
+            if link and link.call.scope.watch.is_open:
+                return self._backward(link, compiled, arguments)
+        elif call := running_call.get():
+            return self._forward(call, compiled, arguments)
+        return compiled.run(arguments, None)
+
+    def _wiring(self, compiled: runtime.ObservedCall) -> Wiring:
+        if compiled not in self._wirings:
+            self._wirings[compiled] = wiring_of(compiled)
+        return self._wirings[compiled]
+
+    def _forward(self, call: Call, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
+        wiring = self._wiring(compiled)
+        run = GraphRun(compiled, wiring, arguments, self._eager)
+        call.run(run)
+        call.note_finite(run.results)
+        if (node := _node_being_built()) is not None:
+            setattr(node, _LINK, _Link(call, wiring, run.kept))
+            call.awaits_backward = True
+        return run.outputs
+
+    def _backward(self, link: _Link, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
+        forward = link.wiring, link.inputs
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            link.inputs = {}  # the node lives on for as long as the loss does
+        run = GraphRun(compiled, self._wiring(compiled), arguments, self._eager, forward)
+        backward.current_pass().run(link.call, run, forward[1])
+        return run.outputs
+
+
+def _node_being_built() -> Any:
+    """The `ctx` of the autograd function that AOTAutograd runs a forward graph in, if it does."""
+    frame = sys._getframe(1)
+    for _ in range(_FRAMES_TO_AUTOGRAD):
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            node = frame.f_locals["ctx"]
+            return node if hasattr(getattr(node, "_forward_cls", None), "_aot_id") else None
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return None

@@ -1,0 +1,195 @@
+"""`tensortap run`."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rich.text import Text
+
+from tensortap import _watching
+from tensortap._cli import terminal
+from tensortap._cli.outputs import require_writable_folder
+from tensortap._cli.sizes import parse_size
+from tensortap._core.errors import Error
+from tensortap._core.records import Event
+from tensortap._core.text import counted, printable
+from tensortap._observe.statistics import statistics
+from tensortap._recording.writer import SMALLEST_LIMIT
+from tensortap._report import text, trace
+from tensortap._report.report import Report
+from tensortap._watch.execution import Moment
+from tensortap._watch.script import Script
+from tensortap._watch.watch import Settings
+
+FOUND = 4  # the exit status for a NaN or a fault
+
+_USAGE = "tensortap run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+_EPILOG = """\
+examples:
+  tensortap run --nan train.py --lr 0.1           stop at the first NaN, and name its line
+  tensortap run --check-every 100 train.py        judge the kernels of every 100th call
+  tensortap run --record before --select '*.attn' --max-size 2GB train.py
+  torchrun --nproc-per-node 2 -m tensortap run --nan train.py
+
+exit status: 4 after a NaN or a fault, 2 for bad usage, and otherwise the script's own"""
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="watch an unmodified script for NaNs and faults",
+        description="Run a script, and observe all that torch.compile runs in it.",
+        usage=_USAGE,
+        epilog=_EPILOG,
+    )
+    parser.set_defaults(handler=run)
+    add = parser.add_argument
+    add("--nan", action="store_true", help="stop when a NaN or an infinity reaches a result")
+    add("--trace", action="store_true", help="print the statistics of each value")
+    add(
+        "--select",
+        action="append",
+        metavar="PATTERN",
+        help="the values to trace, or to keep in the recording: a glob or a file.py:LINE",
+    )
+    add("--check-every", type=int, metavar="N", help="judge every Nth call, from the first")
+    add("--record", type=Path, metavar="DIR", help="write the statistics of each value to DIR")
+    add("--max-size", metavar="SIZE", help="the limit of the recording, such as 500MB")
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not words:
+        raise Error(f"Name a script to run: {_USAGE}")
+    script = Script(words[0], words[1:], arguments.is_module)
+    script.require_present()
+    return _Run(arguments, script).run()
+
+
+class _Stopped(BaseException):
+    """Ends the script. Not an Exception, so that a loop which skips bad batches cannot go on."""
+
+
+class _Run:
+    def __init__(self, arguments: argparse.Namespace, script: Script) -> None:
+        self._script = script
+        self._stderr = sys.stderr  # the script may replace it
+        self._process = os.getpid()
+        self._verdicts: collections.Counter[str] = collections.Counter()
+        self._shown: set[object] = set()
+        self._has_stopped = False
+        is_tracing = arguments.trace or (arguments.select and not arguments.record)
+        self._settings = Settings(
+            on_event=self._trace if is_tracing else None,
+            select=arguments.select,
+            copy=False,
+            nan=arguments.nan,
+            check_every=_check_every(arguments),
+            record=arguments.record,
+            max_size=_max_size(arguments),
+            title=str(script),
+        )
+        self._watch = _watching.open_watch(self._settings, self)
+        if arguments.record:
+            require_writable_folder(arguments.record)
+
+    def run(self) -> int:
+        status = FOUND
+        with _watching.watching_process(self._watch), contextlib.suppress(_Stopped):
+            status = self._script.run()
+        if os.getpid() != self._process:  # a child that the script forked
+            return status
+        _watching.close_watch(self._watch, ran_through=not self._has_stopped)
+        if self._watch.steps and not self._has_stopped:
+            self._say(self._summary())
+        return FOUND if self._has_stopped or self._verdicts["fault"] else status
+
+    def judged(self, moment: Moment, report: Report, earlier: Report | None) -> None:
+        self._verdicts[report.verdict] += 1
+        if earlier:
+            self._verdicts[earlier.verdict] -= 1
+        if report.verdict in ("match", "benign"):
+            return
+        # The same kernel is wrong in every call, and is shown once.
+        finding = report.culprit or (report.verdict, moment.function)
+        if finding not in self._shown:
+            self._shown.add(finding)
+            self._show(text.render(report))
+
+    def stop(self, moment: Moment, report: Report) -> NoReturn:
+        self._has_stopped = True
+        self._show(text.render(report))
+        _watching.close_watch(self._watch, ran_through=False)
+        if moment.ranks == 1 and threading.current_thread() is threading.main_thread():
+            raise _Stopped
+        # The script's cleanup could wait for ever, for this thread or in a collective.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(FOUND)
+
+    def warn(self, text: str) -> None:
+        for line in text.splitlines():
+            self._say(line, "bold yellow")
+
+    def _trace(self, event: Event) -> None:
+        found = statistics(event.value)
+        numbers = {"min": found.low, "max": found.high, "mean": found.mean}
+        cells = [
+            f"call {event.call} {event.step.phase} {'~' * event.recomputed}{event.step.index}",
+            f"{event.name} {found.dtype}{list(found.shape)}",
+            " ".join(f"{word} {trace.number(number)}" for word, number in numbers.items()),
+            *([f"{found.nans:,} NaN"] if found.nans else []),
+            *([f"{found.infinities:,} inf"] if found.infinities else []),
+            *map(str, event.lines[:1]),
+        ]
+        self._say("  ".join(cells))
+
+    def _summary(self) -> str:
+        watch, settings = self._watch, self._settings
+        sentences = [f"Watched {counted(watch.calls, 'call')}, {counted(watch.steps, 'step')}."]
+        if settings.nan:
+            sentences.append("No NaN or infinity reached a result.")
+        if verdicts := +self._verdicts:
+            tally = ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.most_common())
+            sentences.append(f"Judged {counted(verdicts.total(), 'call')}: {tally}.")
+        if settings.record:
+            sentences.append(f"The recording is in {settings.record}.")
+        if len(sentences) == 1 and not settings.on_event:
+            sentences.append("Nothing was checked: add --nan, --check-every N or --record DIR.")
+        return " ".join(sentences)
+
+    def _say(self, message: str, style: str = "") -> None:
+        rank, ranks = _watching.rank_and_ranks()
+        prefix = f"tensortap [rank {rank}]" if ranks > 1 else "tensortap"
+        self._show(Text(f"{prefix}: {printable(message)}", style))
+
+    def _show(self, content: Text) -> None:
+        terminal._print([content], self._stderr)
+
+
+def _check_every(arguments: argparse.Namespace) -> int | None:
+    every: int | None = arguments.check_every
+    if every is not None and every < 1:
+        raise Error(f"--check-every must be 1 or more, not {every}.")
+    return every
+
+
+def _max_size(arguments: argparse.Namespace) -> int | None:
+    if arguments.max_size is None:
+        return None
+    if not arguments.record:
+        raise Error("--max-size limits a recording. Add --record DIR.")
+    size, smallest = parse_size(arguments.max_size), SMALLEST_LIMIT * _watching.rank_and_ranks()[1]
+    if size < smallest:
+        raise Error(f"--max-size must be at least {smallest:,} bytes.")
+    return size

@@ -1,0 +1,1 @@
+"""Watching a real run: its calls, the birthplace of a NaN, judging, and recording."""

@@ -1,0 +1,74 @@
+"""What a watch needs from the framework whose calls it follows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from tensortap._core.graph import Graph, Source
+from tensortap._core.observer import Observer
+from tensortap._core.records import Line
+from tensortap._core.subject import Results
+
+
+@dataclass(frozen=True)
+class Input:
+    """Where a graph gets a value from. A saved one has the lines that computed it."""
+
+    role: Literal["argument", "gradient", "saved"] = "argument"
+    lines: tuple[Line, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """A compiled graph, and what its inputs and results mean."""
+
+    graph: Graph
+    source: Source  # all of its operations, also the views that no kernel covers
+    inputs: Mapping[str, Input]
+    # The results that are inputs changed in place, each with the name of that input.
+    mutated: Mapping[str, str]
+    # False where running it again would repeat an effect, such as a collective.
+    repeatable: bool
+
+
+class NoReference(Exception):
+    """A graph cannot be run without the compiler. The message completes "..., since"."""
+
+    RANDOM = "the compiled model draws its own random numbers"
+
+
+class Execution(Protocol):
+    """One run of one compiled graph. What it saves for a backward pass is no result."""
+
+    @property
+    def outline(self) -> Outline: ...
+
+    def keep_inputs(self) -> None:
+        """Call before `run`, to allow `rerun` and `reference` after it."""
+
+    def run(self, observer: Observer | None) -> Results:
+        """The real run, which happens exactly once."""
+
+    def rerun(self, observer: Observer) -> None:
+        """Run a repeatable graph again, with the same random numbers and no trace left."""
+
+    def reference(self, precise: bool = False) -> Results:
+        """The results without the compiler. Raises `NoReference`."""
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Which call this is. Both numbers count from 0."""
+
+    call: int  # among the calls of all compiled functions
+    iteration: int  # among those of this one
+    function: str
+    rank: int = 0
+    ranks: int = 1
+
+    def __str__(self) -> str:
+        where = f" on rank {self.rank}" if self.ranks > 1 else ""
+        call = f" (call {self.call})" if self.call != self.iteration else ""
+        return f"iteration {self.iteration} of {self.function}{call}{where}"

@@ -1,0 +1,179 @@
+"""A watch: what it was asked for, and the calls that it has seen."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+from tensortap._core.errors import Error
+from tensortap._core.observer import Observer
+from tensortap._core.records import Event, Value
+from tensortap._core.text import counted
+from tensortap._observe.catalog import Catalog
+from tensortap._observe.log import logged, logger
+from tensortap._observe.select import Selection
+from tensortap._observe.subscription import Subscription
+from tensortap._report.report import Report
+from tensortap._watch.call import WatchedCall
+from tensortap._watch.execution import Moment, Outline
+from tensortap._watch.judging import Judging
+from tensortap._watch.recorder import Recorder
+from tensortap._watch.search import Ledger, MemoryOf, Search
+
+_NOTHING_SEEN = (
+    "NO COMPILED STEP WAS SEEN, so nothing was checked. Only what torch.compile runs with Inductor "
+    "in this process can be observed. Make sure that the compiled model is called, that compiling "
+    "is not switched off, and that ranks are started by torchrun and not spawned by the script."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    callback: Callable[[str, Value], object] | None = None
+    on_event: Callable[[Event], object] | None = None
+    select: str | Sequence[str] | None = None
+    copy: bool = True
+    nan: bool = False
+    check_every: int | None = None
+    record: str | os.PathLike[str] | None = None
+    max_size: int | None = None
+    title: str = ""
+
+    def __post_init__(self) -> None:
+        every = self.check_every
+        if every is not None and (type(every) is not int or every < 1):
+            raise Error(f"check_every must be a whole number from 1 up, not {every!r}.")
+        if not isinstance(self.record, str | os.PathLike | None) or self.record == "":
+            raise Error(f"record must be the path of a new folder, not {self.record!r}.")
+
+
+class Listener(Protocol):
+    """Whoever started the watch."""
+
+    def judged(self, moment: Moment, report: Report, earlier: Report | None) -> None:
+        """After a backward pass the call is reported again, in place of `earlier`."""
+
+    def stop(self, moment: Moment, report: Report) -> NoReturn:
+        """A NaN or an infinity has reached a result."""
+
+    def warn(self, text: str) -> None: ...
+
+
+class Watch:
+    def __init__(self, settings: Settings, listener: Listener, memory_of: MemoryOf) -> None:
+        self.settings = settings
+        self.calls = self.steps = 0
+        self.is_open = True
+        self._listener = listener
+        self._subscription = Subscription(
+            settings.callback, settings.on_event, settings.select, copy=settings.copy
+        )
+        selection = self._subscription.selection
+        self._ledger = Ledger(memory_of) if settings.nan else None
+        self._recorder = None
+        if settings.record is not None:
+            wanted = functools.cache(selection.matches) if selection else None
+            self._recorder = Recorder(
+                settings.record, settings.max_size, settings.title, wanted, self.warn
+            )
+        self._lock = threading.Lock()
+        self._said: dict[str, None] = {}
+        self._outlines: dict[Outline, None] = {}
+        self._calls_without_steps = 0
+
+    def require_room(self, rank: int, ranks: int) -> None:
+        """Refuse a folder that is taken, before any long work."""
+        if self._recorder:
+            self._recorder.require_unused(rank, ranks)
+
+    def begin(self, function: str, iteration: int, rank: int, ranks: int) -> WatchedCall:
+        with self._lock:
+            moment = Moment(self.calls, iteration, function, rank, ranks)
+            self.calls += 1
+        settings = self.settings
+        observers = [logged(Observer())] if logger.isEnabledFor(logging.DEBUG) else []
+        if self._recorder:
+            observers.append(self._recorder.observer(moment))
+        if settings.callback or settings.on_event:
+            observers.append(self._subscription.observer(moment.call, rank))
+        is_judged = settings.check_every is not None and iteration % settings.check_every == 0
+        search = Search(self._ledger, moment) if self._ledger else None
+        return WatchedCall(moment, observers, search, Judging(moment) if is_judged else None)
+
+    def count(self, outline: Outline) -> None:
+        with self._lock:
+            self.steps += len(outline.graph.kernels)
+            if self._subscription.selection:
+                self._outlines[outline] = None
+
+    def count_call_without_steps(self) -> None:
+        with self._lock:
+            self._calls_without_steps += 1
+
+    def publish(self, call: WatchedCall, is_final: bool) -> None:
+        """Report on a judged call. It is not final while a backward pass may follow."""
+        if call.judging is None:
+            return
+        earlier, call.report = call.report, call.judging.report()
+        report = call.report
+        is_news = earlier is None or earlier.verdict != "fault"
+        if self._recorder and is_news and (is_final or report.verdict == "fault"):
+            self._recorder.add_finding(report, call.moment)
+        with self._lock:
+            self._listener.judged(call.moment, report, earlier)
+
+    def stop(self, call: WatchedCall, report: Report, warnings: Sequence[str]) -> NoReturn:
+        report = dataclasses.replace(report, warnings=tuple(warnings))
+        if self._recorder:
+            self._recorder.add_finding(report, call.moment)
+        self._listener.stop(call.moment, report)
+
+    def warn(self, text: str) -> None:
+        """Say something once."""
+        if text not in self._said:
+            self._said[text] = None
+            self._listener.warn(text)
+
+    def close(self, rank: int, ranks: int, ran_through: bool) -> None:
+        """End the watch. What it did not get to see is news only if the program `ran_through`."""
+        if not self.is_open:
+            return
+        self.is_open = False
+        remarks = self._gaps() if ran_through else []
+        if self._recorder:
+            with self._recorder.writer(rank, ranks) as writer:
+                for text in (*self._said, *remarks):
+                    writer.note(text)
+        for text in remarks:
+            self.warn(text)
+
+    def _gaps(self) -> list[str]:
+        if self.steps == 0:
+            return [_NOTHING_SEEN]
+        gaps = []
+        if self._calls_without_steps:
+            gaps.append(
+                f"{self._calls_without_steps:,} of {counted(self.calls, 'call')} ran no compiled "
+                "step, and went unchecked. Past its recompile limit, torch.compile runs a "
+                "function in eager."
+            )
+        if selection := self._subscription.selection:
+            gaps.extend(_unmatched(selection, list(self._outlines)))
+        return gaps
+
+
+def _unmatched(selection: Selection, outlines: Sequence[Outline]) -> list[str]:
+    catalog = Catalog()
+    for outline in outlines:
+        catalog.enter(outline.graph, {})
+    try:
+        selection.require_match(catalog.candidates)
+    except Error as error:
+        return [str(error)]
+    return []
