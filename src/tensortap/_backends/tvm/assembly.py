@@ -101,7 +101,8 @@ class _Assembler:
             raise Error("a function that is written for one dtype has no float64 form")
         args = [self._rebuilt(arg, operands) for arg in expr.args]
         attrs = expr.attrs
-        if self._precise and attrs is not None:
+        dtypes = (str(getattr(attrs, field, "")) for field in ("dtype", "out_dtype"))
+        if self._precise and any(map(_NARROW_FLOAT.fullmatch, dtypes)):
             attrs = tvm.ir.load_json(_NARROW_FLOAT.sub("float64", tvm.ir.save_json(attrs)))
         return relax.Call(expr.op, args, attrs, expr.ty_args)
 

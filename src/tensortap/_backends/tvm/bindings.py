@@ -80,7 +80,10 @@ class Bindings:
     def _operation(self, bound: Bound) -> Operation | None:
         var, frame = bound.var, bound.frame
         stem = f"{frame.name}.{var.name}" if frame.callers else var.name
-        place = {"lines": _lines(bound), "module": frame.name if frame.callers else None}
+        place: dict[str, Any] = {
+            "lines": _lines(bound),
+            "module": frame.name if frame.callers else None,
+        }
         if bound.is_cast:
             self._note_definitions(frame, var)
         if bound.computes:

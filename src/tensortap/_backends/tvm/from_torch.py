@@ -20,7 +20,7 @@ from tensortap._backends.tvm import support, tensors, torch_remedies
 from tensortap._backends.tvm.compiler import Compiler
 from tensortap._backends.tvm.frontend import Conversion, Frontend, importing, refs_of
 from tensortap._backends.tvm.plan import Origins
-from tensortap._backends.tvm.reproducer import script_text
+from tensortap._backends.tvm.reproducer import script_text, tolerances_for
 from tensortap._backends.tvm.trace import Trace
 from tensortap._core.errors import Error
 from tensortap._core.findings import Audit, Finding, Mismatch
@@ -194,4 +194,5 @@ class _TorchFragments:
         body = [piece.text, "", converting, *self._code, *_RUNNING]
         claim = "Compiled by TVM, this model does not give the results of eager PyTorch."
         versions = f"{support.VERSION} and torch {torch.__version__}"
-        return Script(script_text(claim, versions, imports, body, mismatch), piece.data)
+        tolerances = tolerances_for(mismatch, piece.model.reference().values())
+        return Script(script_text(claim, versions, imports, body, tolerances), piece.data)

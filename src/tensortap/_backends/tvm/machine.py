@@ -101,7 +101,7 @@ def _plan(
     origins: Callable[[Trace], Origins] | None,
 ) -> Plan:
     first, last = follow([*conversion.earlier, *snapshots], conversion.entry, path)
-    return plan((origins or conversion.origins)(first), last)
+    return plan((origins or conversion.origins)(first), first, last)
 
 
 def _has_branches(module: Any) -> bool:

@@ -63,11 +63,12 @@ class _Call:
     written: Sequence[int] | None
 
 
-def plan(origins: Origins, trace: Trace) -> Plan:
-    """`trace` is that of the module as it was just before the lowering."""
-    calls = [call for bound in trace.bindings if bound.computes and (call := _vm_call(bound))]
-    names = _names_by_ref(origins, trace)
-    owners = _owners(trace, names, origins.source)
+def plan(origins: Origins, first: Trace, last: Trace) -> Plan:
+    """The traces are those of the module as it was given, and just before the lowering."""
+    calls = [call for bound in last.bindings if bound.computes and (call := _vm_call(bound))]
+    names = _names_by_ref(origins, last)
+    # The first trace knows better: after fusion, a value's reader may cover many operations.
+    owners = {**_owners(last, names, origins.source), **_owners(first, names, origins.source)}
     namer = Namer(origins.source.producers)
     known: set[str] = set()
     launches = []

@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tvm
 
 from tensortap._backends.tvm import support
 from tensortap._backends.tvm.assembly import assemble
 from tensortap._backends.tvm.bindings import Bindings
 from tensortap._backends.tvm.compiler import Compiler
-from tensortap._backends.tvm.reproducer import script_text
+from tensortap._backends.tvm.reproducer import script_text, tolerances_for
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.findings import Mismatch
@@ -25,15 +24,12 @@ from tensortap._core.subject import Script
 from tensortap._core.text import printable
 from tensortap._numerics.judge import judge
 
-_MOST_LINES_SHOWN = 30
 _IMPORTS = (
-    *("from pathlib import Path", ""),
+    *("from pathlib import Path", "from typing import TypeVar", ""),
     *("import numpy as np", "import tvm", "from tvm import relax"),
+    "from tvm.script import ir as I, relax as R, tirx as T",
 )
-_LOADING = (
-    'mod = tvm.ir.load_json(Path(__file__).with_suffix(".module.json").read_text())',
-    'data = np.load(Path(__file__).with_suffix(".data.npz"))',
-)
+_RUN = '[x.numpy() for x in vm["main"](*[tvm.runtime.tensor(x, device) for x in inputs.values()])]'
 
 
 class RelaxFragments:
@@ -58,8 +54,10 @@ class RelaxFragments:
     def _reference(self) -> Replay:
         return replay(self.operations, {**self._bindings.constants, **self._inputs}, {})
 
-    def _cut(self, operations: Sequence[Operation]) -> tuple[Any, list[Value], list[str]]:
-        """A module, its arguments, and the names of what it returns."""
+    def _cut(
+        self, operations: Sequence[Operation], constants: Mapping[str, Value]
+    ) -> tuple[Any, dict[str, Value], list[str]]:
+        """A module that holds `constants`, its arguments, and the names of what it returns."""
         bindings, values = self._bindings, self._reference.values
         if missing := [name for name in outside_inputs(operations) if name not in values]:
             raise Error(f"There is no reference for {printable(missing[0])}.")
@@ -70,40 +68,53 @@ class RelaxFragments:
         outputs = [name for name in made if name not in inner and arrays.is_array(values.get(name))]
         statements = [bindings.statements[op] for op in operations]
         with support.explained("has a part that cannot be built alone"):
-            module, params = assemble(bindings.module, statements, outputs, bindings.constants)
-        return module, [values[name] for name in params], outputs
+            module, params = assemble(bindings.module, statements, outputs, constants)
+        return module, {name: values[name] for name in params}, outputs
 
     def probe(self, operations: Sequence[Operation]) -> Mismatch | None:
-        module, arguments, outputs = self._cut(operations)
-        actual = dict(zip(outputs, self._compiler.run(module, arguments), strict=True))
+        module, arguments, outputs = self._cut(operations, self._bindings.constants)
+        actual = dict(zip(outputs, self._compiler.run(module, arguments.values()), strict=True))
         given = {name: self._reference.values[name] for name in outside_inputs(operations)}
         deviations = judge(operations, given, actual).deviations.values()
         return next((found.mismatch for found in deviations if found.is_wrong), None)
 
     def script(self, operations: Sequence[Operation], mismatch: Mismatch) -> Script:
-        module, arguments, _ = self._cut(operations)
-        if not all(map(arrays.is_array, arguments)):
+        # TVMScript spells out only scalars, so the other constants are bound afterwards.
+        constants = self._bindings.constants
+        scalars = {name: value for name, value in constants.items() if value.ndim == 0}
+        module, arguments, outputs = self._cut(operations, scalars)
+        if not all(map(arrays.is_array, arguments.values())):
             raise Error("the smallest failing part takes something that is no tensor")
-        # As bytes, since a .npz file has no bfloat16.
-        data = {f"x{i}": np.frombuffer(x.tobytes(), np.uint8) for i, x in enumerate(arguments)}
-        stored = io.BytesIO()
-        np.savez(stored, **data)  # type: ignore[arg-type]
-        inputs = [
-            f'    data["x{i}"].view("{x.dtype.name}").reshape({list(x.shape)}),'
-            for i, x in enumerate(arguments)
-        ]
-        run = '[x.numpy() for x in vm["main"](*[tvm.runtime.tensor(x, device) for x in inputs])]'
-        shown = module["main"].script().strip().splitlines()
+        data = {f"x{i}": value for i, value in enumerate(arguments.values())}
+        weights = [key for key, name in zip(data, arguments, strict=True) if name in constants]
         body = [
-            *(f"# {printable(line)}" for line in shown[-_MOST_LINES_SHOWN:] if line[:1] not in "#"),
-            *_LOADING,
-            *("inputs = [", *inputs, "]", ""),
-            *self._code,
-            f"outputs = {run}",
             "",
-            *self._compiler.unoptimized().code(),
-            f"expected = {run}",
+            *(line for line in module.script().splitlines() if line and line[0] != "#"),
+            *("", ""),
+            'data = np.load(Path(__file__).with_suffix(".data.npz"))',
+            *_loading("weights", {key: data[key] for key in weights}),
+            *_loading("inputs", {key: x for key, x in data.items() if key not in weights}),
+            'mod = relax.transform.BindParams("main", weights)(Module)',
+            *("", *self._code, f"outputs = {_RUN}"),
+            *("", *self._compiler.unoptimized().code(), f"expected = {_RUN}"),
         ]
         claim = "This module gives other results when it is compiled without optimizations."
-        files = {".module.json": tvm.ir.save_json(module).encode(), ".data.npz": stored.getvalue()}
-        return Script(script_text(claim, support.VERSION, _IMPORTS, body, mismatch), files)
+        tolerances = tolerances_for(mismatch, (self._reference.values[name] for name in outputs))
+        text = script_text(claim, support.VERSION, _IMPORTS, body, tolerances)
+        return Script(text, {".data.npz": _stored(data)})
+
+
+def _stored(data: Mapping[str, Value]) -> bytes:
+    """As bytes, since a .npz file has no bfloat16."""
+    raw: dict[str, Any] = {key: np.frombuffer(x.tobytes(), np.uint8) for key, x in data.items()}
+    file = io.BytesIO()
+    np.savez(file, **raw)
+    return file.getvalue()
+
+
+def _loading(variable: str, data: Mapping[str, Value]) -> list[str]:
+    items = [
+        f'    "{key}": data["{key}"].view("{x.dtype.name}").reshape({list(x.shape)}),'
+        for key, x in data.items()
+    ]
+    return [f"{variable} = {{", *items, "}"] if items else [f"{variable} = {{}}"]

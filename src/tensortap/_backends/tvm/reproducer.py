@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from tensortap._core import arrays
 from tensortap._core.findings import Mismatch
+from tensortap._core.records import Value
+from tensortap._numerics import measure
 
 _VERDICT = """\
 try:
@@ -22,10 +25,15 @@ print("OK")
 
 
 def script_text(
-    claim: str, versions: str, imports: Sequence[str], body: Sequence[str], mismatch: Mismatch
+    claim: str, versions: str, imports: Sequence[str], body: Sequence[str], tolerances: str
 ) -> str:
     """`body` computes `outputs` and `expected`."""
-    tolerances = f"rtol=1e-4, atol={max(mismatch.allowed, 1e-6):.2g}"
     heading = [f'"""{claim}', "", f"Seen with {versions}.", '"""']
     verdict = _VERDICT.format(tolerances=tolerances)
     return "\n".join([*heading, "", *imports, "", *body, "", verdict])
+
+
+def tolerances_for(mismatch: Mismatch, expected: Iterable[Value]) -> str:
+    """Wide enough for rounding, so that the script passes once the fault is fixed."""
+    coarsest = max(measure.roundoff(arrays.to_numpy(value).dtype) for value in expected)
+    return f"rtol={max(4 * coarsest, 1e-5):.1g}, atol={max(mismatch.allowed, 1e-6):.2g}"
