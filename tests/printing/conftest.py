@@ -8,9 +8,13 @@ def fresh_compiler():
     import torch
 
     torch._dynamo.reset()
-    # PyTorch logs each operator that fails while it traces; some programs do that on purpose.
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    # PyTorch's own advice about graph breaks and failed operators would mix with what is printed.
+    loggers = [
+        logging.getLogger(f"torch.{name}") for name in ("_dynamo", "_subclasses.fake_tensor")
+    ]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
     yield
-    logger.setLevel(level)
+    for logger, level in zip(loggers, levels, strict=True):
+        logger.setLevel(level)

@@ -35,7 +35,7 @@ def captured():
     logging.getLogger("effects").setLevel(logging.DEBUG)
 
     def show(message, category, file, line, *_):
-        if category is RuntimeWarning:
+        if category is RuntimeWarning and not file.startswith(os.path.dirname(torch.__file__)):
             events.append(("warning", f"{os.path.basename(file)}:{line} {message}"))
 
     try:

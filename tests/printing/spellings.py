@@ -274,6 +274,29 @@ def modules_and_parameters(x):
     return y.detach()
 
 
+class Totals(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.nn.Buffer(torch.zeros(()))
+
+    def extra_repr(self):
+        return f"total={self.total}"
+
+    def forward(self, x):
+        self.total += x.sum()
+        print(self, self.total, self.total.item())
+        self.total.zero_()
+        return x + 1
+
+
+totals = Totals()
+
+
+@one_graph()
+def module_that_shows_a_buffer(x):
+    return totals(x)
+
+
 @one_graph(lambda call: (trainable(call)[0] * 2 if call else trainable(call)[0] + 1,))
 def input_with_history(x):
     print(x)
@@ -528,6 +551,12 @@ def size_as_key(x):
 @one_graph(with_extras(lambda call: Mode.FAST, lambda call: "ab"[call % 2]))
 def input_as_key(x, mode, letter):
     return x * {"Mode.FAST": 2}[f"{mode}"] * {"ka": 3, "kb": 5}["k" + letter]
+
+
+@one_graph(with_extras(lambda call: (Box, Stats, int)[call], lambda call: torch.float16))
+def class_as_key(x, kind, dtype):
+    print(kind, dtype)
+    return x * {str(Box): 2, "<class 'int'>": 3}.get(f"{kind}", 5) * len(str(dtype))
 
 
 @one_graph(with_extras(lambda call: Stats(torch.ones(1), call)))

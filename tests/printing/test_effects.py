@@ -8,8 +8,16 @@ from printing.observe import Counting, behaviour
 import tensortap as tt
 
 NEEDS_A_BREAK = [each for each in effect_programs.PROGRAMS if each[0].__name__ == "checkpointed"]
-ONE_GRAPH = [each for each in effect_programs.PROGRAMS if each not in NEEDS_A_BREAK]
-ONE_GRAPH += spellings.ONE_GRAPH
+BASIC = [each for each in effect_programs.PROGRAMS if each not in NEEDS_A_BREAK]
+ONE_GRAPH = BASIC + spellings.ONE_GRAPH
+# The spellings that ask something new of the backend: many prints, symbols, a backward graph.
+SCHEDULED = (
+    spellings.numbers_from_tensors,
+    spellings.branch_with_else,
+    spellings.symbolic_sizes,
+    spellings.hooks_and_custom_function,
+)
+ON_INDUCTOR = BASIC + [each for each in spellings.ONE_GRAPH if each[0] in SCHEDULED]
 MAY_BREAK = NEEDS_A_BREAK + spellings.MAY_BREAK
 
 
@@ -19,13 +27,19 @@ def each_of(programs):
 
 
 @each_of(ONE_GRAPH)
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_in_one_graph(function, make_inputs, reference, backend):
-    compiled = tt.compile(function, backend=backend, fullgraph=True)
+def test_in_one_graph(function, make_inputs, reference):
+    compiled = tt.compile(function, backend="aot_eager", fullgraph=True)
     assert behaviour(compiled, make_inputs) == behaviour(reference, make_inputs)
 
 
-@each_of(ONE_GRAPH + MAY_BREAK)
+@pytest.mark.slow
+@each_of(ON_INDUCTOR)
+def test_in_one_graph_on_inductor(function, make_inputs, reference):
+    compiled = tt.compile(function, fullgraph=True)
+    assert behaviour(compiled, make_inputs) == behaviour(reference, make_inputs)
+
+
+@each_of(BASIC + MAY_BREAK)
 def test_with_breaks_allowed(function, make_inputs, reference):
     compiled = tt.compile(function, backend="eager")
     assert behaviour(compiled, make_inputs) == behaviour(reference, make_inputs)

@@ -105,7 +105,7 @@ def load_method(owner: Any, name: str) -> Method | None:
 def _is_plain_tensor(variable: Any) -> bool:
     return (
         variable.is_tensor() or isinstance(variable, internals.ArrayVariable)
-    ) and variable.python_type() in (torch.Tensor, torch.nn.Parameter, numpy.ndarray)
+    ) and structure.tensor_type(variable) in (torch.Tensor, torch.nn.Parameter, numpy.ndarray)
 
 
 def _trace_method(tx: Any, owner: Any, name: str, args: list[Any], kwargs: Any) -> Any:
@@ -118,7 +118,7 @@ def _trace_method(tx: Any, owner: Any, name: str, args: list[Any], kwargs: Any) 
             None if kind is list else defer_value(tx, getattr(kind, name), [owner, *args], kwargs)
         )
     if name in _TENSOR_TEXT_METHODS and _is_plain_tensor(owner):
-        return defer_text(tx, getattr(owner.python_type(), name), [owner, *args], kwargs)
+        return defer_text(tx, getattr(structure.tensor_type(owner), name), [owner, *args], kwargs)
     if name in _TENSOR_METHODS:
         return None if args or kwargs else defer_value(tx, _TENSOR_METHODS[name], [owner], bet=True)
     value = structure.known_object(owner)

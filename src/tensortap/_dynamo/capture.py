@@ -74,7 +74,8 @@ class Capture:
             return container
         real = structure.known_object(variable)
         is_input = variable.source is not None and type(real) is _type_of(variable)
-        if is_input and (lent := self._lend_if_current(variable.source, real)):
+        is_class = issubclass(type(real), type)  # already guarded
+        if is_input and not is_class and (lent := self._lend_if_current(variable.source, real)):
             return lent
         if isinstance(variable, internals.ExceptionVariable):
             return self.call(variable.exc_type, variable.args)
@@ -98,7 +99,7 @@ class Capture:
         if not internals.is_constant_source(source):
             internals.install_guard(source.make_guard(internals.Guard.TYPE_MATCH))
         leaf = ObjectLeaf(source, value)
-        self.has_objects |= not leaf.is_scalar
+        self.has_objects |= not leaf.is_constant
         return self.leaf(leaf)
 
     def _note_user_code(self) -> None:
@@ -116,7 +117,7 @@ class Capture:
             # Dynamo keeps NumPy's scalars as arrays; only `Tensor.numpy()` makes a true 0-d one.
             is_scalar = fake.dim() == 0 and variable.as_proxy().node.target != "view_as"
             return Call(rebuild.array, (data, Literal(is_scalar)))
-        kind = variable.python_type()
+        kind = structure.tensor_type(variable)
         if kind not in (torch.Tensor, torch.nn.Parameter) or fake.layout != torch.strided:
             raise Uncapturable(f"a tensor of type {kind.__name__} and layout {fake.layout}")
         if regions.is_computed_without_grad(variable):

@@ -149,7 +149,7 @@ class TracedDescriber(Describer):
             return None
         fake = structure.fake_value(variable)
         sizes = [self._number(size) for size in fake.shape]
-        return outline.tensor_text(variable.python_type(), fake, sizes)
+        return outline.tensor_text(structure.tensor_type(variable), fake, sizes)
 
     def _container(self, variable: Any, kind: type | None = None) -> Group | None:
         if isinstance(variable, internals.SetVariable):

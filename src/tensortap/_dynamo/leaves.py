@@ -84,11 +84,13 @@ class ObjectLeaf:
     value: Any
 
     @property
-    def is_scalar(self) -> bool:
-        return type(self.value) in (bool, int, float, str)
+    def is_constant(self) -> bool:
+        """Whether Dynamo can guard it by value. Libraries often make keys of such text."""
+        kinds = (bool, int, float, str, type(None), torch.dtype, torch.device)
+        return type(self.value) in kinds or issubclass(type(self.value), type)
 
     def can_be_guarded(self, tx: Any) -> bool:
-        return self.is_scalar
+        return self.is_constant
 
     def stand_in(self, fill: float) -> Any:
         return self.value

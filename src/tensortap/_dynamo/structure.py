@@ -4,6 +4,8 @@ import inspect
 import types
 from typing import Any
 
+import torch
+
 from tensortap._dynamo import internals
 
 UNKNOWN: Any = object()
@@ -55,6 +57,12 @@ def contents(variable: Any) -> Any:
 def keys(variable: Any) -> list[Any]:
     """The keys of a dictionary variable, or the members of a set variable."""
     return [key.vt for key in variable.items]
+
+
+def tensor_type(variable: Any) -> Any:
+    """Dynamo gives a module's buffer the type `nn.Buffer`, which no real tensor has."""
+    kind = variable.python_type()
+    return torch.Tensor if kind is torch.nn.Buffer else kind
 
 
 def fake_value(variable: Any) -> Any:
