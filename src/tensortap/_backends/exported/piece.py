@@ -30,11 +30,12 @@ _RESERVED = {"self", "torch", "data", "operator", "math", "float", "slice"}
 class Piece:
     """`definition` is Python that makes `model` and `inputs` out of `data`, a dict of tensors.
 
-    The model returns a tuple of tensors.
+    The model returns a tuple of tensors, the values that the program calls `outputs`.
     """
 
     definition: str
     tensors: Mapping[str, torch.Tensor]
+    outputs: Sequence[str]
 
     @cached_property
     def model(self) -> TorchModel:
@@ -80,7 +81,8 @@ def cut(exported: Exported, operations: Sequence[Operation]) -> Piece:
     names.spelling.update({n: f"self.{names[n]}" for n in tensors if n in exported.weights})
 
     body = [_statement(op, exported.nodes[op], names) for op in operations]
-    results = [names[name] for name in _results(exported, operations)]
+    outputs = _results(exported, operations)
+    results = [names[name] for name in outputs]
     if not results:
         raise Error("These operations yield no tensor.")
     lines = ["class Model(torch.nn.Module):"]
@@ -92,7 +94,7 @@ def cut(exported: Exported, operations: Sequence[Operation]) -> Piece:
     lines += [f"        {line}" for line in [*body, f"return {_tuple(results)}"]]
     arguments = _tuple([f'data["{name}"]' for name in inputs])
     lines += ["", "", "model = Model().eval()", f"inputs = {arguments}"]
-    return Piece("\n".join(lines), data)
+    return Piece("\n".join(lines), data, outputs)
 
 
 class _Identifiers:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import onnx
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from tensortap._backends.onnx_source import fragments
@@ -20,6 +19,7 @@ from tensortap._backends.tvm.trace import Trace
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.findings import Finding
+from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._core.subject import Call, Fragments, Remedy, Results
 
@@ -100,13 +100,21 @@ class _OnnxConversion(Conversion):
         self._model = model = frontend._model
         self._shapes = None if fixed_for is None else _shapes(fixed_for)
         self.output_names = model.output_names
-        support.require(onnx_frontend, "ONNXGraphImporter.from_onnx")
-        with importing():
-            importer = onnx_frontend.ONNXGraphImporter(self._shapes, "float32")
-            support.require(importer, "_nodes", "_input_names")
-            self.module = importer.from_onnx(_importable(model), onnx_remedies.opset_of(model))
+        support.require(onnx_frontend, "ONNXGraphImporter.from_onnx", "_get_convert_map")
+        importer = onnx_frontend.ONNXGraphImporter(self._shapes, "float32")
+        support.require(importer, "_nodes", "_input_names")
+        graph = model.standalone().graph
+        with importing(functools.partial(self._stuck_at, importer)):
+            self.module = importer.from_onnx(graph, onnx_remedies.opset_of(model))
         self._expressions = {name: importer._nodes.get(name) for name in model.producers}
         self._input_names = list(importer._input_names)
+
+    def _stuck_at(self, importer: Any) -> Operation | None:
+        model, known = self._model, onnx_frontend._get_convert_map()
+        nodes = [op for op in model.source.operations if op.outputs[0] in model.producers]
+        unknown = [op for op in nodes if op.kind not in known and op.kind != "If"]
+        left = [op for op in nodes if op.outputs[0] not in importer._nodes]
+        return next(iter([*unknown, *left]), None)
 
     def arguments(self, call: Call | None) -> list[Value] | None:
         frontend = self._frontend
@@ -126,11 +134,6 @@ class _OnnxConversion(Conversion):
 
     def results(self, returned: Value) -> Results:
         return results_of(_by_output(self._model, returned))
-
-
-def _importable(model: OnnxModel) -> Any:
-    graph: onnx.GraphProto = model.standalone().graph
-    return graph
 
 
 def _by_output(model: OnnxModel, returned: Value) -> dict[str, Value]:

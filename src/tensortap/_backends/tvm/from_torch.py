@@ -20,7 +20,7 @@ from tensortap._backends.tvm import support, tensors, torch_remedies
 from tensortap._backends.tvm.compiler import Compiler
 from tensortap._backends.tvm.frontend import Conversion, Frontend, importing, refs_of
 from tensortap._backends.tvm.plan import Origins
-from tensortap._backends.tvm.reproducer import script_text, tolerances_for
+from tensortap._backends.tvm.reproducer import script_text, tolerances_for, worst_mismatch
 from tensortap._backends.tvm.trace import Trace
 from tensortap._core.errors import Error
 from tensortap._core.findings import Audit, Finding, Mismatch
@@ -28,7 +28,6 @@ from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._core.subject import Call, Fragments, Remedy, Results, Script
 from tensortap._core.text import listing
-from tensortap._numerics import results
 
 _IMPORTS = (
     *("import numpy as np", "import torch", "import tvm", "from tvm import relax"),
@@ -105,13 +104,20 @@ class _TorchConversion(Conversion):
             raise Error("The model returns no tensor, and TVM keeps nothing else of it.")
         support.require(exported_program_translator, "ExportedProgramImporter")
         importer = exported_program_translator.ExportedProgramImporter()
-        support.require(importer, "env", "block_builder")
-        with importing():
-            program = _without_constant_inputs(self.exported.program)
+        support.require(importer, "env", "block_builder", "convert_map")
+        program = _without_constant_inputs(self.exported.program)
+        with importing(functools.partial(self._stuck_at, importer)):
             self.module = importer.from_exported_program(program, False, False, False, None)
         # The importer's variables are those of the module before its weights were bound.
         self.earlier = [importer.block_builder.get()]
         self._expressions = {node.name: expr for node, expr in importer.env.items()}
+
+    def _stuck_at(self, importer: Any) -> Operation | None:
+        calls = {op: n for op, n in self.exported.nodes.items() if n.op == "call_function"}
+        unknown = [op for op, n in calls.items() if n.target.__name__ not in importer.convert_map]
+        done = {node.name for node in importer.env}
+        left = [op for op, node in calls.items() if done and node.name not in done]
+        return next(iter([*unknown, *left]), None)
 
     def arguments(self, call: Call | None) -> list[Value] | None:
         if call is not None and not self.exported.accepts(call):
@@ -180,12 +186,11 @@ class _TorchFragments:
         self._code = code
 
     def probe(self, operations: Sequence[Operation]) -> Mismatch | None:
-        model = cut(self._exported, operations).model
-        conversion = _TorchConversion(model, None)
+        piece = cut(self._exported, operations)
+        conversion = _TorchConversion(piece.model, None)
         returned = self._compiler.run(conversion.module, conversion.arguments(None) or [])
-        actual = conversion.results(returned)
-        found = results.first_mismatch(actual, model.reference(), model.reference(precise=True))
-        return found[1] if found else None
+        actual = dict(zip(piece.outputs, map(tensors.as_result, returned), strict=True))
+        return worst_mismatch(operations, self._exported.replayed.values, actual)
 
     def script(self, operations: Sequence[Operation], mismatch: Mismatch) -> Script:
         piece = cut(self._exported, operations)

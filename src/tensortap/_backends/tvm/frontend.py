@@ -6,7 +6,7 @@ import contextlib
 import io
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tvm import relax
@@ -16,9 +16,12 @@ from tensortap._backends.tvm.compiler import Compiler
 from tensortap._backends.tvm.plan import Origins
 from tensortap._backends.tvm.support import identity
 from tensortap._backends.tvm.trace import Ref, Trace, item_of
+from tensortap._core.errors import Error, first_line
 from tensortap._core.findings import Audit, Finding
+from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._core.subject import Call, Fragments, Remedy, Results
+from tensortap._core.text import printable
 
 
 class Conversion(ABC):
@@ -91,15 +94,22 @@ class Frontend(ABC):
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
+def importing(stuck_at: Callable[[], Operation | None] = lambda: None) -> Iterator[None]:
     """Around one of TVM's importers, which print and warn as they go."""
     with (
         support.building,
-        support.explained("cannot be imported"),
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
     ):
-        yield
+        try:
+            yield
+        except Exception as error:
+            op = stuck_at()
+            where = f" at {op.lines[0]}" if op and op.lines else ""
+            code = f"\n    {printable(op.code())}" if op else ""
+            raise Error(
+                f"{support.VERSION} cannot import the model{where}: {first_line(error)}{code}"
+            ) from error
 
 
 def refs_of(expressions: Mapping[str, Any], trace: Trace) -> dict[str, Ref]:

@@ -13,7 +13,7 @@ from tensortap._backends.tvm import support
 from tensortap._backends.tvm.assembly import assemble
 from tensortap._backends.tvm.bindings import Bindings
 from tensortap._backends.tvm.compiler import Compiler
-from tensortap._backends.tvm.reproducer import script_text, tolerances_for
+from tensortap._backends.tvm.reproducer import script_text, tolerances_for, worst_mismatch
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.findings import Mismatch
@@ -22,7 +22,6 @@ from tensortap._core.records import Value
 from tensortap._core.replay import Replay, replay
 from tensortap._core.subject import Script
 from tensortap._core.text import printable
-from tensortap._numerics.judge import judge
 
 _IMPORTS = (
     *("from pathlib import Path", "from typing import TypeVar", ""),
@@ -74,9 +73,7 @@ class RelaxFragments:
     def probe(self, operations: Sequence[Operation]) -> Mismatch | None:
         module, arguments, outputs = self._cut(operations, self._bindings.constants)
         actual = dict(zip(outputs, self._compiler.run(module, arguments.values()), strict=True))
-        given = {name: self._reference.values[name] for name in outside_inputs(operations)}
-        deviations = judge(operations, given, actual).deviations.values()
-        return next((found.mismatch for found in deviations if found.is_wrong), None)
+        return worst_mismatch(operations, self._reference.values, actual)
 
     def script(self, operations: Sequence[Operation], mismatch: Mismatch) -> Script:
         # TVMScript spells out only scalars, so the other constants are bound afterwards.
