@@ -8,7 +8,10 @@ from tensortap._core import frameworks as _frameworks
 from tensortap._core.errors import Error
 from tensortap._core.records import Event, Line, Step
 from tensortap._program import Program
+from tensortap._recording.diff import diff
+from tensortap._recording.reader import open_recording
 from tensortap._report.report import Culprit, Report
+from tensortap._watching import NonFiniteError, watch
 
 if TYPE_CHECKING:
     from tensortap._dynamo.compile import compile
@@ -19,6 +22,7 @@ __all__ = [
     "Error",
     "Event",
     "Line",
+    "NonFiniteError",
     "Program",
     "Report",
     "Step",
@@ -26,7 +30,10 @@ __all__ = [
     "compile",
     "comptime_print",
     "debug_repr",
+    "diff",
     "load",
+    "open_recording",
+    "watch",
 ]
 
 # These need torch, which `import tensortap` must not load.

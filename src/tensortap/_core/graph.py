@@ -39,6 +39,8 @@ class Operation:
     # "pinned": it tests rounded values for equality, which float64 cannot do in their place.
     # "unrounded": its kernel reads inputs with more bits than the dtype in which they are shown.
     nature: Literal["random", "opaque", "quantizes", "pinned", "unrounded"] | None = None
+    # A compiler may move a part of a gradient into the forward pass.
+    phase: Phase = "forward"
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,6 +62,9 @@ class Narrowing:
                 neighbours[producer].add(op)
         for distance in range(1, _WIDENINGS[-1] + 1):
             chosen.update(*(neighbours[op] for op in chosen))
+            # Where even the whole does not fail, the fault lies outside these operations.
+            if distance == _WIDENINGS[2] and not self._fails(self._source.operations):
+                return
             if distance in _WIDENINGS:
                 yield self._source.ordered(chosen)
         yield self._source.operations

@@ -73,7 +73,9 @@ class Probing:
             return
         if len(failure.operations) <= max(_MOST_TO_BLAME, len(self.finding.suspects)):
             suspects = likeliest_first(failure.operations, failure.fragments.suspects)
-            self.finding = dataclasses.replace(self.finding, suspects=suspects)
+            self.finding = dataclasses.replace(
+                self.finding, suspects=suspects, mismatch=failure.mismatch
+            )
 
     def _work_around(self, budget: Budget) -> None:
         reason = ""

@@ -84,7 +84,8 @@ class _AuditTap(Tap):
         near, far = source.behind([name], known=right), source.behind([name])
         ranked = dict.fromkeys([*reversed(near), *reversed(far)])
         suspects = tuple(op for op in ranked if op.inputs) or tuple(ranked)
-        finding = Finding(self._stage, off[name], suspects, step.phase, step, detail=kernel)
+        phase = step.phase if step.phase == "backward" else suspects[0].phase
+        finding = Finding(self._stage, off[name], suspects, phase, step, detail=kernel)
         self._audit.findings.append(finding)
         self._findings.update(dict.fromkeys(off, finding))
 

@@ -17,7 +17,7 @@ from tensortap._backends.dynamo.pieces import graphs, statements
 from tensortap._backends.dynamo.pieces.piece import Bench
 from tensortap._backends.dynamo.redirect import keywords_of
 from tensortap._backends.dynamo.stages.ladder import DYNAMO, Ladder, Rung
-from tensortap._backends.pytorch import failures
+from tensortap._backends.pytorch import failures, support
 from tensortap._backends.pytorch.model import TorchModel
 from tensortap._core.errors import Error
 from tensortap._core.findings import Audit, Finding
@@ -40,7 +40,7 @@ class DynamoSubject(Subject):
         self.keywords = {k: v for k, v in (options or keywords_of(model)).items() if k != "backend"}
         self.model = TorchModel(model, call, backward)
         self.audience = Audience()
-        self.notes = []
+        self.notes = support.caveats()
         self.instrumented: Callable[..., Any]
 
     def run(self, call: Call | None, observer: Observer) -> Any:

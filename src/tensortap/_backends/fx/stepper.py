@@ -30,15 +30,19 @@ class Stepper:
         self._labelling = labelling
         self._translation = Translation(graph, labelling, follow_writes=False)
         self._kernels = {node: self._kernel(node) for node in graph.nodes if is_step(node)}
-        inputs = frozenset(self._translation.inputs)
-        self._declared = Graph(tuple(self._kernels.values()), overwritten=inputs)
+        overwritten = frozenset(
+            name
+            for node, name in self._translation.name_of_input.items()
+            if not isinstance(example_of(node), torch.nn.Parameter)
+        )
+        self._declared = Graph(tuple(self._kernels.values()), overwritten=overwritten)
 
     def _kernel(self, node: Node) -> Kernel:
         name = self._labelling.name(node)
         statement = self._labelling.statement or (lambda n: code.statement(n, self._labelling.name))
         describe = functools.partial(statement, node)
         if node.op == "placeholder":
-            operation = self._handing_on(node, [name], describe)
+            operation = self._handing_on(node, [_given(name)], describe)
             examples = [example_of(node)]
         elif node.op == "output":
             leaves = pytree.tree_leaves(node.args[0])
@@ -65,7 +69,8 @@ class Stepper:
         if observer is None:
             return interpret(self._graph, arguments)
         inputs = dict(zip(self._translation.inputs, arguments, strict=True))
-        run = _Run(observer.enter(self._declared, inputs), inputs)
+        given = {_given(name): value for name, value in inputs.items()}
+        run = _Run(observer.enter(self._declared, inputs | given), inputs)
         for_node = self._kernels.get
 
         def on_node(node: Node, value: Any) -> None:
@@ -115,6 +120,11 @@ class _Run:
         for name, value in values.items():
             if isinstance(value, torch.Tensor) and not value.is_inference():
                 self._versions[name] = torch.utils.weak.TensorWeakRef(value), value._version
+
+
+def _given(name: str) -> str:
+    """What the step of an input reads."""
+    return f"{name} as given"
 
 
 def _was_written(reference: torch.utils.weak.TensorWeakRef, version: int) -> bool:

@@ -60,7 +60,7 @@ class _FxSubject(DynamoSubject):
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
         if backward:
-            self.notes = ["On fx, autograd runs the backward pass, which has no steps to judge."]
+            self.notes = [*self.notes, "On fx, autograd runs the backward pass, without steps."]
 
 
 class _CapturedGraphs(_FxSubject):

@@ -13,6 +13,7 @@ from torch.fx import Node
 from tensortap._backends.dynamo.captured import Captured
 from tensortap._backends.pytorch import code
 from tensortap._backends.pytorch.evaluation import example_of
+from tensortap._backends.pytorch.origins import phase_of
 from tensortap._backends.pytorch.translation import Labelling
 
 # In a node's meta: the captured node whose value it is, or None if it is only on the way to one.
@@ -80,7 +81,7 @@ class Provenance:
         return None
 
     def _forward_origin(self, node: Node) -> Node | None:
-        if node.meta.get("partitioner_tag") == "is_backward":
+        if phase_of(node) == "backward":
             return None
         pending = list(node.meta.get("from_node", ()))
         while pending:

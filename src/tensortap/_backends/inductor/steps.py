@@ -93,8 +93,13 @@ class Steps:
         lowering = self._lowering
         gone = (lowering.removed_buffers, lowering.inplaced_to_remove, lowering.wrapper_code.freed)
         for operation in operations:
+            # A collective goes on writing until its wait, which has no buffer of its own.
+            is_wait = isinstance(operation, ir._WaitKernel)
+            if isinstance(operation, ir._CollectiveKernel) and not is_wait:
+                continue
+            own = [] if is_wait else operation.get_outputs()[:1]
             for memory in buffers.memories_written(operation, self._real_names):
-                names = (memory, *(buffer.get_name() for buffer in operation.get_outputs()[:1]))
+                names = (memory, *(buffer.get_name() for buffer in own))
                 if not any(name in names_gone for name in names for names_gone in gone):
                     yield from self._parts(memory, memory, operation)
 

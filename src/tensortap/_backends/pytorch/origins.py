@@ -8,13 +8,17 @@ from typing import Any
 import torch
 
 from tensortap._core import lines
-from tensortap._core.records import Line
+from tensortap._core.records import Line, Phase
 
 _TABLES = {"_modules", "_parameters", "_buffers", "__dict__", "_orig_mod", "getattr"}
 
 
 def lines_of(node: torch.fx.Node) -> tuple[Line, ...]:
     return lines.parse_stack(node.meta.get("stack_trace"))
+
+
+def phase_of(node: torch.fx.Node) -> Phase:
+    return "backward" if node.meta.get("partitioner_tag") == "is_backward" else "forward"
 
 
 def dotted(source: str) -> str:

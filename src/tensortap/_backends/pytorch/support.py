@@ -21,8 +21,11 @@ def unsupported(problem: str) -> Error:
     )
 
 
-def is_known_version() -> bool:
-    return ".".join(torch.__version__.split(".")[:2]) in _SUPPORTED
+def caveats() -> list[str]:
+    """What to tell the user of a release whose hooks are there, but that was never tested."""
+    if ".".join(torch.__version__.split(".")[:2]) in _SUPPORTED:
+        return []
+    return [f"tensortap was tested with torch {', '.join(_SUPPORTED)}, not {torch.__version__}."]
 
 
 def require(names: Iterable[str]) -> None:

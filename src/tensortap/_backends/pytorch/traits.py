@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from tensortap._backends.pytorch.code import kind_of
+from tensortap._backends.pytorch.origins import phase_of
 
 # Words in an operator's name, so that backward and private variants are covered too.
 _SUMMING_WORDS: dict[Literal["reduction", "product", "axis"], set[str]] = {
@@ -32,15 +33,14 @@ def sums(kind: str) -> Literal["reduction", "product", "axis"] | None:
 
 def nature(node: Node) -> Literal["random", "opaque", "quantizes", "pinned"] | None:
     kind = kind_of(node)
-    if not is_repeatable(node.target):
+    if not is_repeatable(node.target) or _has_effects_inside(node):
         return "opaque"
     if kind.startswith(_RANDOM_PRIMITIVES) or node.kwargs.get("generator") is not None:
         return "random"
     if kind.startswith(("quantize", "fake_quantize")):
         return "quantizes"
     # A gradient formula finds the element that a maximum chose by comparing the two exactly.
-    is_gradient = node.meta.get("partitioner_tag") == "is_backward"
-    return "pinned" if is_gradient and kind in ("eq", "ne") else None
+    return "pinned" if phase_of(node) == "backward" and kind in ("eq", "ne") else None
 
 
 def may_draw(node: Node) -> bool:
@@ -63,6 +63,15 @@ def is_repeatable(target: object) -> bool:
 def is_collective(target: object) -> bool:
     namespace = getattr(target, "namespace", "")
     return "c10d" in namespace or namespace in ("_dtensor", "symm_mem", "fsdp")
+
+
+def _has_effects_inside(node: Node) -> bool:
+    """Whether a subgraph that it calls, like a branch of `cond`, must not run twice."""
+    owner = node.graph.owning_module
+    given = (x for x in node.all_input_nodes if x.op == "get_attr" and owner is not None)
+    graphs = (getattr(getattr(owner, x.target, None), "graph", None) for x in given)
+    inner = (x for graph in graphs if isinstance(graph, torch.fx.Graph) for x in graph.nodes)
+    return any(nature(x) == "opaque" for x in inner)
 
 
 def _has_effects(target: object) -> bool:

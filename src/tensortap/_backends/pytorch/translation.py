@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from tensortap._backends.pytorch import code, traits
 from tensortap._backends.pytorch.evaluation import as_reference, example_of, own_copy
-from tensortap._backends.pytorch.origins import ModulePaths, lines_of
+from tensortap._backends.pytorch.origins import ModulePaths, lines_of, phase_of
 from tensortap._backends.pytorch.precise import written_arguments
 from tensortap._core.graph import Evaluate, Operation, Source
 from tensortap._core.records import Value
@@ -161,6 +161,7 @@ class Translation:
             internal,
             traits.sums(code.kind_of(node)),
             traits.nature(node),
+            phase_of(node),
         )
         self.nodes[operation] = node
         return operation

@@ -152,7 +152,8 @@ def of_finding(model: TorchModel, finding: Finding, bench: Bench) -> Iterator[Gr
 
     run_once(model, bench.keywords, lambda _: backend)
     candidates = [GraphPieces(captured, arguments, finding, bench) for captured, arguments in found]
-    for suspect in finding.suspects:
+    # A kernel's last operation may be the compiler's own. Otherwise the culprit is not in a graph.
+    for suspect in finding.suspects[: None if finding.stage == "codegen" else 1]:
         holders = (x for x in candidates if _counterparts([suspect], x.operations))
         if pieces := next(holders, None):
             yield pieces

@@ -46,6 +46,7 @@ class Entry:
     contradiction: Mismatch | None = None
     same_operator: bool = False
     depth: int = 0  # operators without a match in a row, whose rounding has built up
+    follows: int = -1  # the latest of the stage's values that matches one of its ancestors
     children: list[Entry] = field(default_factory=list)
 
     def as_operation(self) -> Operation:
@@ -85,6 +86,8 @@ class Alignment:
                 executed.kind, executed.place, parents, is_random, arrays.is_inexact(tensor)
             )
             entry.depth = max((p.depth + 1 for p in parents if p.match is None), default=0)
+            latest = (p.match.index if p.match else p.follows for p in parents)
+            entry.follows = max(latest, default=-1)
             if tensor.numel() and tensor.layout == torch.strided:
                 self._match(entry, executed, position, tensor)
                 if whole(tensor, executed) is not tensor:
@@ -112,12 +115,16 @@ class Alignment:
                 if not is_same:
                     tensor.copy_(arrays.like(theirs, tensor))
                 return
-        rivals = [x for x in alike if x.lines and x.phase == entry.place.phase and not x.claimed]
-        if rivals:
-            same = [x for x in rivals if x.kind.rstrip("_") == entry.kind.rstrip("_")]
-            entry.same_operator = bool(same)
-            # Failing the same operator, the line's last value is the likeliest to stand for it.
-            rival = same[0] if same else max(rivals[:_CANDIDATES], key=self._pool.values.index)
+        self._find_rival(entry, ours)
+
+    def _find_rival(self, entry: Entry, ours: Array) -> None:
+        place = entry.place
+        run = self._pool.next_on(place.lines, place.phase, entry.follows)
+        rivals = [x for x in run if x.size == ours.size and not x.claimed]
+        same = [x for x in rivals if x.kind.rstrip("_") == entry.kind.rstrip("_")]
+        entry.same_operator = bool(same)
+        # Failing the same operator, the line's last value is the likeliest to stand for it.
+        for rival in same[:1] or rivals[-1:]:
             entry.contradiction = deviation(rival.load().reshape(ours.shape), ours).mismatch
 
 

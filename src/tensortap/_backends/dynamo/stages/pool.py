@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 from tensortap._backends.dynamo import redirect
 from tensortap._backends.pytorch.code import kind_of
 from tensortap._backends.pytorch.interpreter import interpret
-from tensortap._backends.pytorch.origins import lines_of
+from tensortap._backends.pytorch.origins import lines_of, phase_of
 from tensortap._backends.pytorch.translation import view_chain
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
@@ -34,6 +35,8 @@ def sample_of(array: Array) -> Array:
 
 @dataclass(eq=False)
 class Computed:
+    index: int
+    size: int
     kind: str
     lines: frozenset[Line]
     phase: Phase
@@ -73,21 +76,35 @@ class Pool:
         found = [x for x in self._by_form[array.size, array.dtype.name] if x.lines <= stack]
         return sorted(found, key=lambda x: (float(np.abs(x.sample - sample).sum()), x.claimed))
 
+    def next_on(self, lines: Sequence[Line], phase: Phase, after: int) -> list[Computed]:
+        """The first run of values from those lines that follows the value at `after`."""
+        stack = set(lines)
+
+        def is_there(value: Computed) -> bool:
+            return bool(value.lines) and value.lines <= stack and value.phase == phase
+
+        later = itertools.dropwhile(lambda x: not is_there(x), self.values[after + 1 :])
+        return list(itertools.takewhile(is_there, later))
+
     def _note(self, node: Node, value: Any) -> None:
         self.failed_at = node.next
         # A view adds nothing, but a permuted one may be how a decomposition gives its result.
         is_reshape = len(view_chain(node)) > 1 and kind_of(node) in ("view", "reshape")
         if not node.op.startswith("call") or (is_reshape and value.is_contiguous()):
             return
-        phase: Phase = "forward"
-        if node.meta.get("partitioner_tag") == "is_backward":
-            phase = "backward"
+        phase = phase_of(node)
         for tensor in pytree.tree_leaves(value):
             if isinstance(tensor, torch.Tensor) and tensor.numel():
                 array = arrays.to_numpy(tensor)
                 lines = frozenset(lines_of(node))
                 computed = Computed(
-                    kind_of(node), lines, phase, sample_of(array), self._keep(array)
+                    len(self.values),
+                    array.size,
+                    kind_of(node),
+                    lines,
+                    phase,
+                    sample_of(array),
+                    self._keep(array),
                 )
                 self.values.append(computed)
                 self._by_form[array.size, array.dtype.name].append(computed)
