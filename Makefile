@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Each worker compiles on one core. Tests of a file share their compiled models.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
+
+.PHONY: demo test test-slow test-versions lint bench
+
+demo: $(VENV)/.torch
+	@# Status 1 means that a fault was found, which is what the demo is for.
+	$(BIN)/tensortap check examples/events.py:build; test $$? -eq 1
+
+test: $(VENV)/.dev
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow --dist load
+
+test-versions:
+	tests/versions.sh
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra that has been installed.
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable ".[$*]"
+	@touch $@
