@@ -8,6 +8,7 @@ from typing import Any
 
 from tensortap._cli import status, terminal
 from tensortap._cli.outputs import require_writable
+from tensortap._core import progress
 from tensortap._recording import diff as recordings
 
 _EPILOG = """\
@@ -35,7 +36,8 @@ def add_parser(subparsers: Any) -> None:
 
 def diff(arguments: argparse.Namespace) -> int:
     require_writable(arguments.html)
-    report = recordings.diff(arguments.a, arguments.b)
+    with progress.shown():
+        report = recordings.diff(arguments.a, arguments.b)
     terminal.show_report(report, arguments.json)
     if arguments.html:
         report.save_html(arguments.html)

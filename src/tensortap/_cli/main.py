@@ -10,13 +10,13 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from tensortap._cli import check, crashes, diff, get, model, terminal, trace, view
+from tensortap._cli import check, crashes, diff, get, model, run, terminal, trace, view
 from tensortap._cli.status import FAILED, killed_by
 from tensortap._cli.version import ShowVersions
 from tensortap._core.errors import Error, first_line
 
 # Each has `add_parser(subparsers)`, which sets the default `handler`: arguments -> exit status.
-_SUBCOMMANDS = (check, trace, get, diff, view)
+_SUBCOMMANDS = (check, trace, get, run, diff, view)
 
 _EPILOG = """\
 examples:

@@ -32,9 +32,10 @@ def align(a: Flow, b: Flow) -> list[Pair]:
     aligner = _Aligner(a, b)
     if a.digests == b.digests:
         aligner.by_key(_name_and_line)
-    for key in (_line_in_module, _line, _name_alone):
+    for key in (_line_in_module, _line, _name_and_operation):
         aligner.by_key(key)
     aligner.by_content()
+    aligner.by_key(_name_alone)
     if a.is_whole and b.is_whole:
         aligner.by_end()
     return sorted(aligner.pairs, key=lambda pair: (pair.b, pair.by == "end"))
@@ -53,9 +54,9 @@ def may_be_result(flow: Flow, other: Flow, end: int) -> bool:
     return bool(flow.new_lines([end], other))
 
 
-def _name_and_line(flow: Flow, position: int) -> Hashable:
-    event = flow.events[position]
-    return event.name, event.module, flow.text(position)
+def _name_and_line(flow: Flow, position: int) -> Hashable | None:
+    event, text = flow.events[position], flow.text(position)
+    return text and (text, event.name, event.module)
 
 
 def _line_in_module(flow: Flow, position: int) -> Hashable | None:
@@ -66,6 +67,11 @@ def _line_in_module(flow: Flow, position: int) -> Hashable | None:
 def _line(flow: Flow, position: int) -> Hashable | None:
     text = flow.text(position)
     return text and (text, _COUNTERS.sub("", flow.events[position].name))
+
+
+def _name_and_operation(flow: Flow, position: int) -> Hashable | None:
+    name = _name_alone(flow, position)
+    return name and (name, flow.events[position].step.ops[-1:])
 
 
 def _name_alone(flow: Flow, position: int) -> Hashable | None:

@@ -18,7 +18,7 @@ from tensortap._recording.parting import Comparison, Drift, Judged
 from tensortap._recording.reader import Recording
 from tensortap._report.report import Coverage, Culprit, Evidence, Report, Unchecked
 
-_ACCUMULATES = "Differences accumulate here: no step is judged alone, as `check` would."
+_ACCUMULATES = "Differences accumulate here: no step is judged alone, as check would."
 _UNRECOGNIZABLE = 0.3  # a relative difference beyond which nothing can be called the same
 _ONLY_IN = ("only in A, so not aligned", "only in B, so not aligned")
 
@@ -28,7 +28,7 @@ def diff(a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike
 
     The culprit's lines and names are those of `b`.
     """
-    with progress.shown():
+    with progress.shown_on_terminal():
         progress.announce("reading the recordings")
         first, second = (x if isinstance(x, Recording) else Recording(x) for x in (a, b))
         progress.announce("comparing the recordings")
@@ -147,7 +147,7 @@ class _Diff:
         what = f"{self._where(comparison, judged)} {difference.describe(a, b, judged.found)}"
         evidence = dataclasses.replace(
             report._evidence,
-            findings=(edit.sentence, f"{what}. Up to there the recordings agree within rounding."),
+            findings=(f"{what}. Up to there the recordings agree within rounding.", edit.sentence),
             lines=edit.lines or lines,
             module=module,
             code=(str(step),),
@@ -211,6 +211,7 @@ def _missing(a: Recording, b: Recording) -> Iterator[str]:
 def _rows(comparison: Comparison) -> tuple[Row, ...]:
     """One for each of B's values."""
     by_position = {judged.pair.b: judged for judged in comparison.judged}
+    parting = comparison.first.pair.b if comparison.first else len(comparison.b.events)
     rows = []
     for position, event in enumerate(comparison.b.events):
         step = dataclasses.replace(
@@ -227,7 +228,9 @@ def _rows(comparison: Comparison) -> tuple[Row, ...]:
         else:
             error, wrong = min(judged.found.error, 1e3), judged.parts
             drawn = _picture(comparison, judged) if judged.found.by_value else None
-            rows.append(Row(step, reads, error, judged.allowance, wrong=wrong, picture=drawn))
+            # An allowance that follows a difference from its birth says nothing any more.
+            allowance = None if position > parting and error and not wrong else judged.allowance
+            rows.append(Row(step, reads, error, allowance, wrong=wrong, picture=drawn))
     return tuple(rows)
 
 

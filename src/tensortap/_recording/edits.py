@@ -27,12 +27,22 @@ def find_edit(comparison: Comparison, pair: Pair) -> Edit:
     removed = [line for _, line in a.new_lines(in_a, b)]
     before = f"{removed[0]} in A reads: {a.part.source(removed[0])}" if removed else ""
     if added := b.new_lines(in_b, a):
-        sentence = f"This line was changed. {before}" if removed else "This line is new in B."
+        sentence = f"The line above was changed. {before}" if removed else "B adds the line above."
         return Edit(added[0][0], tuple(dict.fromkeys(line for _, line in added)), sentence)
     if removed:
-        return Edit(pair.b, (), f"A line before this one is gone from B. {before}")
+        return Edit(pair.b, (), f"A line before the one above is gone from B. {before}")
     if edit := _changed_constant(a, in_a, b, in_b):
         return edit
+    if earlier := b.new_lines(comparison.regions(pair, by_value=True)[1], a):
+        sentence = (
+            "The line above is the last edit before it. Its statistics agree, but a flip or a "
+            "transpose would keep them: record the values to be sure."
+        )
+        return Edit(earlier[-1][0], (earlier[-1][1],), sentence)
+    return _without_edit(a, b, pair)
+
+
+def _without_edit(a: Flow, b: Flow, pair: Pair) -> Edit:
     event = b.events[pair.b]
     if not event.step._anatomy().reads:
         return Edit(
@@ -40,7 +50,7 @@ def find_edit(comparison: Comparison, pair: Pair) -> Edit:
         )
     if event.step.ops != a.events[pair.a].step.ops and not event.lines:
         return Edit(pair.b, (), f"In A the step is: {a.events[pair.a].step}")
-    sentence = "No edit shows here, so its weights, its inputs or the kernel differ."
+    sentence = "No edit of the source shows here, so its weights, its inputs or the kernel differ."
     if len({line for _, line in event.step._anatomy().operations}) > 1 and not event.recomputed:
         sentence += " Record with --include-fused to narrow the step to one line."
     return Edit(pair.b, (), sentence)

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from tensortap._core.records import Line, Step
-from tensortap._recording.part import Part
+from tensortap._observe.statistics import Statistics
+from tensortap._recording.part import Part, RecordedEvent
+
+
+def _without_echoes(part: Part, call: int) -> Iterator[RecordedEvent]:
+    """Leaves out a value that no line computes and that only hands another on, as fx's outputs."""
+    seen: dict[str, Statistics] = {}
+    for event in part.events(call):
+        reads = event.step._anatomy().reads if part.sources and not event.lines else ()
+        if all(seen.get(name) != event.statistics for name in reads):
+            yield event
+        seen[event.name] = event.statistics
 
 
 class Flow:
@@ -15,7 +26,7 @@ class Flow:
 
     def __init__(self, part: Part, call: int) -> None:
         self.part = part
-        self.events = list(part.events(call))
+        self.events = list(_without_echoes(part, call))
         # A recording that was cut off may end anywhere in its last call.
         self.is_whole = part.is_whole or call != max(part.spans)
 

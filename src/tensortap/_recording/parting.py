@@ -6,11 +6,13 @@ difference grow by degrees, and a changed computation makes it jump. This looks 
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import statistics
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from tensortap._core.errors import Error
 from tensortap._numerics.allowance import margin_for
@@ -45,6 +47,11 @@ class _Inherited:
     roundoff: float = 0.0
 
 
+class _Outlook(NamedTuple):
+    error: float  # the largest among the last compared values that a value feeds
+    size: float  # the largest among the next ones
+
+
 @dataclass
 class Drift:
     """The typical difference of late. It stands in for that of inputs that were not recorded."""
@@ -68,9 +75,8 @@ class Comparison:
         self._found = {
             pair: found for pair, found in measured if pair.by != "content" or looks_alike(found)
         }
-        # Alike statistics do not clear a value: a flip or a transpose keeps them all.
-        clearing = [p for p, found in self._found.items() if p.by != "content" or found.by_value]
-        self._cleared = {pair.a for pair in clearing}, {pair.b for pair in clearing}
+        self._paired = _sides(self._found)
+        self._paired_by_value = _sides([x for x, found in self._found.items() if found.by_value])
         self.judged = self._judge_all()
         self.first = next((judged for judged in self.judged if judged.parts), None)
 
@@ -82,13 +88,13 @@ class Comparison:
             self.damage.append(str(error))
             return by_statistics(a.statistics, b.statistics, pair.by == "content")
 
-    def regions(self, pair: Pair) -> tuple[list[int], list[int]]:
+    def regions(self, pair: Pair, by_value: bool = False) -> tuple[list[int], list[int]]:
         """In A and in B, the values on the way to a pair since the last that were compared."""
-        in_a, in_b = self._cleared
+        in_a, in_b = self._paired_by_value if by_value else self._paired
         return self.a.behind(pair.a, in_a.__contains__), self.b.behind(pair.b, in_b.__contains__)
 
     def unpaired(self) -> tuple[list[int], list[int]]:
-        in_a, in_b = {pair.a for pair in self._found}, {pair.b for pair in self._found}
+        in_a, in_b = self._paired
         return (
             [position for position in range(len(self.a.events)) if position not in in_a],
             [position for position in range(len(self.b.events)) if position not in in_b],
@@ -110,14 +116,14 @@ class Comparison:
                 Judged(pair, found, 0.0, margin_for(found.roundoff) * found.roundoff)
                 for pair, found in self._found.items()
             ]
-        at_the_ends = self._errors_at_the_ends()
+        outlooks = self._outlooks()
         inherited: list[_Inherited] = []
         judged: list[Judged] = []
         for pair, found in self._found.items():
             while len(inherited) <= pair.b:
                 inherited.append(self._inherit(len(inherited), inherited))
             behind = inherited[pair.b]
-            judged.append(self._judge(pair, found, behind, at_the_ends.get(pair.b)))
+            judged.append(self._judge(pair, found, behind, outlooks.get(pair.b)))
             error = behind.error if judged[-1].heals else min(found.error, 1.0)
             roundoff = max(found.roundoff, behind.roundoff)
             inherited[pair.b] = _Inherited(error, found.size, roundoff)
@@ -136,19 +142,21 @@ class Comparison:
             max(parent.roundoff for parent in parents),
         )
 
-    def _errors_at_the_ends(self) -> dict[int, float]:
-        """For each of B's values, the largest error among the last compared ones that it feeds."""
-        own = {pair.b: found.error for pair, found in self._found.items()}
-        worst: dict[int, float] = {}
+    def _outlooks(self) -> dict[int, _Outlook]:
+        """For each of B's values that feeds a compared one."""
+        own = {pair.b: found for pair, found in self._found.items()}
+        outlooks: dict[int, _Outlook] = {}
         for position in reversed(range(len(self.b.events))):
-            error = worst.get(position, own.get(position))
-            if error is not None:
+            outlook = outlooks.get(position)
+            if found := own.get(position):
+                outlook = _Outlook(outlook.error if outlook else found.error, found.size)
+            if outlook:
                 for parent in self.b.parents[position]:
-                    worst[parent] = max(worst.get(parent, 0.0), error)
-        return worst
+                    outlooks[parent] = _Outlook(*map(max, outlook, outlooks.get(parent, outlook)))
+        return outlooks
 
     def _judge(
-        self, pair: Pair, found: Difference, behind: _Inherited, at_the_ends: float | None
+        self, pair: Pair, found: Difference, behind: _Inherited, outlook: _Outlook | None
     ) -> Judged:
         roundoff = max(found.roundoff, behind.roundoff)
         incoming = max(behind.error, self._drift.typical)
@@ -161,10 +169,22 @@ class Comparison:
             loose = max(loose, 2 * max(incoming, roundoff) * behind.size / found.size)
         if found.error > tight and self._was_edited(pair):
             return Judged(pair, found, incoming, tight)
-        judged = Judged(pair, found, incoming, loose)
-        if judged.parts and at_the_ends is not None and at_the_ends <= tight:
-            return dataclasses.replace(judged, heals=True)
-        return judged
+        heals = False
+        if found.error > loose and outlook and outlook.error <= tight:
+            # Large terms that were not recorded may show only in what is computed next.
+            is_negligible = found.roundoff > 0 and found.error * found.size <= loose * outlook.size
+            heals = is_negligible or self._may_be_mispaired(pair)
+        return Judged(pair, found, incoming, loose, heals)
+
+    def _may_be_mispaired(self, pair: Pair) -> bool:
+        """A step more or less shifts the numbers in all later names."""
+        if self._have_the_same_names:
+            return False
+        return not self.b.text(pair.b) or self.a.events[pair.a].name != self.b.events[pair.b].name
+
+    @cached_property
+    def _have_the_same_names(self) -> bool:
+        return [x.name for x in self.a.events] == [x.name for x in self.b.events]
 
     def _flips_allowed(self, pair: Pair, found: Difference, noise: float) -> float:
         """Integers and masks flip where a choice was a near tie. Any one of them may be."""
@@ -178,3 +198,7 @@ class Comparison:
             return False
         in_a, in_b = self.regions(pair)
         return bool(self.b.new_lines(in_b, self.a) or self.a.new_lines(in_a, self.b))
+
+
+def _sides(pairs: Collection[Pair]) -> tuple[set[int], set[int]]:
+    return {pair.a for pair in pairs}, {pair.b for pair in pairs}

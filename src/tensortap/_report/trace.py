@@ -14,7 +14,7 @@ from tensortap._core.records import Line, Step
 from tensortap._core.text import counted, printable
 from tensortap._observe.statistics import Statistics
 
-_WIDEST_CODE = 56
+_WIDEST_CODE = 64
 _SLOWEST = 5
 _RIGHT_ALIGNED = {"step", "min", "max", "mean", "NaN", "inf", "time"}
 
@@ -33,8 +33,9 @@ class TraceRow:
     picture: Picture | None = None
 
     @property
-    def is_finite(self) -> bool:
-        return self.statistics is None or not (self.statistics.nans or self.statistics.infinities)
+    def has_nans(self) -> bool:
+        """Infinities are not singled out like this, since attention masks are full of them."""
+        return self.statistics is not None and self.statistics.nans > 0
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ def sentences(rows: Sequence[TraceRow]) -> list[str]:
         found.append(
             f"Fused away, and recomputed from the kernel's real inputs (~): {recomputed:,}."
         )
-    if first := next((row for row in rows if not row.is_finite), None):
+    if first := next((row for row in rows if row.has_nans), None):
         place = f", at {first.lines[0]}" if first.lines else ""
-        found.append(f"The first value with a NaN or an infinity is {first.name}{place}.")
+        found.append(f"The first value with a NaN is {first.name}{place}.")
     return found
 
 
@@ -77,7 +78,7 @@ def table(rows: Sequence[TraceRow]) -> Iterator[Text]:
         headers.remove("time")
     cells = [{header: header for header in headers}, *map(_cells, rows)]
     widths = {header: max(cell_len(row.get(header, "")) for row in cells) for header in headers}
-    styles = ["bold", *("" if row.is_finite else "red" for row in rows)]
+    styles = ["bold", *("red" if row.has_nans else "" for row in rows)]
     for row, style in zip(cells, styles, strict=True):
         padded = []
         for header, width in widths.items():
@@ -109,14 +110,18 @@ def _cells(row: TraceRow) -> dict[str, str]:
 def own_code(step: Step, name: str) -> str:
     """The operation that yields a value, out of all that its step covers."""
     wanted = name.partition("@")[0]
-    for code, _ in reversed(step._anatomy().operations):
-        if wanted in code.partition(" = ")[0].split(", "):
-            return name + code.removeprefix(wanted) if code.startswith(f"{wanted} = ") else code
-    return str(step) if name == step.name else f"{name} = ..."
+    operations = [code.partition(" = ") for code, _ in step._anatomy().operations]
+    for targets, _, call in reversed(operations):
+        if wanted in targets.split(", "):
+            return f"{name if targets == wanted else targets} = {call}"
+    for targets, _, call in reversed(operations):
+        if wanted.startswith(f"{targets}."):  # a piece of a decomposed operation
+            return f"{name} = part of {call}"
+    return str(step) if name == step.name and len(operations) <= 1 else f"{name} = ..."
 
 
 def _short_code(row: TraceRow) -> str:
-    whole, others = str(row.step), len(row.step.ops) - 1
+    whole, others = str(row.step), len(row.step._anatomy().operations) - 1
     if row.recomputed or row.name != row.step.name or others < 1:
         return _clipped(own_code(row.step, row.name), _WIDEST_CODE)
     if len(whole) <= _WIDEST_CODE:

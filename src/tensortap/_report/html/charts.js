@@ -1,7 +1,7 @@
 // Charts are drawn on a canvas, which stays quick with a mark for each of 10,000 steps.
 
 const MARGIN = { left: 52, right: 12, top: 22, bottom: 22 };
-const CHART_FONT = "11px system-ui, sans-serif";
+const CHART_FONT = "11px Inter, system-ui, sans-serif";
 const charts = [];
 
 function palette() {
@@ -249,8 +249,8 @@ function addMagnitudeChart() {
     statistics ? Math.max(Math.abs(statistics[0]), Math.abs(statistics[1])) : undefined,
   );
   addStepChart({
-    title: "Largest magnitude in each value",
-    keys: [["finite", "own"], ["has NaN or infinity", "bad"]],
+    title: "Largest finite magnitude in each value",
+    keys: [["value", "own"], ["has a NaN", "bad"]],
     low: true,
     scale: logScale(sizes, "0"),
     figures: ({ statistics: found }) =>

@@ -6,9 +6,10 @@ rows.forEach((row, index) => row.reads.forEach((read) => readers[read].push(inde
 
 function status(row) {
   const tag = (tone, words) => element("span", `tag ${tone}`, words);
-  if (row.bad) return tag("bad", isJudged ? "beyond rounding" : "not finite");
+  if (row.bad) return tag("bad", isJudged ? "beyond rounding" : "has a NaN");
   if (row.unchecked) return tag("unsure", "unchecked");
   if (row.recomputed) return tag("", "recomputed");
+  if (isJudged && row.allowance === undefined) return tag("", "after the divergence");
   return isJudged && tag("good", row.error ? "within rounding" : "exact");
 }
 
@@ -22,7 +23,7 @@ function figures(row) {
     ["Max", high],
     ["Mean", mean],
     ["NaN", nans, nans],
-    ["Infinite", infinities, infinities],
+    ["Infinite", infinities],
     ["Time", duration(row.seconds) || undefined],
   ];
   const tiles = entries
@@ -41,7 +42,10 @@ function operations(row) {
   if (hidden) box.append(element("p", "", `After ${count(hidden, "earlier operation")}:`));
   row.operations.forEach(([code, line], position) => {
     if (line !== null && line !== row.operations[position - 1]?.[1]) {
-      box.append(element("p", "", data.lines[line].join("  ·  ")));
+      const [place, source] = data.lines[line];
+      const origin = element("p", "", source && source !== code ? `${place} · ${source}` : place);
+      origin.title = source;
+      box.append(origin);
     }
     box.append(highlighted(code));
   });
@@ -67,11 +71,14 @@ function ends(left, right) {
   return element("div", "ends", element("span", "", left), element("span", "", right));
 }
 
-function histogram({ bins, low, high }) {
+function histogram({ bins, low, high }, type) {
   const tallest = Math.max(...bins);
   if (!tallest) return [];
-  const heading = element("h3", "", "Histogram of a sample");
-  if (low === high) return [heading, element("p", "", `Every finite element of it is ${figure(low)}.`)];
+  const heading = element("h3", "", "Histogram");
+  // A step can hold several values, and a check draws the least accurate.
+  const which = data.kind === "check" ? `its least accurate value, ${type}` : type;
+  const caption = element("p", "muted", `A sample of ${which}`);
+  if (low === high) return [heading, caption, element("p", "", `All are ${figure(low)}.`)];
   const bars = bins.map((number) => {
     const bar = element("span");
     bar.style.height = number ? `${Math.max((100 * number) / tallest, 3)}%` : "0";
@@ -79,7 +86,7 @@ function histogram({ bins, low, high }) {
   });
   const chart = element("div", "histogram", ...bars);
   Object.assign(chart, { role: "img", ariaLabel: `From ${figure(low)} to ${figure(high)}` });
-  return [heading, chart, ends(figure(low), figure(high))];
+  return [heading, caption, chart, ends(figure(low), figure(high))];
 }
 
 function errorMap({ map, largest }, isBad) {
@@ -103,7 +110,7 @@ function errorMap({ map, largest }, isBad) {
 
 function showDetail(index) {
   const row = rows[index];
-  const facts = [`Step ${row.number}`, row.backward && "backward", row.type, row.module];
+  const facts = [`Step ${row.number}`, row.backward && "backward", !row.picture && row.type, row.module];
   const heading = element("h2", "", row.name, status(row));
   heading.tabIndex = -1;
   const parts = [
@@ -113,7 +120,7 @@ function showDetail(index) {
     figures(row),
     ...operations(row),
     element("div", "neighbours", neighbours("Reads", row.reads), neighbours("Read by", readers[index])),
-    ...(row.picture ? [...histogram(row.picture), ...errorMap(row.picture, row.bad)] : []),
+    ...(row.picture ? [...histogram(row.picture, row.type), ...errorMap(row.picture, row.bad)] : []),
   ];
   document.getElementById("detail").replaceChildren(...parts.filter(Boolean));
 }

@@ -7,18 +7,16 @@ import linecache
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tensortap._core.lines import source_text
 from tensortap._core.records import Line
-from tensortap._core.text import counted
+from tensortap._core.text import listing
 from tensortap._report import text
 from tensortap._report.html.rows import Encoder
+from tensortap._report.report import Evidence, Report, Workaround
 from tensortap._report.summary import Summary
 from tensortap._report.trace import Trace, sentences
-
-if TYPE_CHECKING:
-    from tensortap._report.report import Evidence, Report, Workaround
 
 _Tone: TypeAlias = Literal["good", "bad", "unsure", "plain"]
 _TONES: dict[str, _Tone] = {"match": "good", "benign": "good", "inconclusive": "unsure"}
@@ -56,8 +54,9 @@ class Page:
 def of_report(report: Report) -> Page:
     evidence = report._evidence
     encoder = Encoder(evidence.source, first_number=1)  # as the report's sentences count
-    for row in evidence.rows:
-        encoder.add_judged(row)
+    for position, row in enumerate(evidence.rows):
+        is_blamed = position == evidence.step and not evidence.recordings
+        encoder.add_judged(row, report.culprit if is_blamed else None)
     kind = "diff" if evidence.recordings else "check"
     return dataclasses.replace(_verdict(report), data=_data(kind, encoder, evidence.step))
 
@@ -119,12 +118,7 @@ def _verdict(report: Report) -> Page:
     reasons: dict[str, list[str]] = {}
     for entry in report.unchecked:
         reasons.setdefault(entry.reason, []).append(entry.step)
-    unchecked = [
-        f"{counted(len(steps), 'step')}, from {steps[0]} on: {why}."
-        if len(steps) > 1
-        else f"{steps[0]}: {why}."
-        for why, steps in reasons.items()
-    ]
+    unchecked = [f"{listing(steps)}: {why}." for why, steps in reasons.items()]
     return Page(
         evidence.headline or report.verdict.upper(),
         _TONES.get(report.verdict, "bad"),

@@ -9,6 +9,7 @@ from typing import Any
 from tensortap._core.findings import Picture, Row
 from tensortap._core.records import Line, Step
 from tensortap._core.text import printable
+from tensortap._report.report import Culprit
 from tensortap._report.summary import Period
 from tensortap._report.trace import TraceRow, own_code
 
@@ -31,13 +32,16 @@ class Encoder:
     def lines(self) -> list[tuple[str, str]]:
         return [(printable(str(line)), printable(self._source(line))) for line in self._lines]
 
-    def add_judged(self, row: Row) -> None:
+    def add_judged(self, row: Row, culprit: Culprit | None) -> None:
+        """A fused step that holds the `culprit` goes by that name and line, not by its last."""
         step = row.step
+        blamed = [name for name in culprit.values[-1:] if name in step.values] if culprit else []
+        lines = culprit.lines[:1] if culprit and blamed else ()
         self._add(
             step,
-            (step.name, *step.values, *step._anatomy().hidden),
+            (*blamed, step.name, *step.values, *step._anatomy().hidden),
             row.reads,
-            step.lines,
+            tuple(dict.fromkeys([*lines, *step.lines])),
             module=step.module,
             error=_number(row.error),
             allowance=_number(row.allowance),
@@ -59,7 +63,7 @@ class Encoder:
             module=row.module,
             type=found and f"{found.dtype}{list(found.shape)}",
             statistics=figures and [_number(figure) for figure in figures],
-            bad=not row.is_finite,
+            bad=row.has_nans,
             recomputed=row.recomputed,
             seconds=_number(row.seconds),
             picture=_picture(row.picture),

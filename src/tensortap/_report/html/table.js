@@ -19,7 +19,7 @@ function groupNames() {
 }
 
 function meter(row) {
-  if (row.error === undefined) return "";
+  if (row.allowance === undefined) return "";
   // Logarithmic, with the allowance at the notch.
   const decades = row.error && (row.allowance ? Math.log10(row.error / row.allowance) : 9);
   const share = row.error ? clamp(66 + decades * 22, 4, 100) : 0;
@@ -29,8 +29,10 @@ function meter(row) {
 }
 
 function codeCell(row) {
-  const remark = row.recomputed ? "recomputed" : row.size > 1 && `${row.size} fused`;
-  return [highlighted(row.code), remark && element("span", "tag", remark)];
+  if (!row.recomputed && row.size === 1) return highlighted(row.code);
+  const tag = element("span", "tag", row.recomputed ? "recomputed" : `+${row.size - 1}`);
+  tag.title = `Its step covers ${count(row.size, "operation")}`;
+  return [highlighted(row.code), tag];
 }
 
 function columnsFor(hasModules) {
@@ -44,7 +46,7 @@ function columnsFor(hasModules) {
     ["Min", "figure", statistic(0)],
     ["Max", "figure", statistic(1)],
     ["Mean", "figure mean", statistic(2)],
-    rows.some((row) => row.bad) && ["NaN, inf", "figure special", special],
+    rows.some((row) => row.statistics?.slice(3).some(Boolean)) && ["NaN, inf", "figure special", special],
     rows.some((row) => row.seconds) && ["Time", "figure", (row) => duration(row.seconds)],
   ];
   return [
