@@ -283,7 +283,7 @@ class Totals(torch.nn.Module):
         return f"total={self.total}"
 
     def forward(self, x):
-        self.total += x.sum()
+        self.total.add_(x.sum())
         print(self, self.total, self.total.item())
         self.total.zero_()
         return x + 1
@@ -356,6 +356,20 @@ def aliases(x):
     say("bound %s", x)
     getattr(log, "warn" + "ing")("by name %s", x)
     functools.partial(print, end="?\n")(x)
+    return x + 1
+
+
+@one_graph(
+    with_extras(
+        lambda call: (logging.info, logging.error, print)[call],
+        lambda call: (log.info, log.error, adapter.error)[call],
+        lambda call: (str, repr, pprint.pformat)[call],
+    )
+)
+def output_functions_passed_in(x, function, method, to_text):
+    function("function")
+    method("method")
+    print(to_text("text"))
     return x + 1
 
 
@@ -555,7 +569,7 @@ def input_as_key(x, mode, letter):
 
 @one_graph(with_extras(lambda call: (Box, Stats, int)[call], lambda call: torch.float16))
 def class_as_key(x, kind, dtype):
-    print(kind, dtype)
+    print(kind, dtype, f"{kind}")
     return x * {str(Box): 2, "<class 'int'>": 3}.get(f"{kind}", 5) * len(str(dtype))
 
 

@@ -12,7 +12,7 @@ import torch
 
 from tensortap._dynamo import history, internals, rebuild, regions, structure
 from tensortap._dynamo.deferred import promise_of
-from tensortap._dynamo.leaves import Leaf, NumberLeaf, ObjectLeaf, TensorLeaf
+from tensortap._dynamo.leaves import Leaf, NumberLeaf, ObjectLeaf, TensorLeaf, guard_identity
 from tensortap._dynamo.recipe import Call, Input, Literal, Recipe
 from tensortap._dynamo.session import Place
 from tensortap._dynamo.survey import has_own_text, shows_only_address, survey
@@ -74,8 +74,9 @@ class Capture:
             return container
         real = structure.known_object(variable)
         is_input = variable.source is not None and type(real) is _type_of(variable)
-        is_class = issubclass(type(real), type)  # already guarded
-        if is_input and not is_class and (lent := self._lend_if_current(variable.source, real)):
+        if is_input and issubclass(type(real), type):
+            guard_identity(variable.source)
+        elif is_input and (lent := self._lend_if_current(variable.source, real)):
             return lent
         if isinstance(variable, internals.ExceptionVariable):
             return self.call(variable.exc_type, variable.args)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from tensortap._dynamo import internals
-from tensortap._dynamo.leaves import Leaf, ObjectLeaf, guarded_constant
+from tensortap._dynamo.leaves import Leaf, ObjectLeaf, guard_identity, guarded_constant
 from tensortap._dynamo.recipe import Input, Recipe, evaluate
 from tensortap._dynamo.session import Place, session_of
 
@@ -34,6 +34,8 @@ class _GuardOnUse(internals.LazyCache):  # type: ignore[misc]
         tx, known = internals.current_tracer(), dict[Recipe, Any]()
         for part, leaf in self.promise.leaves.items():
             if isinstance(leaf, ObjectLeaf):
+                if issubclass(type(leaf.value), type):
+                    guard_identity(leaf.source)
                 variable = internals.Variable.build(tx, leaf.value, leaf.source).realize()
             else:
                 variable = leaf.variable

@@ -11,6 +11,7 @@ import torch
 from tensortap._dynamo import internals, outline, structure
 from tensortap._dynamo.deferred import promise_of
 from tensortap._dynamo.describe import Describer
+from tensortap._dynamo.leaves import guard_identity
 from tensortap._dynamo.outline import Group, Pair, Part
 
 _LOCAL_OR_GLOBAL = re.compile(r"\b[LG]\['(\w+)'\]")
@@ -213,7 +214,10 @@ class TracedDescriber(Describer):
 
     def _other(self, variable: Any) -> str | Group:
         if variable.source is not None:
-            return outline.outline(self._tx.output.resolve_source_value(variable.source))
+            real = self._tx.output.resolve_source_value(variable.source)
+            if self._guard and issubclass(type(real), type):
+                guard_identity(variable.source)
+            return outline.outline(real)
         known = structure.known_object(variable)
         if known is not structure.UNKNOWN and not _is_variable(known):
             return outline.outline(known)

@@ -99,6 +99,12 @@ class ObjectLeaf:
 Leaf = TensorLeaf | NumberLeaf | ObjectLeaf
 
 
+def guard_identity(source: Any) -> None:
+    """Dynamo does not guard which class a variable holds until the class is used."""
+    if not internals.is_constant_source(source):
+        internals.install_guard(source.make_guard(internals.Guard.ID_MATCH))
+
+
 def guarded_constant(variable: Any) -> Any:
     """The value of a constant or a symbolic number. The graph then holds only for that value."""
     if isinstance(variable, internals.SymbolVariable):
