@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
 
 from tensortap._backends.onnx_source import control_flow, nodes, operators, traits, weights
 from tensortap._backends.onnx_source.nodes import Node, Proto
+from tensortap._backends.onnx_source.upstream import Upstream
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.records import Value
 
 _HALVES = ("float16", "bfloat16")
-_TYPES = onnx.TensorProto
-_WIDE_ENOUGH_TO_SKIP = (_TYPES.FLOAT, _TYPES.FLOAT16, _TYPES.BFLOAT16)
 _FIRST_SCAN_WITHOUT_BATCHES = 9
 
 
@@ -37,7 +35,7 @@ class NodeEvaluator:
     def __init__(self, node: Node, specification: Specification) -> None:
         self._node = node
         self._specification = specification
-        self._evaluators: dict[bool, Any] = {}
+        self._evaluators: dict[bool, Upstream] = {}
         self._bodies: dict[str, list[NodeEvaluator]] = {}
 
     @functools.cached_property
@@ -120,22 +118,8 @@ class NodeEvaluator:
 
     def _by_onnx_reference(self, given: Mapping[str, Value], precise: bool) -> list[Value]:
         if precise not in self._evaluators:
-            graph = onnx.GraphProto(node=[self._node])
-            node = graph.node[0]
-            if nodes.is_standard(node):
-                node.domain = ""
-            # A name for every output, since the evaluator files those without one under "".
-            node.output[:] = [name or f"{node.output[0]} {i}" for i, name in enumerate(node.output)]
-            for attribute in node.attribute if precise and node.op_type == "Cast" else ():
-                if attribute.name == "to" and attribute.i in _WIDE_ENOUGH_TO_SKIP:
-                    attribute.i = _TYPES.DOUBLE
-            graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output)
-            self._evaluators[precise] = ReferenceEvaluator(
-                graph,
-                opsets=self._specification.opsets,
-                functions=list(self._specification.header.functions),
-            )
-        return list(self._evaluators[precise].run(None, dict(given)))
+            self._evaluators[precise] = Upstream(self._node, self._specification.header, precise)
+        return self._evaluators[precise].run(given)
 
     def _second_opinion(self, given: Mapping[str, Value]) -> list[Value] | None:
         """The answer of ONNX Runtime with no optimization, if it is installed and has one."""

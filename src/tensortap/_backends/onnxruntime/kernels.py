@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from tensortap._backends.onnx_source import nodes
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node
-from tensortap._backends.onnxruntime.layouts import PLAIN, Layout
-from tensortap._backends.onnxruntime.meanings import Meaning, Meanings
+from tensortap._backends.onnxruntime.layouts import PLAIN, Layout, Meaning
+from tensortap._backends.onnxruntime.meanings import Meanings
 from tensortap._core.graph import Kernel, Operation
 from tensortap._core.observer import LazyValues
 from tensortap._core.records import Value
@@ -59,7 +59,8 @@ class _Placer:
         # A sequence or a map is not shown. It is judged through the tensors taken from it.
         for buffer in (x for x in nodes.yields(node) if self._types[x].startswith("tensor")):
             meaning = self._meanings.found.get(buffer)
-            layout = PLAIN if meaning is None or meaning.layout == PLAIN else meaning.layout
+            layout = self._meanings.layout_of(buffer)
+            layout = PLAIN if layout == PLAIN else layout  # so that a run can tell by identity
             if meaning is None:
                 name = self._unused(buffer)
             elif meaning.name in self._known or meaning.name in buffers:

@@ -59,6 +59,14 @@ class Layout:
 PLAIN = Layout()
 
 
+@dataclass(frozen=True)
+class Meaning:
+    """The original value that a buffer holds, and how."""
+
+    name: str
+    layout: Layout = PLAIN
+
+
 def _chain(first: Sequence[int] | None, then: Sequence[int] | None) -> tuple[int, ...] | None:
     axes = [first[axis] for axis in then] if first and then else list(first or then or ())
     return None if axes == sorted(axes) else tuple(axes)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,27 +15,18 @@ from tensortap._backends.onnx_source import nodes
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node
 from tensortap._backends.onnxruntime import layouts
-from tensortap._backends.onnxruntime.layouts import PLAIN, Layout
+from tensortap._backends.onnxruntime.layouts import PLAIN, Layout, Meaning
 from tensortap._backends.onnxruntime.topology import Topology
+from tensortap._backends.onnxruntime.twins import Twins
 
 _WIDENED_PREFIX = "InsertedPrecisionFreeCast_"
+_MERGED_PREFIX = "DoubleQDQRemoved_"
 _BLOCKED_NODE = re.compile(r"(.*?)(_bn|_mul)?_nchwc(?:_token_\d+)?", re.DOTALL)
 _DUPLICATE = re.compile(r"/duplicated(?:_token_\d+)?$")
-_QUANTIZED_OR_CHANNELS_LAST = re.compile(r"^(?:QLinear|Nhwc)")
-# Their result has the rank of their inputs, so a transposition moves through them unchanged.
-_KEEP_THEIR_AXES = """
-    Abs Add And AveragePool Ceil Clip Concat Conv ConvTranspose Cos DequantizeLinear Div Elu Equal
-    Erf Exp Floor Gelu GlobalAveragePool GlobalMaxPool Greater HardSigmoid LeakyRelu Less Log
-    LogSoftmax Max MaxPool Min Mul Neg Not Or Pad Pow PRelu QuantizeLinear Reciprocal Relu Resize
-    Round Selu Sigmoid Sign Sin Slice Softmax Softplus Sqrt Sub Sum Tanh Tile Where
-"""
-_FOLLOWED = frozenset(_KEEP_THEIR_AXES.split())
-
-
-@dataclass(frozen=True)
-class Meaning:
-    name: str
-    layout: Layout = PLAIN
+# The input that has the scale of a node's quantized result. Most have it last but one.
+_RESULT_SCALE = {"QuantizeLinear": 1, "QLinearConcat": 0, "QLinearConv": 6}
+# A quantization can be moved across these.
+_MOVE_VALUES = "MaxPool ReorderInput ReorderOutput Reshape Slice Squeeze Transpose Unsqueeze"
 
 
 class Meanings:
@@ -45,13 +35,54 @@ class Meanings:
     def __init__(self, original: OnnxModel, optimized: OnnxModel) -> None:
         self.original, self.optimized = Topology(original), Topology(optimized)
         self.found = {value.name: Meaning(value.name) for value in optimized.proto.graph.input}
+        self._twins = Twins(self.original, self.optimized)
+        self._nameless: dict[str, Layout] = {}
+        self._quantized_early: set[str] = set()
         for node in optimized.nodes:
-            for name in nodes.yields(node):
-                if meaning := self._by_name(name):
-                    if self._keeps_its_meaning(node, meaning.name):
-                        self.found[name] = meaning
-                elif name == node.output[0] and (meaning := self._inferred(node)):
-                    self.found[name] = meaning
+            for buffer in nodes.yields(node):
+                self._trace(node, buffer)
+
+    def layout_of(self, buffer: str) -> Layout:
+        return (
+            self.found[buffer].layout if buffer in self.found else self._nameless.get(buffer, PLAIN)
+        )
+
+    def _trace(self, node: Node, buffer: str) -> None:
+        meaning = self._by_name(buffer)
+        if meaning is None and buffer == node.output[0]:
+            meaning = self._inferred(node)
+        first = next(iter(self.optimized.variables(node)), "")
+        moved = first in self._quantized_early and node.op_type in _MOVE_VALUES.split()
+        if moved or (meaning is None and buffer.endswith("_post_dq")):
+            self._quantized_early.add(buffer)
+        if meaning and not self._has_changed(node, buffer, meaning.name):
+            self.found[buffer] = meaning
+            return
+        is_blocked = node.domain == layouts.BLOCKED_DOMAIN or self.layout_of(first).blocked
+        if is_blocked and node.op_type != "ReorderOutput":
+            keeps_channels = node.op_type not in ("Conv", "Concat")
+            channels = self.layout_of(first).channels if keeps_channels else None
+            self._nameless[buffer] = Layout(blocked=True, channels=channels)
+
+    def _has_changed(self, node: Node, buffer: str, name: str) -> bool:
+        """Whether an optimizer has put something else where a value was."""
+        origin = self.original.model.producers.get(name)
+        if origin is None:
+            return False
+        if origin.op_type == "QuantizeLinear" and len(node.input) > 1:
+            scale = node.input[_RESULT_SCALE.get(node.op_type, -2)]
+            return scale.startswith(_MERGED_PREFIX) and not self._twins.has_scale(origin, scale)
+        if origin.op_type == node.op_type == "DequantizeLinear" and name in self.original.constants:
+            return not self._same_weight(origin.input[0], node.input[0])
+        if buffer in self._quantized_early:
+            while (later := self.original.after(name, _MOVE_VALUES.split())) is not None:
+                name = later
+            return self.original.after(name, ["QuantizeLinear"]) is not None
+        return False
+
+    def _same_weight(self, before: str, after: str) -> bool:
+        """A quantized weight may have been transposed in place."""
+        return np.array_equal(self.original.value(before), self.optimized.value(after))
 
     def _by_name(self, name: str) -> Meaning | None:
         if name in self.original.names:
@@ -59,15 +90,6 @@ class Meanings:
         bare = _DUPLICATE.sub("", name.removeprefix(_WIDENED_PREFIX))
         widened = name.startswith(_WIDENED_PREFIX)
         return Meaning(bare, Layout(widened=widened)) if bare in self.original.names else None
-
-    def _keeps_its_meaning(self, node: Node, name: str) -> bool:
-        """Not where a quantization was merged with another, or moved up across the node."""
-        if node.op_type == "QuantizeLinear":
-            return not node.input[1].startswith("DoubleQDQRemoved_")
-        if not self.original.after(name, ["QuantizeLinear"]):
-            return True
-        fed = self.optimized.variables(node)
-        return not any(x.endswith("_post_dq") and x not in self.found for x in fed)
 
     def _inferred(self, node: Node) -> Meaning | None:
         if node.op_type in ("Transpose", "ReorderInput", "ReorderOutput"):
@@ -77,7 +99,18 @@ class Meanings:
         # The pieces of an operator that the runtime expands are none of the model's nodes.
         if node.output[0].startswith("_inlfunc_"):
             return None
-        return self._by_structure(node) or self._before_reshape(node.output[0])
+        given = self.optimized.variables(node)
+        operands = [self.found[buffer] for buffer in given if buffer in self.found]
+        if operands and len(operands) == len(given):
+            return self._twins.result_of(node, operands) or self._before_reshape(node.output[0])
+        gate = (
+            self.optimized.model.producers.get(given[-1])
+            if node.op_type == "Mul" and given
+            else None
+        )
+        if operands and gate and gate.op_type == "HardSigmoid" and gate.input[0] == given[0]:
+            return self._twins.hard_swish(operands[0])
+        return self._before_reshape(node.output[0])
 
     def _rearranged(self, node: Node) -> Meaning | None:
         before, settings = self.found.get(node.input[0]), nodes.attributes(node)
@@ -118,14 +151,18 @@ class Meanings:
                 return int(shape[1] * nodes.attributes(conv).get("group", 1))
         return None
 
+    def _has_known_channels(self, buffer: str) -> bool:
+        """The channels of a blocked buffer may include padding that was never traced."""
+        return buffer in self.found or self.layout_of(buffer).channels is not None
+
     def _blocked(self, node: Node) -> Meaning | None:
         hint, conv = self._hint(node)
         if hint is None or hint.layout.axes:
             return None
         if shape := self._filter_shape(conv):
             channels: int | None = shape[0]
-        elif conv is None and node.input[0] in self.found:
-            channels = self.found[node.input[0]].layout.channels
+        elif conv is None and self._has_known_channels(node.input[0]):
+            channels = self.layout_of(node.input[0]).channels
         else:
             return None
         # It is named before an addition and an activation are fused into it.
@@ -138,84 +175,6 @@ class Meanings:
         if name is None:
             return None
         return Meaning(name, Layout(True, channels, widened=hint.layout.widened))
-
-    def _by_structure(self, node: Node) -> Meaning | None:
-        """The result of the one original node that does the same to the same values."""
-        op_type = _QUANTIZED_OR_CHANNELS_LAST.sub("", node.op_type)
-        given = [self.found.get(name) for name in self.optimized.variables(node)]
-        operands = [meaning for meaning in given if meaning and meaning.layout.shape is None]
-        if op_type not in _FOLLOWED or not given or len(operands) < len(given):
-            return None
-        forms = [self._forms(operand, op_type != "DequantizeLinear") for operand in operands]
-        readers = {id(n): n for name in forms[0] for n in self.original.readers[name]}.values()
-        twins = [
-            twin
-            for twin in readers
-            if twin.op_type in (op_type, node.op_type)
-            and len(inputs := self.original.variables(twin)) == len(forms)
-            and all(name in form for name, form in zip(inputs, forms, strict=True))
-        ]
-        twin = self._likest(node, twins)
-        if twin is None:
-            return None
-        read = [form[name] for name, form in zip(self.original.variables(twin), forms, strict=True)]
-        if len({(layout.blocked, layout.axes, quantized) for layout, quantized in read}) > 1:
-            return None
-        return self._result(twin, *read[0])
-
-    def _forms(self, operand: Meaning, dequantized: bool) -> dict[str, tuple[Layout, bool]]:
-        """The values that a buffer can stand for, with its layout and whether it is quantized."""
-        forms = {operand.name: (operand.layout, False)}
-        pending = [operand.name]
-        while pending:
-            layout, quantized = forms[name := pending.pop()]
-            for reader in self.original.readers[name]:
-                kind, result = reader.op_type, reader.output[0]
-                if kind == "Transpose" and (perm := nodes.attributes(reader).get("perm")):
-                    forms[result] = layout.of_transposed_value(perm), quantized
-                elif kind == "DequantizeLinear" and dequantized and reader.input[0] == name:
-                    forms[result] = layout, True
-                elif kind == "Identity":
-                    forms[result] = layout, quantized
-                else:
-                    continue
-                pending.append(result)
-        return forms
-
-    def _likest(self, node: Node, twins: list[Node]) -> Node | None:
-        """Tell several candidates apart by their weights, and else by their names."""
-
-        def weights(twin: Node) -> set[str]:
-            producers = (self.original.model.producers.get(name) for name in twin.input)
-            return {*twin.input, *(name for p in producers if p is not None for name in p.input)}
-
-        def likeness(twin: Node) -> tuple[int, bool]:
-            named = bool(twin.name) and node.name.partition("_token_")[0] == twin.name
-            return len(weights(twin) & self.original.constants & {*node.input}), named
-
-        twins = [twin for twin in twins if twin.output[0] not in self.optimized.names]
-        best = max(map(likeness, twins), default=None)
-        twins = [twin for twin in twins if likeness(twin) == best]
-        return twins[0] if len(twins) == 1 else None
-
-    def _result(self, twin: Node, layout: Layout, quantized: bool) -> Meaning | None:
-        name: str | None = twin.output[0]
-        if name and quantized:
-            clipped = self.original.after(name, ["Relu", "Clip"])
-            name = self.original.after(clipped or name, ["QuantizeLinear"])
-        if name is None:
-            return None
-        channels = None if twin.op_type == "Concat" else layout.channels
-        unsigned = self._is_signed(name, otherwise=layout.unsigned)
-        return Meaning(name, dataclasses.replace(layout, channels=channels, unsigned=unsigned))
-
-    def _is_signed(self, name: str, otherwise: bool) -> bool:
-        node = self.original.model.producers[name]
-        if node.op_type != "QuantizeLinear" or len(node.input) < 3 or not node.input[2]:
-            return otherwise
-        zero_point = node.input[2]
-        is_constant = zero_point in self.original.constants
-        return is_constant and self.original.value(zero_point).dtype == np.int8
 
     def _before_reshape(self, name: str) -> Meaning | None:
         """The result of a matrix product that was flattened to be fused with its bias."""

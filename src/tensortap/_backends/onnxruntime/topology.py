@@ -30,8 +30,9 @@ class Topology:
         return [name for name in node.input if name not in self.constants]
 
     def value(self, constant: str) -> Array:
-        known = self.model.with_defaults({})
-        array: Array = self.model.compute([constant], known)[constant]
+        if constant not in self.model.producers:
+            return self.model.weight(constant)
+        array: Array = self.model.compute([constant], self.model.with_defaults({}))[constant]
         return array
 
     def after(self, name: str, op_types: Collection[str]) -> str | None:

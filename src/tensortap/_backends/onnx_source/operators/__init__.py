@@ -10,9 +10,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensortap._backends.onnx_source.operators import dense, quantized, windows
+from tensortap._backends.onnx_source.operators import dense, quantized, recurrent, sampling, windows
 
 _SOFTMAX_ALONG_ONE_AXIS = 13  # the opset from which it no longer flattens its input
+_RESIZE_WITH_A_REGION = 11
 
 _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "AveragePool": windows.average_pool,
@@ -23,6 +24,7 @@ _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "DequantizeLinear": quantized.dequantize_linear,
     "Erf": dense.erf,
     "Gelu": dense.gelu,
+    "GridSample": sampling.grid_sample,
     "GroupNormalization": dense.group_normalization,
     "Hardmax": dense.hardmax,
     "LayerNormalization": dense.layer_normalization,
@@ -35,8 +37,13 @@ _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "QLinearConv": quantized.q_linear_conv,
     "QLinearMatMul": quantized.q_linear_mat_mul,
     "QuantizeLinear": quantized.quantize_linear,
+    "Resize": sampling.resize,
     "RMSNormalization": dense.rms_normalization,
+    "Slice": dense.slice_,
     "Softmax": dense.softmax,
+    "Unsqueeze": dense.unsqueeze,
+    "Upsample": sampling.upsample,
+    **{name: functools.partial(recurrent.recurrent, name) for name in ("GRU", "LSTM", "RNN")},
 }
 
 
@@ -44,6 +51,8 @@ def find(op_type: str, opset: int, outputs: int) -> Callable[..., Any] | None:
     operator = _OPERATORS.get(op_type)
     if op_type in ("Softmax", "LogSoftmax", "Hardmax") and opset < _SOFTMAX_ALONG_ONE_AXIS:
         return functools.partial(dense.flattened, _OPERATORS[op_type])
+    if op_type == "Resize" and opset < _RESIZE_WITH_A_REGION:
+        return sampling.upsample
     if op_type == "MaxPool" and outputs > 1:
         return windows.max_pool_with_indices
     if op_type == "BatchNormalization" and outputs > 1:

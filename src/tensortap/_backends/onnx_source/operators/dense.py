@@ -1,10 +1,10 @@
-"""Activations, normalizations and matrix products."""
+"""Activations, normalizations, matrix products and the like."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,24 @@ def hardmax(x: Array, *, axis: int = -1) -> Array:
 def flattened(operator: Callable[..., Array], x: Array, *, axis: int = 1) -> Array:
     """The Softmax family of the early opsets, which works on all axes from `axis` on."""
     return operator(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
+
+
+def slice_(x: Array, *bounds: Array | None, **listed: Sequence[int]) -> Any:
+    if listed:  # the early opsets have no steps, and onnx.reference gets them right
+        return NotImplemented
+    starts, ends, axes, steps = (
+        None if b is None else b.tolist() for b in (*bounds, None, None)[:4]
+    )
+    index = [slice(None)] * x.ndim
+    for i, (start, end) in enumerate(zip(starts or (), ends or (), strict=True)):
+        axis = axes[i] if axes else i
+        # Going backwards from before the first element starts at it, and not in the void.
+        index[axis] = slice(max(start, -x.shape[axis]), end, steps[i] if steps else 1)
+    return x[tuple(index)]
+
+
+def unsqueeze(x: Array, listed: Array | None = None, *, axes: Sequence[int] = ()) -> Array:
+    return np.expand_dims(x, tuple(axes if listed is None else listed.ravel().tolist()))
 
 
 def mat_mul(a: Array, b: Array) -> Any:
