@@ -1,0 +1,1 @@
+"""What tensortap costs, as ratios to the plain compiler. Run with `make bench`."""

@@ -1,0 +1,33 @@
+"""python -m benchmarks [WORD ...] runs the benchmarks whose names hold every word."""
+
+import sys
+
+from benchmarks.measure import in_new_process
+
+SMALL = ("distilgpt2", "resnet-50", "MiniLM")
+BENCHMARKS = [
+    *(("on_inductor:observe", model) for model in (*SMALL, "SmolLM2")),
+    *(("on_inductor:check", model) for model in (*SMALL, "SmolLM2")),
+    ("on_inductor:watch", "distilgpt2"),
+    *(("on_onnxruntime:observe_and_check", model) for model in SMALL),
+    *(("on_tvm:observe", model) for model in SMALL),
+    ("scaling:steps",),
+    ("scaling:iterations",),
+    ("locating:against_bisector",),
+]
+
+
+def main(words):
+    chosen = [entry for entry in BENCHMARKS if all(word in " ".join(entry) for word in words)]
+    if not chosen:
+        sys.exit("No such benchmark. There are:\n" + "\n".join(map(" ".join, BENCHMARKS)))
+    holds = True
+    for name, *arguments in chosen:
+        for row in in_new_process(f"benchmarks.{name}", *arguments):
+            print(row, flush=True)
+            holds &= row.holds
+    sys.exit(0 if holds else 1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

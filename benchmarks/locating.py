@@ -1,0 +1,86 @@
+"""The time to the faulty line of each Inductor case, against PyTorch's CompilerBisector."""
+
+import contextlib
+import importlib.util
+import io
+import sys
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+import tensortap as tt
+from benchmarks.measure import Row, in_new_process, seconds, with_cold_cache
+
+CASES = Path(__file__).parents[1] / "tests" / "cases"
+
+
+def against_bisector():
+    paths = [path for path in sorted(CASES.glob("inductor_*.py")) if _is_fault(path)]
+    in_new_process(_warm_up)
+    ours = [with_cold_cache(_check, path) for path in paths]
+    theirs = sum(with_cold_cache(_bisect, path) for path in paths)
+    remark = f"{sum(located for _, located in ours)} of {len(paths)} located"
+    ratio = sum(time for time, _ in ours) / theirs
+    return [Row("inductor: check against the bisector", "the cases", ratio, 1, remark)]
+
+
+def _is_fault(path):
+    labels = _load(path).CASE
+    return labels["expect"] == "fault" and not labels.get("disputed")
+
+
+def _warm_up():
+    """Inductor keeps its precompiled header outside the cache. Neither side should pay for it."""
+    torch.compile(lambda x: x + 1)(torch.ones(4))
+
+
+def _load(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    case = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(case)
+    return case
+
+
+def _check(path):
+    """Without probing first, and once more with it where that names another line."""
+    case, total = _load(path), 0.0
+    culprits = {n for n, text in enumerate(path.read_text().splitlines(), 1) if "# culprit" in text}
+    keywords = {key: case.CASE[key] for key in ("options", "backward")}
+    for budget in (0, 120):
+        reports = []
+        total += seconds(lambda: reports.append(tt.check(*case.build(), **keywords, budget=budget)))  # noqa: B023
+        lines = reports[0].culprit.lines[:3] if reports[0].culprit else ()
+        if any(line.line in culprits and line.file == str(path) for line in lines):
+            return total, True
+    return total, False
+
+
+def _bisect(path):
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    case = _load(path)
+
+    def results(wrap):
+        model, inputs = case.build()
+        with torch.set_grad_enabled(case.CASE["backward"]):
+            outputs = pytree.tree_leaves(wrap(model)(*inputs))
+        state = model.state_dict(keep_vars=True) if isinstance(model, torch.nn.Module) else {}
+        tensors = [x for x in (*inputs, *state.values()) if isinstance(x, torch.Tensor)]
+        if case.CASE["backward"]:
+            torch.manual_seed(0)
+            roots = [x for x in outputs if x.requires_grad]
+            torch.autograd.backward(roots, [torch.randn_like(x) for x in roots])
+        return outputs, tensors, [x.grad for x in tensors]
+
+    def agrees():
+        torch._dynamo.reset()
+        try:
+            actual = results(lambda model: torch.compile(model, **case.CASE["options"]))
+            torch.testing.assert_close(actual, results(lambda model: model), equal_nan=True)
+        except Exception:
+            return False
+        return True
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        return seconds(lambda: CompilerBisector.do_bisect(agrees))

@@ -1,0 +1,56 @@
+"""Observing and checking a model under ONNX Runtime."""
+
+import tempfile
+
+import onnx
+import onnxruntime
+
+import tensortap as tt
+from benchmarks import models, observing
+from benchmarks.measure import Row, in_new_process, paired, peak_memory
+
+
+def observe_and_check(name):
+    with tempfile.TemporaryDirectory() as folder:
+        path, inputs = in_new_process(models.in_onnx, name, folder)
+        plain, ours, peers = (
+            in_new_process(_memory_of, runner, path, inputs)
+            for runner in (_plain, _observed, _mark_all)
+        )
+        run = _plain(path, inputs)
+        program = tt.load(path, inputs)
+        rows = list(observing.rows("onnxruntime", name, program, run, 1.25, statistics_limit=None))
+        reports = []
+        checking = paired(
+            lambda: reports.append(tt.check(path, inputs)), lambda: _plain(path, inputs)()
+        )
+        return [
+            *rows,
+            Row("onnxruntime: empty callback, peak memory", name, ours / plain, 1.6),
+            Row("onnxruntime: check", name, checking, 20, reports[0].verdict),
+            Row("peer: Polygraphy's mark-all, time", name, paired(_mark_all(path, inputs), run)),
+            Row("peer: Polygraphy's mark-all, peak memory", name, peers / plain),
+        ]
+
+
+def _plain(model, inputs):
+    session = onnxruntime.InferenceSession(model)
+    return lambda: session.run(None, inputs)
+
+
+def _observed(path, inputs):
+    program = tt.load(path, inputs)
+    return lambda: program.run(callback=observing.ignore, copy=False)
+
+
+def _mark_all(path, inputs):
+    from polygraphy.backend.onnx import modify_outputs
+    from polygraphy.constants import MARK_ALL
+
+    return _plain(modify_outputs(onnx.load(path), outputs=MARK_ALL).SerializeToString(), inputs)
+
+
+def _memory_of(runner, path, inputs):
+    run = runner(path, inputs)
+    run(), run()
+    return peak_memory()

@@ -1,0 +1,23 @@
+"""Observing a model under TVM."""
+
+import tempfile
+
+import onnx
+import tvm
+from tvm.relax.frontend.onnx import from_onnx
+
+import tensortap as tt
+from benchmarks import models, observing
+from benchmarks.measure import in_new_process
+
+
+def observe(name):
+    with tempfile.TemporaryDirectory() as folder:
+        path, inputs = in_new_process(models.in_onnx, name, folder)
+        # TVM's untuned CPU kernels take seconds on a whole batch.
+        inputs = {key: x[:1, :32] if x.ndim == 2 else x for key, x in inputs.items()}
+        module = from_onnx(onnx.load(path), {key: list(x.shape) for key, x in inputs.items()})
+        program = tt.load(path, inputs, backend="tvm")
+    main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+    tensors = [tvm.runtime.tensor(x) for x in inputs.values()]
+    return list(observing.rows("tvm", name, program, lambda: main(*tensors)))
