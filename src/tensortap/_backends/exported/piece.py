@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import io
-import keyword
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,13 +15,14 @@ from torch.fx import Node
 from tensortap._backends.exported.program import Exported, as_tensor
 from tensortap._backends.pytorch import code
 from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.script import Identifiers, public_name, tuple_of
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.graph import Operation, outside_inputs
 from tensortap._core.subject import Call
 
 _DATA_SUFFIX = ".data.pt"
-_RESERVED = {"self", "torch", "data", "operator", "math", "float", "slice"}
+_RESERVED = ("self", "data", *dir(torch.nn.Module()))
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Piece:
 
 def cut(exported: Exported, operations: Sequence[Operation]) -> Piece:
     """The operations alone, on the values that eager PyTorch gives them. Weights stay weights."""
-    replayed, names = exported.replayed, _Identifiers()
+    replayed, names = exported.replayed, Identifiers(_RESERVED)
     tensors = {}
     for name in outside_inputs(operations):
         if name not in replayed.values:
@@ -91,47 +90,23 @@ def cut(exported: Exported, operations: Sequence[Operation]) -> Piece:
         lines += [f'        self.register_buffer("{name}", data["{name}"])' for name in weights]
         lines += [""]
     lines += [f"    def forward({', '.join(['self', *inputs])}):"]
-    lines += [f"        {line}" for line in [*body, f"return {_tuple(results)}"]]
-    arguments = _tuple([f'data["{name}"]' for name in inputs])
+    lines += [f"        {line}" for line in [*body, f"return {tuple_of(results)}"]]
+    arguments = tuple_of([f'data["{name}"]' for name in inputs])
     lines += ["", "", "model = Model().eval()", f"inputs = {arguments}"]
     return Piece("\n".join(lines), data, outputs)
 
 
-class _Identifiers:
-    """How the values are spelled: each under a name of its own that can be nothing but a name."""
-
-    def __init__(self) -> None:
-        self.spelling: dict[str, str] = {}
-        self._taken = {*_RESERVED, *keyword.kwlist, *dir(torch.nn.Module())}
-
-    def __getitem__(self, name: str) -> str:
-        if name not in self.spelling:
-            word = re.sub(r"^(?=\d|$)", "v", re.sub(r"[^0-9A-Za-z]+", "_", name).strip("_"))
-            while word in self._taken:
-                word += "_"
-            self._taken.add(word)
-            self.spelling[name] = word
-        return self.spelling[name]
-
-
-def _statement(op: Operation, node: Node, names: _Identifiers) -> str:
+def _statement(op: Operation, node: Node, names: Identifiers) -> str:
     if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
         raise Error(f"{op.kind} has a graph of its own, and cannot be cut out.")
     if node.target is operator.getitem and len(op.inputs) == 1:
         expression = names[op.inputs[0]]
     else:
-        expression = code.expression(node, lambda source: names[source.name], _function_name)
+        expression = code.expression(node, lambda source: names[source.name], public_name)
     targets = [names[name] for name in op.outputs]
     if op.outputs == (node.name,):
         return f"{targets[0]} = {expression}"
-    return f"{_tuple(targets)} = {expression}" if targets else expression
-
-
-def _function_name(target: Any) -> str:
-    name = code.function_name(target).replace("_operator.", "operator.", 1)
-    if not all(part.isidentifier() for part in name.split(".")):
-        raise Error(f"{name!r} cannot be written as Python.")
-    return name
+    return f"{tuple_of(targets)} = {expression}" if targets else expression
 
 
 def _results(exported: Exported, operations: Sequence[Operation]) -> list[str]:
@@ -142,7 +117,3 @@ def _results(exported: Exported, operations: Sequence[Operation]) -> list[str]:
     values = exported.replayed.values
     made = (name for op in operations for name in op.outputs)
     return [name for name in made if name in used and arrays.is_array(values.get(name))]
-
-
-def _tuple(items: Sequence[str]) -> str:
-    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
