@@ -1,0 +1,75 @@
+"""Runs the `console` and `python` blocks of each page, in order, beside a copy of the examples."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+HEADLINE = re.compile(r"^(FAULT|DIVERGED|BENIGN|MATCH|NaN|NAN)\b.*", re.MULTILINE)
+FOUND_SOMETHING = (1, 4)
+
+
+def run(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        command,
+        shell=True,
+        cwd=folder,
+        env={**os.environ, "PATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert "Traceback" not in done.stdout, f"{command}\n{done.stdout}"
+    return done
+
+
+def run_console(block, folder):
+    for command, shown in COMMAND.findall(block):
+        done = run(command, folder)
+        headline = HEADLINE.search(shown)
+        if headline and headline[1] == "FAULT" and re.search("^MATCH", done.stdout, re.MULTILINE):
+            pytest.skip("this compiler does not have the bug that the page shows")
+        assert done.returncode in (0, *FOUND_SOMETHING), f"{command}\n{done.stdout}"
+        assert not headline or headline[0] in done.stdout, f"{command}\n{done.stdout}"
+
+
+def run_python(blocks, folder):
+    """A page's blocks build on each other, so they run as one script."""
+    (folder / "page.py").write_text("\n".join(blocks))
+    done = run("python page.py", folder)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_a_page_works_as_written(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    blocks = BLOCK.findall(page.read_text())
+    for block in (text for kind, text in blocks if kind == "console"):
+        run_console(block, tmp_path)
+    if python := [text for kind, text in blocks if kind == "python"]:
+        run_python(python, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page_and_the_pages_run_every_example():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    blocks = "".join(text for page in PAGES for _, text in BLOCK.findall(page.read_text()))
+    assert [path.name for path in ROOT.glob("examples/*.py") if path.name not in blocks] == []
