@@ -8,6 +8,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,6 +30,8 @@ from tensortap._watch.script import Script
 from tensortap._watch.watch import Settings
 
 FOUND = 4  # the exit status for a NaN or a fault
+# A launcher ends all ranks when one exits, and another may be about to report the same NaN.
+_SECONDS_FOR_OTHER_RANKS = 2.0
 
 _USAGE = "tensortap run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
 _EPILOG = """\
@@ -135,6 +138,8 @@ class _Run:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
+        if moment.ranks > 1:
+            time.sleep(_SECONDS_FOR_OTHER_RANKS)
         os._exit(FOUND)
 
     def warn(self, text: str) -> None:

@@ -17,6 +17,7 @@ _BORN = {
     Origin.OPERATION: "{op} gives {word} in {subject}.",
     Origin.KERNEL: "the compiled kernel for {op} gives {word} in {subject}.",
     Origin.OPAQUE: "the step with {op} gives {word}. It was not replayed: {subject}.",
+    Origin.RECEIVED: "the {word} arrives from another rank, through {op}. See that rank's report.",
     Origin.UNINITIALIZED: "memory from {op} is read before it is written, and holds {word}.",
     Origin.ARGUMENT: "the {word} came in with the inputs: {subject} is {operand}.",
     Origin.GRADIENT: (
@@ -73,7 +74,7 @@ def report_on(result: str, value: Value, trail: Trail) -> Report:
 def _birth(birth: Birth) -> Iterator[str]:
     op = birth.suspects[0].kind if birth.suspects else "one kernel"
     if birth.phase == "backward" and birth.suspects:
-        op = f"{op}, in the gradient of this line,"
+        op = f"the gradient's {op}"
     what = _BORN[birth.origin].format(
         op=op, word=birth.kind.word, subject=birth.subject, operand="".join(birth.operands[:1])
     )

@@ -6,7 +6,9 @@ import dataclasses
 from dataclasses import dataclass
 
 from tensortap._core.findings import Audit, Finding, Row, Severity
+from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer
+from tensortap._core.replay import RANDOM
 from tensortap._core.subject import Results
 from tensortap._diagnose import explain
 from tensortap._diagnose.verdict import Decision, decide
@@ -47,7 +49,7 @@ class Judging:
         try:
             outcome = _compared(audit, execution, results)
         except NoReference as reason:
-            outcome = _uncompared(audit, str(reason))
+            outcome = _by_steps_alone(audit, execution.outline.graph, str(reason))
         self._outcomes.append(outcome)
 
     def excuse(self, reason: str) -> None:
@@ -113,12 +115,30 @@ def _compared(audit: Audit, execution: Execution, results: Results) -> _Outcome:
     return _Outcome(decision, f"{differs}, but no step is at fault.{growth}")
 
 
-def _uncompared(audit: Audit, reason: str) -> _Outcome:
-    """With no results to compare, only a step that is plainly wrong counts."""
+def _by_steps_alone(audit: Audit, graph: Graph, reason: str) -> _Outcome:
+    """The model cannot be run beside the graph, so the graph's own operations are the reference."""
     for finding in audit.findings:
         if finding.mismatch.severity is Severity.MAJOR:
             return _Outcome(Decision("fault", finding=finding), explain.fault(finding))
     sentence = f"No checked step is wrong. The results were not compared, since {reason}."
-    if reason == NoReference.RANDOM and not audit.blind_spots:
+    if any(map(_is_blind_spot, graph.kernels, audit.rows)):
+        return _Outcome(Decision("inconclusive"), sentence)
+    if audit.random or reason == NoReference.RANDOM:
         return _Outcome(Decision("benign", "randomness"), sentence)
-    return _Outcome(Decision("inconclusive"), sentence)
+    if any(finding.mismatch.severity > Severity.FAINT for finding in audit.findings):
+        return _Outcome(Decision("inconclusive"), sentence)
+    sentence = (
+        "The kernels agree with their operations in eager PyTorch. The stages before them were "
+        f"not checked, since {reason}."
+    )
+    if any((row.accumulated or 0.0) > (row.allowance or 0.0) for row in audit.rows):
+        return _Outcome(Decision("benign", "rounding"), sentence)
+    return _Outcome(Decision("match"), sentence)
+
+
+def _is_blind_spot(kernel: Kernel, row: Row) -> bool:
+    """A collective or another effect is none: it is no code of the compiler's."""
+    if row.unchecked in (None, RANDOM) or not kernel.operations:
+        return False
+    held = (op for name, op in kernel.producers.items() if name in kernel.holds)
+    return not any(op.nature == "opaque" for op in held)

@@ -117,6 +117,8 @@ class Tracer(Observer, Tap):
             for name in op.outputs:
                 if trail := self._through(op, name, replayed, trails):
                     trails[name] = trail
+        # A kernel that writes to a part of a buffer holds that part, and the whole is the result.
+        self._trails.update((x, trails[x]) for x in self._outline.mutated if x in trails)
         for name, kind in found.items():
             trail = trails.get(name)
             if trail and kind is Kind.NAN and replayed.computed(name):
@@ -165,23 +167,29 @@ class Tracer(Observer, Tap):
         behind = Source(kernel.operations).behind([name])[::-1]
         if trail := self._uninitialized(Source(kernel.operations), name, kind):
             return trail
+        opaque = [op for op in reversed(behind) if op.nature == "opaque"]
+        if opaque and self._moment.ranks > 1 and behind[0].kind.startswith("wait"):
+            return Trail(self._birth(Origin.RECEIVED, kind, opaque))
         if replayed.computed(name):
-            origin = Origin.KERNEL
-            ranked = sorted(behind, key=lambda op: _RISKY_WORDS.isdisjoint(op.kind.split("_")))
-            # Such a test of rounded values fails first, and the division by its count follows.
-            ranked.sort(key=lambda op: op.nature != "pinned")
+            birth = self._birth(Origin.KERNEL, kind, _riskiest_first(behind))
+            birth.subject = _example(value, kind, {})
         else:
-            origin = Origin.OPAQUE
-            ranked = [op for op in behind if not replayed.computed(next(iter(op.outputs), ""))]
-            ranked.sort(key=lambda op: _RISKY_WORDS.isdisjoint(op.kind.split("_")))
-        birth = self._birth(origin, kind, [op for op in ranked if op.inputs] or ranked)
-        gap = replayed.gaps.get(name, "it holds no value of the model")
-        birth.subject = _example(value, kind, {})
-        if origin is Origin.OPAQUE:
+            unknown = [op for op in behind if not all(map(replayed.computed, op.outputs))]
+            birth = self._birth(Origin.OPAQUE, kind, _riskiest_first(unknown))
+            gap = replayed.gaps.get(name, "it holds no value of the model")
             birth.subject = f"it {gap}" if gap == RANDOM else gap
         reads = self._live.inputs_of(kernel).items()
         birth.operands = tuple(_operand(x, v, self._trails.get(x)) for x, v in reads)
         return Trail(birth)
+
+
+def _riskiest_first(operations: Sequence[Operation]) -> list[Operation]:
+    """A test of rounded values for equality goes wrong before the division by its count does."""
+    computing = [op for op in operations if op.inputs] or list(operations)
+    return sorted(
+        computing,
+        key=lambda op: (op.nature != "pinned", _RISKY_WORDS.isdisjoint(op.kind.split("_"))),
+    )
 
 
 def _moves(op: Operation) -> bool:
@@ -207,7 +215,9 @@ def _carrier(
     trails: Mapping[str, Trail],
 ) -> str | None:
     """The operand whose NaN or infinity comes out, found by cleaning the others."""
-    ranked = sorted(tainted, key=lambda x: (trails[x].birth.is_mask, -trails[x].birth.kind))
+    ranked = sorted(
+        tainted, key=lambda x: (trails[x].birth.is_mask, trails[x].is_unused, -trails[x].birth.kind)
+    )
     if not ranked or not replayed.computed(name):
         return next(iter(ranked), None)
 

@@ -15,6 +15,7 @@ class Origin(enum.Enum):
     OPERATION = enum.auto()  # it makes one from these operands without the compiler too
     KERNEL = enum.auto()  # its operations make none from the operands that it saw
     OPAQUE = enum.auto()  # a step that cannot be replayed
+    RECEIVED = enum.auto()  # from another rank
     UNINITIALIZED = enum.auto()
     ARGUMENT = enum.auto()
     GRADIENT = enum.auto()
