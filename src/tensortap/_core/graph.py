@@ -111,6 +111,8 @@ class Graph:
     phase: Phase = "forward"
     # The inputs whose memory the run may write to, and which must be copied to be replayed.
     overwritten: frozenset[str] = frozenset()
+    # Its kernels keep a half type's partial results in that type, where most widen to float32.
+    stays_half: bool = False
 
     @cached_property
     def fused(self) -> Mapping[Kernel, tuple[str, ...]]:

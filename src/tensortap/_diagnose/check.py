@@ -101,8 +101,10 @@ class _Check:
             report, evidence = self._with_culprit(report, evidence, decision.finding, budget)
         else:
             evidence = self._without_culprit(evidence, decision)
-        found = (f for audit in self._audits for f in audit.findings)
-        others = [f for f in found if not _repeats(f, decision.finding)]
+        others: list[Finding] = []
+        for audit in self._audits:
+            told = [decision.finding, *others]
+            others += [f for f in audit.findings if not any(_repeats(f, old) for old in told)]
         warnings = [
             *self._warnings,
             *(f"Not checked: {spot}" for audit in self._audits[:-1] for spot in audit.blind_spots),

@@ -31,11 +31,15 @@ class Auditor(Observer):
 
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
         live = LiveValues(graph, inputs, graph.kernels)
-        return _AuditTap(self.audit, self._stage, self._numbering.enter(graph), live)
+        labels = self._numbering.enter(graph)
+        return _AuditTap(self.audit, self._stage, labels, live, graph.stays_half)
 
 
 class _AuditTap(Tap):
-    def __init__(self, audit: Audit, stage: Stage, labels: Labels, live: LiveValues) -> None:
+    def __init__(
+        self, audit: Audit, stage: Stage, labels: Labels, live: LiveValues, stays_half: bool
+    ) -> None:
+        self._stays_half = stays_half
         self._audit = audit
         self._stage: Stage = stage
         self._labels = labels
@@ -55,7 +59,7 @@ class _AuditTap(Tap):
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
         step = self._labels.next_step(kernel)
         inputs = self._live.inputs_of(kernel)
-        judgement = judge(kernel.operations, inputs, values)
+        judgement = judge(kernel.operations, inputs, values, self._stays_half)
         self._note_finding(kernel, step, judgement)
         accumulated = self._follow(kernel, step, inputs, values, judgement)
         self._audit.rows.append(self._row(kernel, step, values, judgement, accumulated))

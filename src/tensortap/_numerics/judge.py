@@ -30,12 +30,15 @@ class Judgement:
 
 
 def judge(
-    operations: Sequence[Operation], inputs: Mapping[str, Value], observed: Mapping[str, Value]
+    operations: Sequence[Operation],
+    inputs: Mapping[str, Value],
+    observed: Mapping[str, Value],
+    stays_half: bool = False,
 ) -> Judgement:
     """Hold `observed` to what `operations` make of `inputs`.
 
     Each test is dearer than the last and is made only for values that failed it: the reference
-    in their own dtype, then in float64, then in float64 with noise.
+    in their own dtype, then in float64, then in float64 with noise. `stays_half` is the graph's.
     """
     native = replay(operations, inputs, observed)
     made = [name for op in operations for name in op.outputs]
@@ -63,9 +66,8 @@ def judge(
     while doubted and rounding and trials < _MOST_TRIALS:
         before = _wrong_elements(deviations)
         for trial in range(trials, trials + _TRIALS_AT_A_TIME):
-            noisy = replay(
-                operations, inputs, observed, noise.Noisy(native.values, rounding, trial)
-            )
+            shaking = noise.Noisy(native.values, rounding, trial, stays_half)
+            noisy = replay(operations, inputs, observed, shaking)
             flipped = flipped or first_flip(operations, noisy.values, exact.values)
             for name in filter(noisy.computed, doubted):
                 moved = _movement(noisy.values[name], exact.values[name])

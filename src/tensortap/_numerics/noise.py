@@ -15,6 +15,8 @@ from tensortap._numerics import measure
 _LIBRARY_ROUNDINGS = 4  # a vectorized float32 function is good to about this many
 # Adding n equal terms one by one errs by up to a sixth of the worst case, n roundings.
 _BIASED_SHARE = 1 / 6
+# A sum in a half type that errs by more has stopped growing, which is no mere rounding.
+_MOST_HALF_ROUNDINGS = 64
 
 
 class Precise:
@@ -48,10 +50,15 @@ class Noisy(Precise):
     """
 
     def __init__(
-        self, native: Mapping[str, Value], rounding: frozenset[Operation], trial: int
+        self,
+        native: Mapping[str, Value],
+        rounding: frozenset[Operation],
+        trial: int,
+        stays_half: bool = False,
     ) -> None:
         super().__init__(native)
         self._rounding = rounding
+        self._stays_half = stays_half
         # Trials come in mirrored pairs, so that a value near a threshold is pushed both ways.
         self._random = np.random.default_rng(trial // 2)
         self._sign = -1.0 if trial % 2 else 1.0
@@ -71,8 +78,10 @@ class Noisy(Precise):
         if not (arrays.is_inexact(value) and arrays.is_inexact(self.native[name])):
             return value
         roundoff = measure.roundoff(arrays.to_numpy(self.native[name]).dtype)
-        # Half types are summed in float32.
+        # Half types are mostly summed in float32.
         summing = min(roundoff, measure.FLOAT32_ROUNDOFF) * (roundings + _LIBRARY_ROUNDINGS)
+        if self._stays_half:
+            summing = max(summing, roundoff * min(roundings, _MOST_HALF_ROUNDINGS))
         signs = self._random.integers(0, 2, tuple(value.shape), dtype=np.int8) * 2.0 - 1.0
         factor = np.asarray(1.0 + self._sign * (roundoff + summing) * signs)
         shaken = arrays.widen(value) * arrays.like(factor, value)
