@@ -77,6 +77,20 @@ class Branching:
 
 
 @I.ir_module
+class Convolution:
+    """All its axes are equally long, so no shape tells one layout from another."""
+
+    @R.function
+    def main(x: R.Tensor((1, 4, 4, 4), "float32")):
+        with R.dataflow():
+            mixed = R.nn.conv2d(x, R.const(WEIGHT.reshape(4, 4, 1, 1)))
+            positive = R.nn.relu(mixed)
+            out = R.add(positive, x)
+            R.output(out)
+        return out
+
+
+@I.ir_module
 class HandWritten:
     @T.prim_func(private=True, s_tir=True)
     def triple(a: T.Buffer((3, 4), "float32"), b: T.Buffer((3, 4), "float32")):

@@ -193,6 +193,23 @@ def test_weights_can_still_be_bundled(run):
     assert run(bundled, X, ..., [X + 1], function="layer")[1] == expect(scaled=X * (X + 1))
 
 
+def test_constants_numbers_and_unused_bindings_are_reported(run):
+    @I.ir_module
+    class Module:
+        @R.function
+        def main(A: Vector):
+            with R.dataflow():
+                constant = R.const(X)
+                folded = R.add(constant, constant)
+                three = R.prim_value(3)  # noqa: F841
+                unused = R.multiply(A, folded)  # noqa: F841
+                R.output()
+            return A
+
+    _, seen = run(InjectDebugCallback()(Module), X, ...)
+    assert seen == expect(constant=X, folded=2 * X, three=3, unused=2 * X * X)
+
+
 def test_after_fusion_it_reports_the_fused_kernels(run):
     fused = InjectDebugCallback()(relax.get_pipeline("zero")(Dataflow))
     assert [value for _, value in run(fused, X, ...)[1]] == [(2 * X * X).tolist()]

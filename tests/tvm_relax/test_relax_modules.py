@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 import tvm
 from tvm import relax
-from tvm_relax.modules import Branching, HandWritten, Layers, layers, matrix, replacing, with_pass
+from tvm_relax.modules import (
+    Branching,
+    Convolution,
+    HandWritten,
+    Layers,
+    layers,
+    matrix,
+    replacing,
+    with_pass,
+)
 
 import tensortap as tt
 from tensortap._backends.tvm import support
@@ -103,6 +112,15 @@ def test_a_healthy_module_matches_in_every_step(module, inputs, pipeline):
     assert (report.verdict, report.undisturbed, report.unchecked) == ("match", True, ())
     (warning,) = report.warnings
     assert "TVM's own code" in warning
+
+
+def test_a_value_in_another_layout_is_not_shown_under_its_old_name():
+    x = matrix(16, 4).reshape(1, 4, 4, 4)
+    converting = relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "OHWI"]})
+    options = {"pipeline": tvm.transform.Sequential([converting])}
+    seen = values_of(tt.load(Convolution, x, options=options), include_fused=True)
+    for name, expected in values_of(tt.load(Convolution, x)).items():
+        np.testing.assert_allclose(seen[name], expected, atol=1e-5, err_msg=name)
 
 
 def test_kernels_that_are_written_by_hand_or_write_in_place():

@@ -14,6 +14,7 @@ from tvm.relax.transform.legalize_ops.common import register_legalize
 from tvm_relax.modules import WEIGHT, matrix, replacing, with_pass
 
 import tensortap as tt
+from tensortap._backends.tvm import onnx_remedies
 
 
 def model_of(graph, **weights):
@@ -94,6 +95,55 @@ def test_a_fault_of_the_importer_is_located_and_avoided(kind, remedy, monkeypatc
     assert report.workaround.scope == "operation" and remedy in report.workaround.text
     cured = run_pasted(report.workaround.text, layers(kind), matrix())
     np.testing.assert_allclose(cured, expected, atol=1e-5)
+
+
+def test_one_workaround_cures_several_nodes(monkeypatch):
+    graph = """
+    twice (float[3, 4] x) => (float[3, 4] y) {
+        first = Sin(x)
+        size = Shape(x)
+        second = Expand(first, size)
+        y = Sin(second)
+    }"""
+    wrong = classmethod(lambda cls, opset: lambda builder, x, *_: relax.op.tanh(x[0]))
+    monkeypatch.setattr(onnx_frontend.Sin, "get_converter", wrong)
+    monkeypatch.setattr(onnx_frontend.Expand, "get_converter", wrong)
+    report = tt.check(model_of(graph), matrix(), backend="tvm")
+    assert report.culprit.values == ("first",) and len(report.warnings) == 2
+    cured = run_pasted(report.workaround.text, model_of(graph), matrix())
+    np.testing.assert_allclose(cured, np.sin(np.sin(matrix())), atol=1e-6)
+
+
+def test_a_node_is_left_to_onnxruntime_where_the_onnx_reference_fails(monkeypatch):
+    pytest.importorskip("onnxruntime")
+    (expected,) = tt.load(layers(), matrix(), backend="tvm").run()
+    wrong = classmethod(lambda cls, opset: lambda builder, x, *_: relax.op.tanh(x[0]))
+    monkeypatch.setattr(onnx_frontend.Sin, "get_converter", wrong)
+    monkeypatch.setitem(onnx_remedies._RUNNERS, "onnx.reference", "None")
+    text = tt.check(layers(), matrix(), backend="tvm").workaround.text
+    assert "InferenceSession" in text
+    np.testing.assert_allclose(run_pasted(text, layers(), matrix()), expected, atol=1e-5)
+
+
+def test_a_sequence_among_the_outputs_does_not_displace_the_others():
+    graph = """
+    parts (float[3, 4] x) => (seq(float[1, 4]) rows, float[3, 4] y) {
+        rows = SplitToSequence(x, one)
+        y = Sin(x)
+    }"""
+    report = tt.check(model_of(graph, one=np.array(1)), matrix(), backend="tvm")
+    assert (report.verdict, report.warnings) == ("match", ())
+
+
+def test_sums_that_stay_in_half_precision_are_only_rounding():
+    graph = """
+    half (float16[4, 200] x) => (float16[4, 200] y) {
+        product = MatMul(x, w)
+        y = Softmax(product)
+    }"""
+    model = model_of(graph, w=(matrix(200, 200) / 4).astype("float16"))
+    report = tt.check(model, matrix(4, 200).astype("float16"), backend="tvm")
+    assert (report.verdict, report.cause, report.warnings) == ("benign", "rounding", ())
 
 
 def test_a_weight_that_the_importer_folds_wrongly_is_located(monkeypatch):

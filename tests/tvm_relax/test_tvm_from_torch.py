@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -98,6 +99,34 @@ def test_a_fault_of_the_importer_is_located_and_avoided(function, operator, reme
     vm = relax.VirtualMachine(tvm.compile(pasted["mod"], "llvm"), tvm.cpu())
     (cured,) = vm["main"](tvm.runtime.tensor(X.numpy()))
     np.testing.assert_allclose(cured.numpy(), model(X), atol=1e-5)
+
+
+def test_one_workaround_cures_several_operators(monkeypatch):
+    mistranslate(monkeypatch, "sin.default", relax.op.tanh)
+    mistranslate(monkeypatch, "elu.default", relax.op.tanh)
+    report = tt.check(lambda x: bend(wave(x)), X, backend="tvm")
+    assert report.culprit.ops == ("sin",) and "elu is wrong" in report.warnings[0]
+    assert "[torch.ops.aten.sin.default, torch.ops.aten.elu.default]" in report.workaround.text
+
+
+def test_the_target_of_a_copy_keeps_its_own_value():
+    def function(x):
+        y = x * 2
+        y[1:] = x[:2]
+        return y
+
+    report = tt.check(function, X, backend="tvm")
+    assert (report.verdict, report.warnings) == ("match", ())
+
+
+def test_threads_that_check_at_once_get_their_own_answers(monkeypatch):
+    mistranslate(monkeypatch, "sin.default", relax.op.tanh)
+    with ThreadPoolExecutor() as pool:
+        reports = pool.map(
+            lambda function: tt.check(Calling(function), X, backend="tvm", budget=0),
+            [wave, bend, wave],
+        )
+    assert [report.verdict for report in reports] == ["fault", "match", "fault"]
 
 
 def test_an_operator_that_tvm_lacks_is_named_with_its_line():

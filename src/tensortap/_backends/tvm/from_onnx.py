@@ -15,13 +15,13 @@ from tensortap._backends.tvm import onnx_remedies, support, tensors
 from tensortap._backends.tvm.compiler import Compiler
 from tensortap._backends.tvm.frontend import Conversion, Frontend, importing, refs_of
 from tensortap._backends.tvm.plan import Origins
-from tensortap._backends.tvm.trace import Trace
+from tensortap._backends.tvm.trace import Trace, leaf_types
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._core.subject import Call, Fragments, Remedy, Results
+from tensortap._core.subject import Call, Fragments, Results
 
 _IMPORTS = ("import tvm", "from tvm import relax", "from tvm.relax.frontend.onnx import from_onnx")
 _RUNNING = (
@@ -78,20 +78,14 @@ class OnnxFrontend(Frontend):
             ]
 
         lines = ["mod = from_onnx(model)", *code, *_RUNNING]
-        how = fragments.Compiler(run, _IMPORTS, lines, support.VERSION)
+        how = fragments.Compiler(run, _IMPORTS, lines, support.VERSION, stays_half=True)
         return fragments.OnnxFragments(self._model, self._feed, finding.suspects, how)
 
-    def remedies(self, finding: Finding, compiler: Compiler) -> Iterator[Remedy]:
-        shapes = _shapes(self._feed)
-        for text in onnx_remedies.texts(self._model, self._feed, finding.suspects, shapes):
-            yield Remedy("operation", text, functools.partial(self._results_with, text, compiler))
+    def other_imports(self, faulty: Sequence[Operation]) -> Iterator[str]:
+        return onnx_remedies.texts(self._model, self._feed, faulty, _shapes(self._feed))
 
-    def _results_with(self, text: str, compiler: Compiler) -> Results:
-        namespace = {"model": self._model.standalone()}
-        with importing():
-            exec(text, namespace)  # what is verified is the very text that the user gets
-        returned = compiler.run(namespace["mod"], self._feed.values())
-        return results_of(_by_output(self._model, returned))
+    def pasted_into(self) -> dict[str, Any]:
+        return {"model": self._model.standalone()}
 
 
 class _OnnxConversion(Conversion):
@@ -99,13 +93,13 @@ class _OnnxConversion(Conversion):
         self._frontend = frontend
         self._model = model = frontend._model
         self._shapes = None if fixed_for is None else _shapes(fixed_for)
-        self.output_names = model.output_names
         support.require(onnx_frontend, "ONNXGraphImporter.from_onnx", "_get_convert_map")
         importer = onnx_frontend.ONNXGraphImporter(self._shapes, "float32")
         support.require(importer, "_nodes", "_input_names")
         graph = model.standalone().graph
         with importing(functools.partial(self._stuck_at, importer)):
             self.module = importer.from_onnx(graph, onnx_remedies.opset_of(model))
+        self.output_names = _flattened(model.output_names, self.module[self.entry].ret_ty)
         self._expressions = {name: importer._nodes.get(name) for name in model.producers}
         self._input_names = list(importer._input_names)
 
@@ -134,6 +128,12 @@ class _OnnxConversion(Conversion):
 
     def results(self, returned: Value) -> Results:
         return results_of(_by_output(self._model, returned))
+
+
+def _flattened(names: Sequence[str], returned: Any) -> list[str | None]:
+    """A name for each item of the result. The items of a sequence have none."""
+    kinds = zip(names, returned.fields if len(names) > 1 else [returned], strict=True)
+    return [name if leaf is kind else None for name, kind in kinds for leaf in leaf_types(kind)]
 
 
 def _by_output(model: OnnxModel, returned: Value) -> dict[str, Value]:

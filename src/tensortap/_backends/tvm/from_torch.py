@@ -26,7 +26,7 @@ from tensortap._core.errors import Error
 from tensortap._core.findings import Audit, Finding, Mismatch
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._core.subject import Call, Fragments, Remedy, Results, Script
+from tensortap._core.subject import Call, Fragments, Results, Script
 from tensortap._core.text import listing
 
 _IMPORTS = (
@@ -46,6 +46,8 @@ class TorchFrontend(Frontend):
     def __init__(self, model: Any, call: Call) -> None:
         self._model = TorchModel(model, call)
         self._uncompared: list[str] = []
+        # Those of the program before its decomposition, once a fault has been found in there.
+        self._captured_nodes: Mapping[Operation, torch.fx.Node] = {}
 
     @functools.cached_property
     def _example(self) -> _TorchConversion:
@@ -69,25 +71,22 @@ class TorchFrontend(Frontend):
         return outputs
 
     def earlier_stages(self) -> Iterator[Audit]:
-        yield audit_export(self._example.exported)
-
-    def _program_of(self, finding: Finding) -> Exported:
-        return finding.detail if isinstance(finding.detail, Exported) else self._example.exported
+        audit = audit_export(self._example.exported)
+        for finding in audit.findings:
+            assert isinstance(finding.detail, Exported)
+            self._captured_nodes = finding.detail.nodes
+        yield audit
 
     def fragments(self, finding: Finding, compiler: Compiler, code: Sequence[str]) -> Fragments:
-        return _TorchFragments(self._program_of(finding), finding.suspects, compiler, code)
+        program = finding.detail if isinstance(finding.detail, Exported) else self._example.exported
+        return _TorchFragments(program, finding.suspects, compiler, code)
 
-    def remedies(self, finding: Finding, compiler: Compiler) -> Iterator[Remedy]:
-        nodes = self._program_of(finding).nodes
-        for text in torch_remedies.texts([nodes[op] for op in finding.suspects if op in nodes]):
-            yield Remedy("operation", text, functools.partial(self._results_with, text, compiler))
+    def other_imports(self, faulty: Sequence[Operation]) -> Iterator[str]:
+        nodes = {**self._example.exported.nodes, **self._captured_nodes}
+        return torch_remedies.texts([nodes[op] for op in faulty if op in nodes])
 
-    def _results_with(self, text: str, compiler: Compiler) -> Results:
-        example = self._example
-        namespace = {"program": _without_constant_inputs(example.captured)}
-        with importing():
-            exec(text, namespace)  # what is verified is the very text that the user gets
-        return example.results(compiler.run(namespace["mod"], example.arguments(None) or []))
+    def pasted_into(self) -> dict[str, Any]:
+        return {"program": _without_constant_inputs(self._example.captured)}
 
 
 def _is_output(name: str) -> bool:
@@ -105,12 +104,13 @@ class _TorchConversion(Conversion):
         support.require(exported_program_translator, "ExportedProgramImporter")
         importer = exported_program_translator.ExportedProgramImporter()
         support.require(importer, "env", "block_builder", "convert_map")
+        importer.env = environment = _Environment()
         program = _without_constant_inputs(self.exported.program)
         with importing(functools.partial(self._stuck_at, importer)):
             self.module = importer.from_exported_program(program, False, False, False, None)
         # The importer's variables are those of the module before its weights were bound.
         self.earlier = [importer.block_builder.get()]
-        self._expressions = {node.name: expr for node, expr in importer.env.items()}
+        self._expressions = environment.first
 
     def _stuck_at(self, importer: Any) -> Operation | None:
         calls = {op: n for op, n in self.exported.nodes.items() if n.op == "call_function"}
@@ -142,6 +142,18 @@ class _TorchConversion(Conversion):
     def results(self, returned: Value) -> Results:
         found = self.exported.results(self.by_name(returned))
         return {name: value for name, value in found.items() if _is_output(name)}
+
+
+class _Environment(dict[torch.fx.Node, Any]):
+    """The importer's expression for each node. It overwrites that of the target of a `copy`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first: dict[str, Any] = {}
+
+    def __setitem__(self, node: torch.fx.Node, expr: Any) -> None:
+        self.first.setdefault(node.name, expr)
+        super().__setitem__(node, expr)
 
 
 def _without_constant_inputs(program: Any) -> Any:

@@ -20,7 +20,7 @@ from tensortap._core.errors import Error, first_line
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._core.subject import Call, Fragments, Remedy, Results
+from tensortap._core.subject import Call, Fragments, Results
 from tensortap._core.text import printable
 
 
@@ -88,9 +88,13 @@ class Frontend(ABC):
     def fragments(self, finding: Finding, compiler: Compiler, code: Sequence[str]) -> Fragments:
         """`code` compiles a module in a script as `compiler` does."""
 
-    def remedies(self, finding: Finding, compiler: Compiler) -> Iterable[Remedy]:
-        """Other ways to import the operations at fault."""
+    def other_imports(self, faulty: Sequence[Operation]) -> Iterable[str]:
+        """Code that makes `mod`, a module in which these operations are imported otherwise."""
         return ()
+
+    def pasted_into(self) -> dict[str, Any]:
+        """The variables that such code starts from."""
+        return {}
 
 
 @contextlib.contextmanager

@@ -96,7 +96,7 @@ def plan(origins: Origins, first: Trace, last: Trace) -> Plan:
     if left:
         returned = Launch("", _kernel(list(left), "return", origins.source, known), None, left)
     kernels = tuple(launch.kernel for launch in [*launches, returned] if launch)
-    return Plan(Graph(kernels), launches, returned, origins.weights)
+    return Plan(Graph(kernels, stays_half=True), launches, returned, origins.weights)
 
 
 def _kernel(names: Sequence[str], label: str, source: Source, known: set[str]) -> Kernel:

@@ -34,7 +34,7 @@ def worst_mismatch(
 ) -> Mismatch | None:
     """`reference` has the values that the operations were given."""
     given = {name: reference[name] for name in outside_inputs(operations)}
-    deviations = judge(operations, given, actual).deviations.values()
+    deviations = judge(operations, given, actual, stays_half=True).deviations.values()
     wrong = [found.mismatch for found in deviations if found.is_wrong and found.mismatch]
     return max(wrong, key=lambda mismatch: mismatch.severity, default=None)
 

@@ -10,17 +10,19 @@ from typing import Any
 from tensortap._backends import kind_of
 from tensortap._backends.tvm import blame, support
 from tensortap._backends.tvm.compiler import Compiler
-from tensortap._backends.tvm.frontend import Frontend
+from tensortap._backends.tvm.frontend import Frontend, importing
 from tensortap._backends.tvm.machine import Machine
 from tensortap._core import frameworks
 from tensortap._core.errors import Error, first_line
-from tensortap._core.findings import Audit, Finding
+from tensortap._core.findings import Audit, Finding, Severity
+from tensortap._core.graph import Operation
 from tensortap._core.observer import Observer
 from tensortap._core.progress import Budget
 from tensortap._core.records import Value
 from tensortap._core.subject import Call, Fragments, Remedy, Results, Subject
 
 _MACHINES_KEPT = 8
+_SUSPECTS_TRIED_ALONE = 3
 
 
 def open_subject(model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> Subject:
@@ -56,6 +58,7 @@ class TvmSubject(Subject):
         self._frontend = frontend
         self._compiler = compiler
         self._others: list[Machine] = []  # for inputs that the first was not compiled for
+        self._faults: list[Finding] = []  # a workaround may have to cure several
         self._compiling = threading.RLock()
 
     @property
@@ -106,6 +109,11 @@ class TvmSubject(Subject):
         return machine.conversion.results(machine.observed(arguments, observer))
 
     def earlier_stages(self) -> Iterator[Audit]:
+        for audit in self._audits():
+            self._faults += [f for f in audit.findings if f.mismatch.severity is Severity.MAJOR]
+            yield audit
+
+    def _audits(self) -> Iterator[Audit]:
         yield from self._frontend.earlier_stages()
         if self._frontend.is_imported:
             try:
@@ -125,11 +133,28 @@ class TvmSubject(Subject):
             text = f"with tvm.transform.PassContext(disabled_pass={[finding.pass_name]!r}):"
             compiler = self._compiler.asked_to_skip(finding.pass_name)
             yield Remedy("pass", text, functools.partial(self._results_with, compiler))
-        yield from self._frontend.remedies(finding, self._compiler)
+        groups = self._faulty_groups(finding)
+        texts = (text for group in groups for text in self._frontend.other_imports(group))
+        for text in dict.fromkeys(texts):
+            yield Remedy("operation", text, functools.partial(self._results_of_pasting, text))
         if self._compiler.pipeline != "default":
             compiler = self._compiler.with_default_pipeline()
             text = 'relax_pipeline="default"'
             yield Remedy("backend", text, functools.partial(self._results_with, compiler))
+
+    def _faulty_groups(self, finding: Finding) -> Iterator[Sequence[Operation]]:
+        """What to work around: the likeliest suspects one by one, and then all that went wrong."""
+        yield from ([op] for op in finding.suspects[:_SUSPECTS_TRIED_ALONE])
+        faults = [finding, *self._faults]
+        yield [fault.suspects[0] for fault in faults if fault.suspects]
+        yield [op for fault in faults for op in fault.suspects[:_SUSPECTS_TRIED_ALONE]]
+
+    def _results_of_pasting(self, text: str) -> Results:
+        machine, arguments = self._example
+        namespace = self._frontend.pasted_into()
+        with importing():
+            exec(text, namespace)  # what is verified is the very text that the user gets
+        return machine.conversion.results(self._compiler.run(namespace["mod"], arguments))
 
     def _results_with(self, compiler: Compiler) -> Results:
         machine, arguments = self._example

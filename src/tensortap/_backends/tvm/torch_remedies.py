@@ -1,4 +1,4 @@
-"""Other ways to import one PyTorch operator, as code that makes `mod` out of `program`."""
+"""Other ways to import some PyTorch operators, as code that makes `mod` out of `program`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,10 @@ import torch
 import torch._decomp
 from torch.fx import Node
 
-_MOST_SUSPECTS = 3
-
 _FRAME = """\
 import torch{imports}
 from tvm.relax.frontend.torch import from_exported_program
 
-op = torch.ops.{op}
 table = torch.export.default_decompositions()
 {change}
 program = program.run_decompositions(table)
@@ -32,30 +29,34 @@ _DECOMPOSED = "table[op] = torch._decomp.decomposition_table[op]"
 _KEPT_WHOLE = "del table[op]"
 
 _LEFT_TO_EAGER = """\
-table.pop(op, None)
 def in_eager(node, importer):
     # The VM calls back into PyTorch, in this process, for this operator.
     sources, leaves = node.all_input_nodes, torch.utils._pytree.tree_leaves
-    @tvm.register_global_func(f"eager.{node.name}", override=True)
+    @tvm.register_global_func(f"eager.{{node.name}}", override=True)
     def run(*tensors):
         tensors = [torch.from_dlpack(x) for x in tensors]
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), dict(zip(sources, tensors)).get)
-        for tensor, result in zip(tensors[len(sources):], leaves(op(*args, **kwargs))):
+        for tensor, result in zip(tensors[len(sources):], leaves(node.target(*args, **kwargs))):
             tensor.copy_(result)
     operands, examples = [importer.env[x] for x in sources], leaves(node.meta["val"])
     types = [tvm.relax.TensorType(list(x.shape), str(x.dtype)[6:]) for x in examples]
-    call = tvm.relax.call_dps_packed(f"eager.{node.name}", operands, types)
-    return importer.block_builder.emit(call)"""
+    call = tvm.relax.call_dps_packed(f"eager.{{node.name}}", operands, types)
+    return importer.block_builder.emit(call)
+converters = {{}}
+for op in [{operators}]:
+    table.pop(op, None)
+    converters[op.__name__] = in_eager"""
 
 
-def texts(suspects: Sequence[Node]) -> Iterator[str]:
+def texts(faulty: Sequence[Node]) -> Iterator[str]:
     """First those that leave a module which runs without PyTorch."""
-    nodes = [node for node in suspects if _is_operator(node.target)][:_MOST_SUSPECTS]
-    found = [_text(node, change) for node in nodes for change in _rewrites(node)]
-    for node in nodes:
-        converters = f", custom_convert_map={{{node.target.__name__!r}: in_eager}}"
-        found.append(_text(node, _LEFT_TO_EAGER, "\nimport tvm", converters))
-    return iter(dict.fromkeys(found))
+    nodes = {f"torch.ops.{node.target}": node for node in faulty if _is_operator(node.target)}
+    if len(nodes) == 1:
+        ((operator, node),) = nodes.items()
+        yield from (_text(f"op = {operator}\n{change}") for change in _rewrites(node))
+    if nodes:
+        change = _LEFT_TO_EAGER.format(operators=", ".join(nodes))
+        yield _text(change, "\nimport tvm", ", custom_convert_map=converters")
 
 
 def _rewrites(node: Node) -> Iterator[str]:
@@ -70,8 +71,8 @@ def _rewrites(node: Node) -> Iterator[str]:
         yield _DECOMPOSED
 
 
-def _text(node: Node, change: str, imports: str = "", converters: str = "") -> str:
-    return _FRAME.format(op=node.target, change=change, imports=imports, converters=converters)
+def _text(change: str, imports: str = "", converters: str = "") -> str:
+    return _FRAME.format(change=change, imports=imports, converters=converters)
 
 
 def _is_operator(target: object) -> bool:

@@ -23,6 +23,8 @@ Ref: TypeAlias = "str | tuple[Ref, ...]"
 # The way that each If went, in the order in which they ran.
 Path: TypeAlias = tuple[bool, ...]
 
+_RESTORING_LAYOUT = ("relax.permute_dims", "relax.layout_transform")
+
 
 @dataclass(eq=False)
 class Frame:
@@ -73,6 +75,8 @@ class Trace:
         # Values that a pass found to be the same as another, and the other.
         self._merged: dict[str, str] = earlier._merged if earlier else {}
         self._earlier = _Lookup(earlier.bindings if earlier else ())
+        # Values that the last pass left under their old names, but with their axes in a new order.
+        self._reordered: set[str] = set()
         for position, param in enumerate(self.top.function.params):
             names = (f"input {position}.{leaf}" for leaf in itertools.count())
             self.top.refs[identity(param)] = _structured(param.ty, names)
@@ -95,7 +99,7 @@ class Trace:
                 ref = self._existing(var, value, frame)
                 computes = ref is None
                 if ref is None:
-                    ref = self._earlier.claim(var, value, frame) or self._fresh(var.ty)
+                    ref = self._computed(var, value, frame)
                 elif old := self._earlier.same_variable(var, frame):
                     self._merge(old, ref)
                 frame.refs[identity(var)] = ref
@@ -121,12 +125,30 @@ class Trace:
             inner.refs[identity(param)] = frame.ref(arg)
         return self._sequence(callee.body, inner)
 
+    def _computed(self, var: Any, value: Any, frame: Frame) -> Ref:
+        if not (isinstance(value, relax.Call) and self._is_reordered(var, value, frame)):
+            return self._earlier.claim(var, value, frame) or self._fresh(var.ty)
+        ref = self._fresh(var.ty)
+        self._reordered.update(flat(ref))
+        return ref
+
+    def _is_reordered(self, var: Any, call: Any, frame: Frame) -> bool:
+        """A new layout starts at an operator that names it, and lasts until it is turned back."""
+        if _layout(call):
+            return self._earlier.layout_of(var, frame) not in (None, _layout(call))
+        if not self._reordered or getattr(call.op, "name", None) in _RESTORING_LAYOUT:
+            return False
+        operands = flat(tuple(frame.ref(arg) for arg in call.args))
+        has_order = any(getattr(kind, "ndim", 0) > 1 for kind in leaf_types(var.ty))
+        return has_order and not self._reordered.isdisjoint(operands)
+
     def _fresh(self, kind: Any) -> Ref:
         return _structured(kind, (f"value {number}" for number in self._numbers))
 
     def _merge(self, old: Ref, new: Ref) -> None:
         for before, now in zip(flat(old), flat(new), strict=False):
-            if before.startswith("value") and self.current(now) != before:
+            is_same = now not in self._reordered
+            if is_same and before.startswith("value") and self.current(now) != before:
                 self._merged[before] = now
 
 
@@ -179,6 +201,11 @@ class _Lookup:
         bound = self._by_variable.get(_place(var, frame))
         return bound.ref if bound else None
 
+    def layout_of(self, var: Any, frame: Frame) -> str | None:
+        bound = self._by_variable.get(_place(var, frame))
+        bound = bound or self._by_name.get(_full_name(var, frame))
+        return _layout(bound.value) if bound and isinstance(bound.value, relax.Call) else None
+
     def claim(self, var: Any, value: Any, frame: Frame) -> Ref | None:
         """The old reference of a computed value. Each is given out once."""
         if not self._by_variable:
@@ -207,6 +234,10 @@ def _work(call: Any, frame: Frame) -> object:
     operands = flat(tuple(frame.ref(arg) for arg in call.args))
     # Fusion passes symbolic sizes around in new ways, so they cannot be told apart.
     return callee, attributes, tuple(x for x in operands if not x.startswith(("symbol", "literal")))
+
+
+def _layout(call: Any) -> str | None:
+    return getattr(call.attrs, "out_layout", None) or getattr(call.attrs, "layout", None)
 
 
 def _place(var: Any, frame: Frame) -> tuple[int, ...]:
