@@ -93,7 +93,8 @@ class Model(torch.nn.Module):
 
 def build(dtype=torch.float32):
     torch.manual_seed(0)
-    return Model().eval().to(dtype), (torch.randn(6, 8).to(dtype),)
+    x = torch.randn(6, 8)
+    return Model().eval().to(dtype), (x.to(dtype),)
 
 
 def half():

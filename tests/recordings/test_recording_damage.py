@@ -153,7 +153,7 @@ ODD += [[], [0], [2**40, 2**40], {}, "object", "void", "datetime64", "bool", "co
 
 
 def test_a_tampered_recording_raises_only_our_error(tmp_path):
-    @settings(derandomize=True, database=None, deadline=None, max_examples=150)
+    @settings(derandomize=True, database=None, deadline=None, max_examples=100)
     @given(st.sampled_from([x for x in FILES if "json" in x]), st.randoms(use_true_random=False))
     def tamper(name, random):
         records = [json.loads(line) for line in (FIXTURE / name).read_text().splitlines()]

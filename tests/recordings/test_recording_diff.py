@@ -9,6 +9,7 @@ import tensortap as tt
 
 RELU = "        hidden = torch.relu(hidden)\n"
 SHIFT = "        hidden = hidden + 0.25\n"
+GAIN = "        self.gain = 1.5\n"
 RETURN = "        return torch.softmax(out, dim=-1)\n"
 
 
@@ -36,6 +37,17 @@ EDITS = {
         edited("0.25", "0.5", edited("torch.relu(hidden)", "hidden.clamp(min=0)")),
         "hidden + 0.5",
     ),
+    "among new names": (edited("0.25", "0.5").replace("hidden", "h"), "h + 0.5"),
+    "after a new comment": (edited("0.25", "0.5").replace("gain\n", "gain  # up\n"), "+ 0.5"),
+    "a line that is there already": (edited(RELU, f"{SHIFT.rstrip()}  # 2\n{RELU}"), "# 2"),
+    "moved": (edited(SHIFT, "").replace(RELU, f"{SHIFT}{RELU}"), "0.25"),
+    "new layer": (
+        edited(SHIFT, f"{SHIFT}        hidden = self.mix(hidden)\n").replace(
+            GAIN, f"{GAIN}        self.mix = torch.nn.Linear(16, 16)\n"
+        ),
+        "self.mix(hidden)",
+    ),
+    "part of a line removed": (edited("self.last(hidden)", "hidden[:, :4]"), "hidden[:, :4]"),
 }
 HARMLESS = {
     "renamed": edited("hidden", "h").replace("first", "stem"),
@@ -84,6 +96,36 @@ def test_bfloat16_is_benign_and_hides_no_edit(tmp_path, before, keep):
     )
 
 
+def test_an_edit_of_a_constructor_is_named_after_the_line_that_it_affects(tmp_path, before):
+    source = edited("Linear(16, 4)", "Linear(16, 4, bias=False)")
+    report = tt.diff(before, record(tmp_path / "after", source))
+    named = [line.line for line in report.culprit.lines]
+    assert named == [line_of(source, "self.last(h"), line_of(source, "bias=False")]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("hidden = hidden.clamp(\n  min=0.1,\n  max=1.0)", "max=0.5"),
+        (
+            "low, high = hidden.chunk(2, 1)\n        hidden = low.repeat(1, 2) - high.sum()",
+            "high, low",
+        ),
+    ],
+    ids=["a later line of a call", "swapped names"],
+)
+def test_an_edit_that_is_not_on_the_line_of_the_operation(tmp_path, old, new):
+    source = MLP.replace(SHIFT, f"        {old}\n")
+    changed = source.replace("max=1.0", new).replace("low, high", new)
+    report = tt.diff(record(tmp_path / "a", source), record(tmp_path / "b", changed))
+    assert_names(report, changed, new)
+
+
+def test_only_the_definitions_that_ran_are_recorded(before):
+    steps = (before / "rank-0/steps.jsonl").read_text()
+    assert "self.gain = 1.5" in steps and "manual_seed" not in steps
+
+
 def test_other_inputs_are_blamed_and_no_line(tmp_path, before, keep):
     after = record(tmp_path / "after", edited("torch.randn", "torch.rand"), keep=keep)
     report = tt.diff(before, after)
@@ -92,7 +134,7 @@ def test_other_inputs_are_blamed_and_no_line(tmp_path, before, keep):
 
 def test_what_was_not_aligned_is_listed(tmp_path, before, keep):
     report = tt.diff(before, record(tmp_path / "after", HARMLESS["split"], keep=keep))
-    assert [x.reason for x in report.unchecked] == ["only in B, so not aligned"]
+    assert [x.reason for x in report.unchecked] == ["in B, but not aligned with A"]
     assert report.coverage.steps == report.coverage.checked + 1
 
 
@@ -108,7 +150,9 @@ def fused(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["operation", "literal", "setting", "last line"])
+@pytest.mark.parametrize(
+    "case", ["literal", "setting", "among new names", "after a new comment", "moved"]
+)
 def test_the_changed_line_is_named_inside_a_fused_kernel(tmp_path, fused, case):
     source, code = EDITS[case]
     assert_names(tt.diff(fused, record(tmp_path / "b", source, backend="inductor")), source, code)

@@ -12,6 +12,7 @@ from typing import Literal, TypeAlias
 from tensortap._numerics.allowance import margin_for
 from tensortap._recording.difference import Difference, by_statistics
 from tensortap._recording.flow import Flow
+from tensortap._recording.revision import Weight
 
 _Key: TypeAlias = Callable[[Flow, int], Hashable | None]
 _COUNTERS = re.compile(r"[_@][0-9]+")
@@ -30,9 +31,9 @@ class Pair:
 def align(a: Flow, b: Flow) -> list[Pair]:
     """The pairs in B's order. A value is in at most one, except as the end of its run."""
     aligner = _Aligner(a, b)
-    if a.digests == b.digests:
+    if not (a.revised or b.revised):
         aligner.by_key(_name_and_line)
-    for key in (_line_in_module, _line, _name_and_operation):
+    for key in (_line_in_module, _line, _renamed_line, _name_and_operation):
         aligner.by_key(key)
     aligner.by_content()
     aligner.by_key(_name_alone)
@@ -45,13 +46,13 @@ def looks_alike(found: Difference) -> bool:
     return found.error <= 4 * margin_for(found.roundoff) * found.roundoff
 
 
-def may_be_result(flow: Flow, other: Flow, end: int) -> bool:
+def may_be_result(flow: Flow, end: int) -> bool:
     """Whether an unpaired end matters, and is no mere buffer that one compile happens to keep."""
     if end == len(flow.events) - 1:
         return True
     if flow.text(end) is None:  # an input that nothing reads does not
         return bool(flow.events[end].step._anatomy().reads) and not flow.part.sources
-    return bool(flow.new_lines([end], other))
+    return bool(flow.changes([end]))
 
 
 def _name_and_line(flow: Flow, position: int) -> Hashable | None:
@@ -67,6 +68,14 @@ def _line_in_module(flow: Flow, position: int) -> Hashable | None:
 def _line(flow: Flow, position: int) -> Hashable | None:
     text = flow.text(position)
     return text and (text, _COUNTERS.sub("", flow.events[position].name))
+
+
+def _renamed_line(flow: Flow, position: int) -> Hashable | None:
+    event = flow.events[position]
+    change = flow.revised.get(event.lines[0]) if event.lines else None
+    if change is None or change.weight is not Weight.RENAMED:
+        return None
+    return change, event.step.ops[-1:], event.statistics.shape
 
 
 def _name_and_operation(flow: Flow, position: int) -> Hashable | None:
@@ -131,11 +140,11 @@ class _Aligner:
         if not (self._free_a or self._free_b):
             return
         for b in reversed(self._b.ends):
-            if b in self._free_b and may_be_result(self._b, self._a, b):
+            if b in self._free_b and may_be_result(self._b, b):
                 for a in _counterparts(self._b, b, self._a, self._free_a)[-1:]:
                     self._pair(Pair(a, b, "end"))
         for a in reversed(self._a.ends):
-            if a in self._free_a and may_be_result(self._a, self._b, a):
+            if a in self._free_a and may_be_result(self._a, a):
                 for b in _counterparts(self._a, a, self._b, self._free_b)[-1:]:
                     self._pair(Pair(a, b, "end"))
 
@@ -149,5 +158,5 @@ def _counterparts(flow: Flow, end: int, other: Flow, free: dict[int, None]) -> l
     shaped = [at for at in unpaired if other.events[at].statistics.shape == event.statistics.shape]
     if shaped or not is_last or last not in ends:
         return shaped
-    edited = flow.new_lines([end], other) or other.new_lines([last], flow)
+    edited = flow.changes([end]) or other.changes([last])
     return [last] if edited or last in free else []

@@ -16,11 +16,12 @@ from tensortap._recording.edits import find_edit
 from tensortap._recording.flow import Flow
 from tensortap._recording.parting import Comparison, Drift, Judged
 from tensortap._recording.reader import Recording
+from tensortap._recording.revision import Revision
 from tensortap._report.report import Coverage, Culprit, Evidence, Report, Unchecked
 
 _ACCUMULATES = "Differences accumulate here: no step is judged alone, as check would."
 _UNRECOGNIZABLE = 0.3  # a relative difference beyond which nothing can be called the same
-_ONLY_IN = ("only in A, so not aligned", "only in B, so not aligned")
+_ONLY_IN = ("in A, but not aligned with B", "in B, but not aligned with A")
 
 
 def diff(a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike[str]) -> Report:
@@ -43,7 +44,7 @@ class _Diff:
         self._shown: Comparison | None = None
         self._calls = 0
         self._all_same = True
-        self._compared: dict[str, bool] = {}  # whether always by value
+        self._compared: dict[str, bool] = {}  # whether its elements were always kept
         self._unchecked: dict[Unchecked, None] = {}
         self._gaps: dict[str, None] = {}  # why agreement would prove too little
         self._warnings: dict[str, None] = {}
@@ -58,11 +59,12 @@ class _Diff:
     def _by_call(self) -> Iterator[list[Comparison]]:
         drifts: defaultdict[int, Drift] = defaultdict(Drift)
         ranks = [rank for rank in self._a.ranks if rank in self._b.ranks]
+        parts = [(self._a._parts[rank], self._b._parts[rank]) for rank in ranks]
+        revisions = [Revision(a, b) for a, b in parts]
         for call in sorted(set(self._a.calls).intersection(self._b.calls)):
-            parts = ((self._a._parts[rank], self._b._parts[rank]) for rank in ranks)
             yield [
-                Comparison(Flow(a, call), Flow(b, call), drifts[b.rank])
-                for a, b in parts
+                Comparison(Flow(a, call, edited.in_a), Flow(b, call, edited.in_b), drifts[b.rank])
+                for (a, b), edited in zip(parts, revisions, strict=True)
                 if call in a.spans and call in b.spans
             ]
 
@@ -72,10 +74,11 @@ class _Diff:
         ):
             self._shown = comparison
         for judged in comparison.judged:
-            name = comparison.b.events[judged.pair.b].name
-            self._compared[name] = self._compared.get(name, True) and judged.found.by_value
+            a, b = comparison.a.events[judged.pair.a], comparison.b.events[judged.pair.b]
+            name = b.name
+            self._compared[name] = self._compared.get(name, True) and a.kept and b.kept
             self._all_same &= judged.found.same
-            if judged.heals:
+            if judged.heals and comparison.first is None:
                 self._warnings[f"{name} differs, but what is computed from it agrees."] = None
         flows = (comparison.a, comparison.b)
         for flow, positions, reason in zip(flows, comparison.unpaired(), _ONLY_IN, strict=True):
@@ -135,7 +138,7 @@ class _Diff:
         call = f" of call {event.call}" if len(self._b.calls) > 1 else ""
         rank = f" on rank {event.rank}" if len(self._b.ranks) > 1 else ""
         phase = ", backward" if event.step.phase == "backward" else ""
-        return f"{event.name} (step {event.step.index + 1}{call}{rank}{phase})"
+        return f"{event.name} (step {event.step.index}{call}{rank}{phase})"
 
     def _diverged(self, report: Report, comparison: Comparison, judged: Judged) -> Report:
         a, b = comparison.a.events[judged.pair.a], comparison.b.events[judged.pair.b]
@@ -147,7 +150,7 @@ class _Diff:
         what = f"{self._where(comparison, judged)} {difference.describe(a, b, judged.found)}"
         evidence = dataclasses.replace(
             report._evidence,
-            findings=(f"{what}. Up to there the recordings agree within rounding.", edit.sentence),
+            findings=(f"{what}. The values compared before it agree.", edit.sentence),
             lines=edit.lines or lines,
             module=module,
             code=(str(step),),
@@ -194,7 +197,9 @@ def _growth(judged: Judged) -> float:
 
 
 def _last_error(comparison: Comparison) -> float:
-    return comparison.judged[-1].found.error
+    """Integers, like the choices of an argmax, say little about how far a run has drifted."""
+    inexact = (x for x in reversed(comparison.judged) if x.found.roundoff)
+    return next(inexact, comparison.judged[-1]).found.error
 
 
 def _missing(a: Recording, b: Recording) -> Iterator[str]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 
 from tensortap._core.records import Line, Step
 from tensortap._observe.statistics import Statistics
 from tensortap._recording.part import Part, RecordedEvent
+from tensortap._recording.revision import Change, Weight, code_of
 
 
 def _without_echoes(part: Part, call: int) -> Iterator[RecordedEvent]:
@@ -24,8 +24,10 @@ def _without_echoes(part: Part, call: int) -> Iterator[RecordedEvent]:
 class Flow:
     """Values are known by their position in `events`."""
 
-    def __init__(self, part: Part, call: int) -> None:
+    def __init__(self, part: Part, call: int, revised: Mapping[Line, Change]) -> None:
         self.part = part
+        self.call = call
+        self.revised = revised  # its lines that differ from the other recording's
         self.events = list(_without_echoes(part, call))
         # A recording that was cut off may end anywhere in its last call.
         self.is_whole = part.is_whole or call != max(part.spans)
@@ -84,26 +86,18 @@ class Flow:
         in_order = (line for _, line in event.step._anatomy().operations if line)
         return tuple(dict.fromkeys([*in_order, *event.lines, *event.step.lines]))
 
-    def text(self, position: int) -> str | None:
-        """The source of the line that computes a value. Unlike its number, it survives edits."""
+    def text(self, position: int) -> tuple[str, ...] | None:
+        """The code of the line that computes a value. Unlike its number, it survives edits."""
         lines = self.events[position].lines
-        return (self.part.source(lines[0]) or None) if lines else None
+        return (code_of(self.part.source(lines[0])) or None) if lines else None
 
-    def new_lines(self, positions: Iterable[int], other: Flow) -> list[tuple[int, Line]]:
-        """The lines of these values that the other recording's source does not have."""
+    def changes(
+        self, positions: Iterable[int], least: Weight = Weight.MOVED
+    ) -> list[tuple[int, Change]]:
+        """The edits of the lines that compute these values."""
         return [
-            (position, line)
+            (position, change)
             for position in positions
             for line in self.lines(position)
-            if (record := self.part.sources.get(line))
-            and record.digest not in other.digests
-            and self._texts[record.text] > other._texts[record.text]
+            if (change := self.revised.get(line)) and change.weight >= least
         ]
-
-    @cached_property
-    def digests(self) -> frozenset[str]:
-        return frozenset(record.digest for record in self.part.sources.values())
-
-    @cached_property
-    def _texts(self) -> Counter[str]:
-        return Counter(record.text for record in self.part.sources.values())

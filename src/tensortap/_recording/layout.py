@@ -61,6 +61,12 @@ class SourceRecord:
 
 
 @dataclass(frozen=True)
+class DefinitionRecord:
+    start: Line
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class OperationRecord:
     code: str
     line: Line | None
@@ -119,6 +125,11 @@ class FindingRecord:
 
 # Each line of these files is an object with one key, which says what the record is.
 KINDS: dict[str, dict[str, type]] = {
-    STEPS: {"source": SourceRecord, "step": StepRecord, "value": ValueRecord},
+    STEPS: {
+        "source": SourceRecord,
+        "definition": DefinitionRecord,
+        "step": StepRecord,
+        "value": ValueRecord,
+    },
     FINDINGS: {"source": SourceRecord, "note": NoteRecord, "finding": FindingRecord},
 }

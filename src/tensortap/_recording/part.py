@@ -14,6 +14,7 @@ from tensortap._core.records import Anatomy, Event, Line, Step
 from tensortap._observe.statistics import Statistics
 from tensortap._recording import decoding, layout, tensors
 from tensortap._recording.decoding import Malformed, Sample
+from tensortap._report.listing import Listing
 from tensortap._report.report import Evidence, Report
 from tensortap._report.summary import Finding
 
@@ -74,6 +75,7 @@ class Part:
         self.damage: list[str] = []
         self.notes: list[str] = []
         self.sources: dict[Line, layout.SourceRecord] = {}
+        self.source = Listing()
         self.steps: list[Step] = []
         self.values: list[layout.ValueRecord] = []
         self.findings: list[Finding] = []
@@ -96,10 +98,6 @@ class Part:
     def holders(self) -> dict[str, Step]:
         """The step that computes each value, recorded or not."""
         return {x: step for step in self.steps for x in (*step._anatomy().hidden, *step.values)}
-
-    def source(self, line: Line) -> str:
-        record = self.sources.get(line)
-        return record.text if record else ""
 
     def events(self, call: int | None = None) -> Iterator[RecordedEvent]:
         """Those of one call, or all in the order in which they were written."""
@@ -218,6 +216,10 @@ class Part:
         match record:
             case layout.SourceRecord():
                 self.sources[record.line] = record
+                self.source.lines.setdefault(record.line, record.text)
+            case layout.DefinitionRecord():
+                for number, text in enumerate(record.texts, record.start.line):
+                    self.source.lines[Line(record.start.file, number)] = text
             case layout.StepRecord():
                 self.steps.append(_step(record))
             case layout.ValueRecord():

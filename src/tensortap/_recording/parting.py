@@ -77,6 +77,7 @@ class Comparison:
         }
         self._paired = _sides(self._found)
         self._paired_by_value = _sides([x for x, found in self._found.items() if found.by_value])
+        self._look_over_the_rest()
         self.judged = self._judge_all()
         self.first = next((judged for judged in self.judged if judged.parts), None)
 
@@ -87,6 +88,17 @@ class Comparison:
         except Error as error:
             self.damage.append(str(error))
             return by_statistics(a.statistics, b.statistics, pair.by == "content")
+
+    def _look_over_the_rest(self) -> None:
+        """A damaged value is reported although it had nothing to be compared with."""
+        for flow, paired in zip((self.a, self.b), self._paired, strict=True):
+            compared = {flow.events[position] for position in paired}
+            for event in flow.part.events(flow.call):
+                if event.kept and event not in compared:
+                    try:
+                        event.require_value()
+                    except Error as error:
+                        self.damage.append(str(error))
 
     def regions(self, pair: Pair, by_value: bool = False) -> tuple[list[int], list[int]]:
         """In A and in B, the values on the way to a pair since the last that were compared."""
@@ -101,13 +113,12 @@ class Comparison:
         )
 
     def uncompared_results(self) -> list[str]:
-        sides = zip((self.a, self.b), (self.b, self.a), self.unpaired(), strict=True)
         return [
             flow.events[end].name
-            for flow, other, unpaired in sides
+            for flow, unpaired in zip((self.a, self.b), self.unpaired(), strict=True)
             if unpaired
             for end in sorted(set(unpaired).intersection(flow.ends))
-            if may_be_result(flow, other, end)
+            if may_be_result(flow, end)
         ]
 
     def _judge_all(self) -> list[Judged]:
@@ -194,10 +205,10 @@ class Comparison:
         return math.sqrt(max(noise, 1.5 / max(elements, 1)))
 
     def _was_edited(self, pair: Pair) -> bool:
-        if self.a.digests == self.b.digests:
+        if not (self.a.revised or self.b.revised):
             return False
         in_a, in_b = self.regions(pair)
-        return bool(self.b.new_lines(in_b, self.a) or self.a.new_lines(in_a, self.b))
+        return bool(self.b.changes(in_b) or self.a.changes(in_a))
 
 
 def _sides(pairs: Collection[Pair]) -> tuple[set[int], set[int]]:

@@ -23,6 +23,7 @@ from tensortap._core.lines import source_text
 from tensortap._core.records import Event, Line, Step, Value
 from tensortap._observe.statistics import Statistics, statistics
 from tensortap._recording import decoding, layout, tensors
+from tensortap._recording.definitions import Definitions
 from tensortap._report.report import Report
 
 SMALLEST_LIMIT = 4096  # bytes for each rank
@@ -97,6 +98,7 @@ class Writer:
         self._values: dict[tuple[object, ...], int] = {}
         self._sources: set[tuple[str, Line]] = set()
         self._digests: dict[str, str] = {}
+        self._definitions = Definitions()
         self._sizes = dict.fromkeys((layout.STEPS, layout.EVENTS, layout.FINDINGS), 0)
         self._files_kept = self._size = 0
         self._full = self._dropped_values = self._closed = False
@@ -259,6 +261,13 @@ class Writer:
                 record = layout.SourceRecord(line, source_text(line), self._digest(line.file))
                 self._append(name, {"source": dataclasses.asdict(record)}, limit)
                 self._sources.add((name, line))
+                self._add_definition(line)
+
+    def _add_definition(self, line: Line) -> None:
+        if record := self._definitions.take_around(line):
+            with contextlib.suppress(_Full):  # statistics have the better claim to the room
+                data = {"definition": dataclasses.asdict(record)}
+                self._append(layout.STEPS, data, self._limit_for_events / 2)
 
     def _digest(self, file: str) -> str:
         if file not in self._digests:

@@ -47,7 +47,9 @@ function operations(row) {
       origin.title = source;
       box.append(origin);
     }
-    box.append(highlighted(code));
+    const node = box.appendChild(highlighted(code));
+    const targets = code.split(" = ")[0].split(", ");
+    if (row.size > 1 && targets.some((name) => row.blamed?.includes(name))) node.className = "blamed";
   });
   return [element("h3", "", count(row.size, "operation")), box];
 }
@@ -71,13 +73,11 @@ function ends(left, right) {
   return element("div", "ends", element("span", "", left), element("span", "", right));
 }
 
-function histogram({ bins, low, high }, type) {
+function histogram({ bins, low, high, type }) {
   const tallest = Math.max(...bins);
   if (!tallest) return [];
   const heading = element("h3", "", "Histogram");
-  // A step can hold several values, and a check draws the least accurate.
-  const which = data.kind === "check" ? `its least accurate value, ${type}` : type;
-  const caption = element("p", "muted", `A sample of ${which}`);
+  const caption = element("p", "muted", `A sample of ${data.kind === "check" ? "the step's result, " : ""}${type}`);
   if (low === high) return [heading, caption, element("p", "", `All are ${figure(low)}.`)];
   const bars = bins.map((number) => {
     const bar = element("span");
@@ -118,9 +118,12 @@ function showDetail(index) {
     element("p", "muted", facts.filter(Boolean).join(" · ")),
     row.unchecked && element("p", "", `Not checked: ${row.unchecked}.`),
     figures(row),
-    ...operations(row),
     element("div", "neighbours", neighbours("Reads", row.reads), neighbours("Read by", readers[index])),
-    ...(row.picture ? [...histogram(row.picture, row.type), ...errorMap(row.picture, row.bad)] : []),
   ];
-  document.getElementById("detail").replaceChildren(...parts.filter(Boolean));
+  const { picture } = row;
+  const pictures = picture ? [...histogram(picture), ...errorMap(picture, row.bad)] : [];
+  const panel = document.getElementById("detail");
+  panel.replaceChildren(...[parts, operations(row), pictures].map((x) => element("div", "", ...x)));
+  const blamed = panel.querySelector(".blamed");
+  if (blamed) blamed.parentElement.scrollTop = blamed.offsetTop - 48;
 }

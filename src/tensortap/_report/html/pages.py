@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from tensortap._core.lines import source_text
 from tensortap._core.records import Line
 from tensortap._core.text import listing
 from tensortap._report import text
 from tensortap._report.html.rows import Encoder
+from tensortap._report.listing import Listing
 from tensortap._report.report import Evidence, Report, Workaround
 from tensortap._report.summary import Summary
 from tensortap._report.trace import Trace, sentences
@@ -53,7 +53,7 @@ class Page:
 
 def of_report(report: Report) -> Page:
     evidence = report._evidence
-    encoder = Encoder(evidence.source, first_number=1)  # as the report's sentences count
+    encoder = Encoder(evidence.source, 0 if evidence.recordings else 1)  # as its sentences count
     for position, row in enumerate(evidence.rows):
         is_blamed = position == evidence.step and not evidence.recordings
         encoder.add_judged(row, report.culprit if is_blamed else None)
@@ -149,15 +149,16 @@ def _excerpts(evidence: Evidence) -> Iterator[Excerpt]:
 
 
 def _marked(lines: list[Line], evidence: Evidence) -> Iterator[SourceLine]:
-    if evidence.source is source_text:  # the file itself, which has the indentation
-        block = "".join(linecache.getline(line.file, line.line) for line in lines)
-        codes = textwrap.dedent(block.expandtabs(4)).split("\n")
+    if isinstance(evidence.source, Listing):  # it may have only the lines that ran
+        texts = {x: evidence.source.lines[x] for x in lines if x in evidence.source.lines}
     else:
-        codes = [evidence.source(line) for line in lines]
+        texts = {x: linecache.getline(x.file, x.line) for x in lines}
+    block = "\n".join(text.rstrip().replace("\n", " ").expandtabs(4) for text in texts.values())
+    codes = list(zip(texts, textwrap.dedent(block).split("\n"), strict=True))
     first = next(line for line in evidence.lines if line in lines)
-    filled = [position for position, code in enumerate(codes) if code]
-    for line, code in list(zip(lines, codes, strict=False))[filled[0] : filled[-1] + 1]:
+    filled = [position for position, (line, code) in enumerate(codes) if code or line == first]
+    for line, code in codes[filled[0] : filled[-1] + 1]:
         if line == first:
             yield SourceLine(line.line, code, "culprit")
-        elif code or evidence.source is source_text:  # a recording has only the lines that ran
+        else:
             yield SourceLine(line.line, code, "related" if line in evidence.lines else "")

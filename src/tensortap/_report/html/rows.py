@@ -35,20 +35,23 @@ class Encoder:
     def add_judged(self, row: Row, culprit: Culprit | None) -> None:
         """A fused step that holds the `culprit` goes by that name and line, not by its last."""
         step = row.step
-        blamed = [name for name in culprit.values[-1:] if name in step.values] if culprit else []
+        names = culprit.values if culprit else ()
+        blamed = [name for name in names if _is_made_by(step, name)][-1:]
+        is_fused_away = any(name not in step.values for name in blamed)
         lines = culprit.lines[:1] if culprit and blamed else ()
         self._add(
             step,
             (*blamed, step.name, *step.values, *step._anatomy().hidden),
             row.reads,
             tuple(dict.fromkeys([*lines, *step.lines])),
-            module=step.module,
+            module=culprit.module if culprit and blamed else step.module,
+            blamed=[printable(name) for name in names] if blamed else None,
             error=_number(row.error),
             allowance=_number(row.allowance),
             accumulated=_number(row.accumulated),
             bad=row.wrong,
             unchecked=row.unchecked,
-            type=row.picture and row.picture.description,
+            type=row.picture.description if row.picture and not is_fused_away else None,
             picture=_picture(row.picture),
         )
 
@@ -106,6 +109,11 @@ class Encoder:
         return self._lines.setdefault(line, len(self._lines))
 
 
+def _is_made_by(step: Step, name: str) -> bool:
+    targets = (code.partition(" = ")[0].split(", ") for code, _ in step._anatomy().operations)
+    return name in step.values or any(name in names for names in targets)
+
+
 def _number(value: float | None) -> float | None:
     """Five digits keep the file small, and JSON has no infinity."""
     if value is None or isinstance(value, int):
@@ -131,6 +139,7 @@ def _picture(picture: Picture | None) -> dict[str, Any] | None:
         return str(math.ceil(error / largest * _SHADES) if error else 0)
 
     return {
+        "type": printable(picture.description),
         "low": _number(picture.low),
         "high": _number(picture.high),
         "bins": picture.histogram,

@@ -83,6 +83,7 @@ class Table {
     document.getElementById("columns").append(...headings);
     this.fitColumn("module", this.groups);
     this.fitColumn("place", rows.map(placeOf));
+    this.fitColumn("type", rows.map((row) => row.type ?? ""));
     this.fitColumn("index", [String(rows.at(-1).number)]);
     this.steps.addEventListener("scroll", () => this.draw());
     this.search.addEventListener("input", () => this.filter());
