@@ -1,6 +1,9 @@
 """Relax modules, and passes that get them wrong."""
 
+import contextlib
+
 import numpy as np
+import pytest
 import tvm
 from tvm import relax
 from tvm.script import ir as I
@@ -133,6 +136,24 @@ def replacing(wrong, right, name):
         return Replace(module).visit_expr(function)
 
     return apply
+
+
+WRONG_SINE = """
+from tvm import relax
+sine = relax.op.sin
+relax.op.sin = lambda x: sine(x) * relax.const(1.01, "float32")
+"""
+
+
+@contextlib.contextmanager
+def wrong_sine_everywhere(folder):
+    """The importers translate the sine wrongly, in this process and in those that it starts."""
+    (folder / "sitecustomize.py").write_text(WRONG_SINE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder))
+        patch.setattr(relax.op, "sin", relax.op.sin)
+        exec(WRONG_SINE, {})
+        yield
 
 
 def with_pass(planted):

@@ -1,5 +1,6 @@
 """An ONNX model on TVM."""
 
+import contextlib
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 from tvm.relax.transform.legalize_ops.common import register_legalize
-from tvm_relax.modules import WEIGHT, matrix, replacing, with_pass
+from tvm_relax.modules import WEIGHT, matrix, replacing, with_pass, wrong_sine_everywhere
 
 import tensortap as tt
 from tensortap._backends.tvm import onnx_remedies
@@ -153,19 +154,38 @@ def test_a_weight_that_the_importer_folds_wrongly_is_located(monkeypatch):
     assert (culprit.stage, culprit.values) == ("conversion", ("turned",))
 
 
-def test_a_kernel_that_disobeys_its_operator_is_told_from_the_importer():
-    sine = tvm.ir.Op.get("relax.sin")
-    right = sine.get_attr("FLegalize")
+@contextlib.contextmanager
+def negated_kernel(name):
+    operator = tvm.ir.Op.get(name)
+    right = operator.get_attr("FLegalize")
+
+    def wrong(builder, call):
+        return builder.call_te(tvm.topi.negative, builder.emit(right(builder, call)))
+
     try:
-        sine.reset_attr("FLegalize")
-        register_legalize(
-            sine.name, lambda builder, call: builder.call_te(tvm.topi.cos, *call.args)
-        )
-        culprit = tt.check(layers(), matrix(), backend="tvm", budget=0).culprit
+        operator.reset_attr("FLegalize")
+        register_legalize(name, wrong)
+        yield
     finally:
-        sine.reset_attr("FLegalize")
-        register_legalize(sine.name, right)
-    assert (culprit.stage, culprit.values) == ("codegen", ("wave",))
+        operator.reset_attr("FLegalize")
+        register_legalize(name, right)
+
+
+POOL = "MaxPool <kernel_shape=[2, 3], strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 2]>"
+
+
+@pytest.mark.parametrize(("node", "operator"), [("Sin", "sin"), (POOL, "nn.max_pool2d")])
+def test_a_kernel_that_disobeys_its_operator_is_told_from_the_importer(node, operator, monkeypatch):
+    model = model_of(f"one (float[1, 1, 6, 6] x) => (float[1, 1, h, w] y) {{ y = {node} (x) }}")
+    x = matrix(6, 6).reshape(1, 1, 6, 6)
+    with negated_kernel(f"relax.{operator}"):
+        assert tt.check(model, x, backend="tvm", budget=0).culprit.stage == "codegen"
+
+    converter = getattr(onnx_frontend, model.graph.node[0].op_type)
+    right = converter.get_converter(19)
+    wrong = classmethod(lambda cls, opset: lambda *args: relax.op.negative(right(*args)))
+    monkeypatch.setattr(converter, "get_converter", wrong)
+    assert tt.check(model, x, backend="tvm", budget=0).culprit.stage == "conversion"
 
 
 def test_a_faulty_pass_is_told_from_the_importer():
@@ -194,6 +214,14 @@ def test_it_needs_no_torch(tmp_path):
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "match\n", done.stderr
+
+
+@pytest.mark.slow
+def test_a_reproducer_fails_only_while_the_fault_is_there(tmp_path):
+    with wrong_sine_everywhere(tmp_path):
+        tt.check(layers(), matrix(), backend="tvm").save_repro(tmp_path / "repro.py")
+    assert "Gemm" not in (tmp_path / "repro.py").read_text()
+    assert subprocess.run([sys.executable, tmp_path / "repro.py"]).returncode == 0
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import tvm
 from conformance.models import Counter, Net, net_inputs
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+from tvm_relax.modules import wrong_sine_everywhere
 
 import tensortap as tt
 from tensortap._core import lines
@@ -138,20 +139,9 @@ def test_an_operator_that_tvm_lacks_is_named_with_its_line():
         tt.load(function, X, backend="tvm")
 
 
-PLANT = """
-from tvm import relax
-sine = relax.op.sin
-relax.op.sin = lambda x: sine(x) * relax.const(1.01, "float32")
-"""
-
-
 @pytest.mark.slow
-def test_a_reproducer_fails_only_while_the_fault_is_there(tmp_path, monkeypatch):
-    monkeypatch.setattr(relax.op, "sin", relax.op.sin)
-    exec(PLANT, {})
-    (tmp_path / "sitecustomize.py").write_text(PLANT)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    tt.check(Net(), net_inputs(), backend="tvm").save_repro(tmp_path / "repro.py")
+def test_a_reproducer_fails_only_while_the_fault_is_there(tmp_path):
+    with wrong_sine_everywhere(tmp_path):
+        tt.check(Net(), net_inputs(), backend="tvm").save_repro(tmp_path / "repro.py")
     assert (tmp_path / "repro.py").read_text().count("torch.ops.aten.") == 1
-    monkeypatch.delenv("PYTHONPATH")
     assert subprocess.run([sys.executable, tmp_path / "repro.py"]).returncode == 0

@@ -43,6 +43,7 @@ _ELEMENTARY: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "nn.gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "nn.gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "nn.relu": lambda x: np.maximum(x, 0),
     "nn.silu": lambda x: x / (1 + np.exp(-x)),
 }
@@ -62,9 +63,36 @@ def _log_softmax(attrs: Any, x: Array) -> Array:
     return shifted - total
 
 
+def _scan(function: Callable[..., Array]) -> Callable[..., Array]:
+    def scan(attrs: Any, x: Array) -> Array:
+        if attrs.exclusive:
+            raise NotImplementedError("no definition of an exclusive scan")
+        return function(x, axis=attrs.axis)
+
+    return scan
+
+
+def _max_pool(attrs: Any, x: Array) -> Array:
+    if attrs.ceil_mode or not attrs.layout.startswith("NC"):
+        raise NotImplementedError("no definition of this kind of pooling")
+    rank = len(attrs.pool_size)
+    settings = (attrs.pool_size, attrs.dilation, attrs.strides, attrs.padding)
+    sizes, dilations, strides, pads = ([int(n) for n in numbers] for numbers in settings)
+    lowest = -np.inf if arrays.is_inexact(x) else np.iinfo(x.dtype).min
+    widths = [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)]
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(sizes, dilations, strict=True)]
+    padded = np.pad(x, widths, constant_values=lowest)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, [1, 1, *spans])
+    steps = tuple(slice(None, None, step) for step in (1, 1, *strides, 1, 1, *dilations))
+    largest: Array = windows[steps].max(axis=tuple(range(x.ndim, windows.ndim)))
+    return largest
+
+
 _REDUCING = ("sum", "prod", "mean", "std", "max", "min", "argmax", "argmin")
 _WITH_ATTRIBUTES: dict[str, Callable[..., Array]] = {
     **{name: _reduction(getattr(np, name)) for name in _REDUCING},
+    **{name: _scan(getattr(np, name)) for name in ("cumsum", "cumprod")},
+    **{f"nn.max_pool{rank}d": _max_pool for rank in (1, 2, 3)},
     "variance": _reduction(np.var),
     "nn.log_softmax": _log_softmax,
     "nn.softmax": lambda attrs, x: np.exp(_log_softmax(attrs, x)),

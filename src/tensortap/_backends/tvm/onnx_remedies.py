@@ -17,6 +17,10 @@ from tvm.relax.frontend.onnx import from_onnx
 
 # Replace the operator by its definition in the ONNX specification.
 chosen = {chosen!r}
+for weight in model.graph.initializer:  # the inliner needs every type
+    typed = onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
+    model.graph.value_info.append(typed)
+model = onnx.shape_inference.infer_shapes(model)
 model = onnx.inliner.inline_selected_functions(model, chosen, inline_schema_functions=True)
 mod = from_onnx(model, {shapes!r})"""
 
