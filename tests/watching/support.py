@@ -13,6 +13,7 @@ import tensortap as tt
 
 SCRIPTS = Path(__file__).with_name("scripts")
 SIZE = 8
+PATIENCE = 500  # seconds
 
 
 def marked(source, mark="born"):
@@ -40,30 +41,22 @@ def ramp(start=1.0, **keywords):
 
 def python(*words, **keywords):
     command = [sys.executable, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=280, **keywords)
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **keywords)
 
 
 def run(*words, **keywords):
     return python("-m", "tensortap", "run", *words, **keywords)
 
 
-def on_two_ranks(folder, *words):
-    """Two processes with the variables that a launcher sets, talking over the loopback device."""
-    command = [sys.executable, *map(str, words)]
-    shared = {"WORLD_SIZE": "2", "STORE": str(folder / "store"), "GLOO_SOCKET_IFNAME": "lo"}
-    logs = [(folder / f"out{rank}", folder / f"err{rank}") for rank in range(2)]
-    (folder / "store").unlink(missing_ok=True)
-    processes = []
-    for rank, (out, err) in enumerate(logs):
-        with out.open("w") as stdout, err.open("w") as stderr:
-            variables = {**os.environ, **shared, "RANK": str(rank), "OMP_NUM_THREADS": "1"}
-            processes.append(subprocess.Popen(command, stdout=stdout, stderr=stderr, env=variables))
-    try:
-        statuses = [process.wait(timeout=280) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return [
-        subprocess.CompletedProcess(command, status, out.read_text(), err.read_text())
-        for status, (out, err) in zip(statuses, logs, strict=True)
-    ]
+def on_two_ranks(*words):
+    """Under torchrun, on the loopback address. A job that hangs fails the test, and is ended."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*launcher, *map(str, words)], env=variables, text=True, **pipes) as job:
+        try:
+            stdout, stderr = job.communicate(timeout=PATIENCE)
+        finally:
+            job.terminate()  # which the launcher passes on to its ranks
+    return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)

@@ -120,7 +120,7 @@ class _Run:
         self._verdicts[report.verdict] += 1
         if earlier:
             self._verdicts[earlier.verdict] -= 1
-        if report.verdict in ("match", "benign"):
+        if report.verdict in ("match", "benign") and not report.warnings:
             return
         # The same kernel is wrong in every call, and is shown once.
         finding = report.culprit or (report.verdict, moment.function)
@@ -169,7 +169,7 @@ class _Run:
             sentences.append(f"Judged {counted(verdicts.total(), 'call')}: {tally}.")
         if settings.record:
             sentences.append(f"The recording is in {settings.record}.")
-        if len(sentences) == 1 and not settings.on_event:
+        if not (settings.nan or settings.check_every or settings.record or settings.on_event):
             sentences.append("Nothing was checked: add --nan, --check-every N or --record DIR.")
         return " ".join(sentences)
 

@@ -31,6 +31,13 @@ class Outline:
     mutated: Mapping[str, str]
     # False where running it again would repeat an effect, such as a collective.
     repeatable: bool
+    # For each result that is a gradient, the forward graph's input that it is for.
+    gradients: Mapping[str, str]
+
+    def title(self, result: str) -> str:
+        if result in self.gradients:
+            return f"the gradient of {self.gradients[result]}"
+        return self.mutated.get(result, result)
 
 
 class NoReference(Exception):
@@ -44,6 +51,10 @@ class Execution(Protocol):
 
     @property
     def outline(self) -> Outline: ...
+
+    @property
+    def forward(self) -> Outline | None:
+        """For a backward graph, the graph that it belongs to."""
 
     def keep_inputs(self) -> None:
         """Call before `run`, to allow `rerun` and `reference` after it."""

@@ -13,7 +13,7 @@ from torch.distributed.tensor import parallel
 WIDTH, HIDDEN, BAD_STEP = 8, 2**15, 3
 
 
-class Model(nn.Module):
+class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.up = nn.Linear(WIDTH, HIDDEN)
@@ -31,9 +31,7 @@ def ddp(model, mesh):
 
 
 def fsdp(model, mesh):
-    for module in (model.up, model.down, model):
-        fully_shard(module, mesh=mesh)
-    return model
+    return fully_shard(model, mesh=mesh, reshard_after_forward=True)
 
 
 def dtensor(model, mesh):
@@ -44,7 +42,7 @@ def dtensor(model, mesh):
 def train(style, bad_floor):
     rank = dist.get_rank()
     torch.manual_seed(0)
-    model = globals()[style](Model(), init_device_mesh("cpu", (dist.get_world_size(),)))
+    model = globals()[style](Block(), init_device_mesh("cpu", (dist.get_world_size(),)))
     compiled = torch.compile(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
     torch.manual_seed(0 if style == "dtensor" else rank)

@@ -41,7 +41,7 @@ class Transformer(nn.Module):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=11)
-    parser.add_argument("--dropout", type=float, default=0.0)
+    parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--bad-floor", type=float, help="used in iteration 3")
     options = parser.parse_args()
     torch.manual_seed(0)

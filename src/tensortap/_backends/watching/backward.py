@@ -44,7 +44,7 @@ class Pass:
         if not call.run(run):
             return
         # The backward pass of an earlier graph may still clean it, as that of `where` does.
-        self._suspect = self._suspect or (call, run.results)
+        self._suspect = self._suspect or (call, _titled(run))
         names = {id(value): name for name, value in forward_inputs.items()}
         for leaf in self._new_leaves(torch._C._current_autograd_node()):
             name = names.get(id(leaf), f"a leaf of shape {list(leaf.shape)}")
@@ -77,8 +77,7 @@ class Pass:
     def finish(self) -> None:
         self._remove_hooks()
         if self._suspect and not self._has_reached_leaf:  # as with `autograd.grad`
-            call, results = self._suspect
-            self._require_finite(call, {f"the gradient {x}": results[x] for x in results})
+            self._require_finite(*self._suspect)
         self._publish()
 
     def _publish(self) -> None:
@@ -86,6 +85,10 @@ class Pass:
             call.awaits_backward = False
             if not call.is_running:
                 call.publish()
+
+
+def _titled(run: GraphRun) -> dict[str, Any]:
+    return {run.outline.title(name): value for name, value in run.results.items()}
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -46,9 +46,9 @@ class Driver(runtime.Driver):
             return self._forward(call, compiled, arguments)
         return compiled.run(arguments, None)
 
-    def _wiring(self, compiled: runtime.ObservedCall) -> Wiring:
+    def _wiring(self, compiled: runtime.ObservedCall, forward: Wiring | None = None) -> Wiring:
         if compiled not in self._wirings:
-            self._wirings[compiled] = wiring_of(compiled)
+            self._wirings[compiled] = wiring_of(compiled, forward)
         return self._wirings[compiled]
 
     def _forward(self, call: Call, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
@@ -65,7 +65,8 @@ class Driver(runtime.Driver):
         forward = link.wiring, link.inputs
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             link.inputs = {}  # the node lives on for as long as the loss does
-        run = GraphRun(compiled, self._wiring(compiled), arguments, self._eager, forward)
+        wiring = self._wiring(compiled, link.wiring)
+        run = GraphRun(compiled, wiring, arguments, self._eager, forward)
         backward.current_pass().run(link.call, run, forward[1])
         return run.outputs
 

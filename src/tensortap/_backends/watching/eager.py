@@ -10,10 +10,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tensortap._backends.dynamo.captured import Captured
-from tensortap._backends.pytorch.precise import InFloat64
+from tensortap._backends.pytorch.precise import model_in_float64
 from tensortap._backends.pytorch.state import RandomState
 from tensortap._backends.watching.memory import exact_copy, is_readable
-from tensortap._backends.watching.wiring import Output, Wiring, kind_of
+from tensortap._backends.watching.wiring import Wiring, kind_of
 from tensortap._core.errors import first_line
 from tensortap._core.records import Value
 from tensortap._watch.execution import NoReference
@@ -29,19 +29,20 @@ class Eager:
     def __init__(self, captured: Captured) -> None:
         self._module = captured.module
         self._names = [captured.name(node) for node in captured.inputs]
+        self._placeholders = dict(zip(self._names, captured.inputs, strict=True))
         enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
         self._autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
 
     def forward(self, wiring: Wiring, inputs: Inputs, precise: bool) -> dict[str, Value]:
         arguments = self._arguments(wiring, inputs)
         with _as_reference(precise), torch.no_grad():
-            outputs = self._run(arguments, precise)
+            outputs = self._run(wiring, arguments, precise)
         results = {name: arguments[given] for name, given in wiring.outline.mutated.items()}
         for output in wiring.outputs:
             if kind_of(output.meaning) == "PlainAOTOutput":
                 results[output.name] = outputs[output.meaning.idx]
             elif kind_of(output.meaning) == "InputMutationAOTOutput":
-                results[output.name] = arguments[self._name(output.meaning.mutated_input)]
+                results[output.name] = arguments[_name(wiring, output.meaning.mutated_input)]
             elif kind_of(output.meaning) != "IntermediateBaseAOTOutput":  # its views are outputs
                 raise NoReference(_UNMATCHED)
         return {name: x.detach() for name, x in results.items() if isinstance(x, torch.Tensor)}
@@ -50,7 +51,10 @@ class Eager:
         self, forward: tuple[Wiring, Inputs], wiring: Wiring, inputs: Inputs, precise: bool
     ) -> dict[str, Value]:
         arguments = self._arguments(*forward)
-        wanted = {self._gradient_of(output): output.name for output in wiring.outputs}
+        wanted = {
+            _name(forward[0], getattr(output.meaning, "grad_of", None)): output.name
+            for output in wiring.outputs
+        }
         tangents = {
             _output_index(meaning): inputs[name]
             for name, meaning in wiring.meanings.items()
@@ -58,9 +62,9 @@ class Eager:
         }
         with _as_reference(precise), torch.enable_grad():
             leaves = {name: arguments[name].detach().requires_grad_() for name in wanted}
-            written = forward[0].outline.graph.overwritten  # which a leaf must not be
+            written = forward[0].changed  # which a leaf must not be
             given = {name: x.clone() if name in written else x for name, x in leaves.items()}
-            outputs = self._run(arguments | given, precise)
+            outputs = self._run(forward[0], arguments | given, precise)
             used = [index for index in tangents if outputs[index].requires_grad]
             gradients = torch.autograd.grad(
                 [outputs[index] for index in used],
@@ -73,26 +77,46 @@ class Eager:
     def _arguments(self, wiring: Wiring, inputs: Inputs) -> dict[str, Any]:
         if not wiring.outline.repeatable:
             raise NoReference("a collective or another effect must not be run twice")
-        if any(name not in inputs for name in self._names):
+        # An input that we cannot hand over would be the program's own tensor, and might be changed.
+        if inputs.keys() != {*self._names, *_attributes(wiring).values()}:
             raise NoReference(_UNMATCHED)
         if not all(map(is_readable, inputs.values())):
             raise NoReference("the memory of an input has been released")
-        written = wiring.outline.graph.overwritten
-        return {x: exact_copy(inputs[x]) if x in written else inputs[x] for x in self._names}
+        return {x: (exact_copy if x in wiring.changed else _alias)(inputs[x]) for x in inputs}
 
-    def _run(self, arguments: Inputs, precise: bool) -> list[Any]:
+    def _run(self, wiring: Wiring, arguments: Inputs, precise: bool) -> list[Any]:
+        attributes = _attributes(wiring)
+        given = {node: arguments[name] for name, node in self._placeholders.items()}
+        for node in self._module.graph.find_nodes(op="get_attr"):
+            if node.target in attributes:
+                given[node] = arguments[attributes[node.target]]
         with contextlib.ExitStack() as stack:
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, not precise, cache_enabled=False))
-            return list(pytree.tree_leaves(self._module(*arguments.values())))
+            outputs = torch.fx.Interpreter(self._module).run(initial_env=given)
+        return list(pytree.tree_leaves(outputs))
 
-    def _name(self, meaning: Any) -> str:
-        if kind_of(meaning) != "PlainAOTInput":
-            raise NoReference(_UNMATCHED)
-        return self._names[int(meaning.idx)]
 
-    def _gradient_of(self, output: Output) -> str:
-        return self._name(getattr(output.meaning, "grad_of", None))
+def _alias(value: Any) -> Any:
+    """A graph may change the shape of an input in place, or put a hook on it."""
+    if not isinstance(value, torch.Tensor) or value.is_inference():
+        return value
+    return value.detach().requires_grad_(value.requires_grad)
+
+
+def _attributes(wiring: Wiring) -> dict[str, str]:
+    """The inputs that the captured graph reads as its own attributes, like an optimizer's state."""
+    return {
+        meaning.target: name
+        for name, meaning in wiring.meanings.items()
+        if kind_of(meaning) in ("ParamAOTInput", "BufferAOTInput")
+    }
+
+
+def _name(wiring: Wiring, meaning: Any) -> str:
+    if meaning not in wiring.names:
+        raise NoReference(_UNMATCHED)
+    return wiring.names[meaning]
 
 
 def _output_index(tangent: Any) -> int:
@@ -108,7 +132,7 @@ def _as_reference(precise: bool) -> Iterator[None]:
     # The hooks of a checkpoint around the call must not count the tensors that we save.
     as_they_are = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
     try:
-        with as_they_are, InFloat64() if precise else contextlib.nullcontext():
+        with as_they_are, model_in_float64() if precise else contextlib.nullcontext():
             yield
     except Exception as error:
         raise NoReference(f"the graph fails in eager PyTorch ({first_line(error)})") from error

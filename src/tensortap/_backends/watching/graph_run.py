@@ -26,6 +26,7 @@ class GraphRun:
         forward: tuple[Wiring, Inputs] | None = None,
     ) -> None:
         self.outline = wiring.outline
+        self.forward = forward[0].outline if forward else None
         self.kept: dict[str, Any] = {}
         self.outputs: Any = None
         self.results: Results = {}
@@ -45,7 +46,7 @@ class GraphRun:
         return dict(zip(self._compiled.translation.inputs, self._arguments, strict=True))
 
     def _writable(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs | {name: exact_copy(inputs[name]) for name in self.outline.graph.overwritten}
+        return inputs | {name: exact_copy(inputs[name]) for name in self._wiring.changed}
 
     def run(self, observer: Observer | None) -> Results:
         mutated = self.outline.mutated

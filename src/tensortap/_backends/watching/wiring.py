@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,26 +30,41 @@ class Wiring:
     meanings: dict[str, Any]  # of the inputs
     may_draw: bool
 
+    @functools.cached_property
+    def names(self) -> dict[Any, str]:
+        return {meaning: name for name, meaning in self.meanings.items() if meaning is not None}
+
+    @functools.cached_property
+    def changed(self) -> frozenset[str]:
+        """The inputs that the graph writes to, or that AOTAutograd writes its outputs back to."""
+        meanings = (getattr(output.meaning, "mutated_input", None) for output in self.outputs)
+        later = {self.names[x] for x in meanings if x in self.names}
+        return self.outline.graph.overwritten | later
+
 
 def kind_of(meaning: Any) -> str:
     return type(meaning).__name__
 
 
-def wiring_of(compiled: ObservedCall) -> Wiring:
+def wiring_of(compiled: ObservedCall, forward: Wiring | None) -> Wiring:
     translation = compiled.translation
     is_backward = compiled.graph.phase == "backward"
     placeholders = translation.name_of_input
     latest = {base: name for new in translation.written.values() for base, name in new.items()}
+    outputs = tuple(_outputs(translation))
+    sources = {output.name: getattr(output.meaning, "grad_of", None) for output in outputs}
+    known = forward.names if forward else {}
     outline = Outline(
         compiled.graph,
         translation.source,
         {name: _input(node, is_backward) for node, name in placeholders.items()},
         {name: placeholders[base] for base, name in latest.items() if base in placeholders},
         repeatable=all(op.nature != "opaque" for op in translation.source.operations),
+        gradients={name: known[x] for name, x in sources.items() if x in known},
     )
     return Wiring(
         outline,
-        tuple(_outputs(translation)),
+        outputs,
         {name: node.meta.get("desc") for node, name in placeholders.items()},
         any(op.nature == "random" or _may_draw(node) for op, node in translation.nodes.items()),
     )
