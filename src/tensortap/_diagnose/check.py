@@ -129,7 +129,7 @@ class _Check:
         evidence = dataclasses.replace(
             evidence,
             findings=(explain.fault(finding),),
-            scope=(explain.stage(finding, len(evidence.rows)), *evidence.scope),
+            scope=(explain.stage(finding), *evidence.scope),
             lines=culprit.lines,
             module=culprit.module,
             code=tuple(dict.fromkeys(op.code() for op in reversed(finding.suspects))),

@@ -55,15 +55,15 @@ def fault(finding: Finding) -> str:
     return f"{subject} is wrong {finding.mismatch.text}."
 
 
-def stage(finding: Finding, steps: int) -> str:
-    where = f", step {finding.step.index + 1} of {steps}" if finding.step and steps else ""
+def stage(finding: Finding) -> str:
+    where = f", step {finding.step.index}" if finding.step else ""
     return f"Stage: {finding.stage}{where}."
 
 
 def growth(found: Growth) -> str:
     op = found.operation.kind if found.operation else "one step"
     if found.step:
-        op += f" (step {found.step.index + 1}, {found.step.name})"
+        op += f" (step {found.step.index}, {found.step.name})"
     change = f"and the relative error goes from {found.before:.2g} to {found.after:.2g}"
     return _GROWS_BECAUSE[found.cause].format(op=op, change=change)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from tensortap._core.errors import first_line
 from tensortap._core.findings import Finding
@@ -69,13 +70,22 @@ class Probing:
 
     def _adopt(self, failure: Failure | None) -> None:
         self.failure = failure
-        if failure is None or all(op.internal for op in failure.operations):
+        if failure is None or len(failure.operations) > max(
+            _MOST_TO_BLAME, len(self.finding.suspects)
+        ):
             return
-        if len(failure.operations) <= max(_MOST_TO_BLAME, len(self.finding.suspects)):
-            suspects = likeliest_first(failure.operations, failure.fragments.suspects)
-            self.finding = dataclasses.replace(
-                self.finding, suspects=suspects, mismatch=failure.mismatch
-            )
+        changes: dict[str, Any] = {}
+        if all(op.internal for op in failure.operations):
+            # These, like whole statements, say less than the finding, unless it lies elsewhere.
+            found = {line for op in failure.operations for line in op.lines}
+            blamed = [*self.finding.lines, *(x for op in self.finding.suspects for x in op.lines)]
+            if not found or found.intersection(blamed):
+                return
+            changes["lines"] = ()
+        suspects = likeliest_first(failure.operations, failure.fragments.suspects)
+        self.finding = dataclasses.replace(
+            self.finding, suspects=suspects, mismatch=failure.mismatch, **changes
+        )
 
     def _work_around(self, budget: Budget) -> None:
         reason = ""

@@ -156,7 +156,14 @@ class _AuditTap(Tap):
             drawn = picture(values[kernel.values[-1]]) if kernel.values else None
             return Row(step, reads, unchecked=unchecked or _COVERED_LATER, picture=drawn)
         name, worst = max(reversed(list(judgement.deviations.items())), key=_badness)
-        drawn = picture(values[name], judgement.native.values[name] if worst.error else None)
+        # A hidden buffer, like the mean in a norm, is drawn only where nothing else is wrong.
+        shown = [
+            entry
+            for entry in judgement.deviations.items()
+            if entry[0] in kernel.values and entry[1].is_wrong == worst.is_wrong
+        ]
+        name, seen = max(reversed(shown), key=_badness, default=(name, worst))
+        drawn = picture(values[name], judgement.native.values[name] if seen.error else None)
         return Row(
             step, reads, worst.error, worst.allowance, accumulated, worst.is_wrong, unchecked, drawn
         )

@@ -66,9 +66,9 @@ def first_mismatch(
     """The first result that fails an ordinary test by more than the reference's own rounding."""
     for name in differing(actual, native):
         if name not in actual:
-            return name, Mismatch("in that it is missing")
+            return name, Mismatch(f"in that it does not produce or change {name}")
         if name not in native:
-            return name, Mismatch("in that it should not be there")
+            return name, Mismatch(f"in that it produces or changes {name}, and should not")
         precise = (exact or {}).get(name)
         if precise is not None and _shape(precise) != _shape(native[name]):
             precise = None

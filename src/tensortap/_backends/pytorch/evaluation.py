@@ -27,6 +27,7 @@ _ANY_LAYOUT = {
     aten._unsafe_view.default: aten.reshape.default,
 }
 _LAYOUT_MATTERS = ("as_strided", "attention", "view_as_complex")
+_RECOMPUTED_ROUNDINGS = 16
 
 
 def example_of(node: Node) -> Any:
@@ -60,6 +61,8 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
             result = module(*args, **kwargs)
         elif node.op == "call_function" and node.target in _ANY_LAYOUT:
             result = _ANY_LAYOUT[node.target](*args, **kwargs)
+        elif traits.nature(node) == "pinned" and kind_of(node) == "eq":
+            result = _chosen(*args)
         else:
             result = execute(node, values)
         if kind_of(node).startswith(("empty", "new_empty")):
@@ -68,6 +71,21 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
         state.restore()
         raise DrawsRandomNumbers
     return result
+
+
+def _chosen(first: Any, second: Any) -> Any:
+    """The elements that a maximum chose, also where we recompute them a few roundings off."""
+    equal = torch.eq(first, second)
+    if not all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in (first, second)):
+        return equal
+    extreme = min(first, second, key=torch.numel)
+    sizes = [1] * (equal.ndim - extreme.ndim) + list(extreme.shape)
+    reduced = [axis for axis, size in enumerate(sizes) if size < equal.shape[axis]]
+    if not reduced:
+        return equal
+    gap = (first - second).abs()
+    near = gap <= _RECOMPUTED_ROUNDINGS * torch.finfo(gap.dtype).eps * extreme.abs()
+    return equal | (near & (gap == gap.amin(reduced, keepdim=True)))
 
 
 def own_copy(value: Any) -> Any:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +28,8 @@ def load_exported(path: Path) -> Any:
             if not zipfile.is_zipfile(file):
                 raise Error(f"{path} is truncated or is no .pt2 archive. Copy or save it again.")
             file.seek(0)
-            return torch.export.load(file)
+            with _raising_logged_errors():
+                return torch.export.load(file)
     except Error:
         raise
     except OSError as error:
@@ -35,6 +39,28 @@ def load_exported(path: Path) -> Any:
             f"{path} cannot be loaded by torch {torch.__version__} ({first_line(error)}). "
             "Save it again with torch.export.save."
         ) from error
+
+
+@contextlib.contextmanager
+def _raising_logged_errors() -> Iterator[None]:
+    """torch logs the real cause with its traceback, tries an older format, and raises vaguely."""
+    causes: list[BaseException] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return not record.exc_info
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(keep)
+    try:
+        yield
+    except Exception as error:
+        if causes:
+            raise causes[0] from error
+        raise
+    finally:
+        logger.removeFilter(keep)
 
 
 def input_specs(program: Any) -> list[InputSpec]:

@@ -16,8 +16,10 @@ from torch.utils import _pytree as pytree
 from tensortap._backends.dynamo import redirect
 from tensortap._backends.dynamo.captured import Captured
 from tensortap._backends.dynamo.compiled import run_once
+from tensortap._backends.dynamo.pieces.excerpts import custom_operators
 from tensortap._backends.dynamo.pieces.piece import RESERVED, Bench, Piece
 from tensortap._backends.pytorch import code, script
+from tensortap._backends.pytorch.copies import Copier
 from tensortap._backends.pytorch.evaluation import example_of
 from tensortap._backends.pytorch.failures import explained
 from tensortap._backends.pytorch.interpreter import interpret
@@ -64,7 +66,8 @@ class GraphPieces:
         return self._bench.probe(self._piece(operations))
 
     def script(self, operations: Sequence[Operation], mismatch: Mismatch) -> Script:
-        return self._bench.script(self._piece(operations))
+        preamble = custom_operators(self._nodes[op].target for op in operations)
+        return self._bench.script(dataclasses.replace(self._piece(operations), preamble=preamble))
 
     def _piece(self, operations: Sequence[Operation]) -> Piece:
         nodes = [self._nodes[op] for op in operations]
@@ -101,14 +104,14 @@ class GraphPieces:
                     first_reader.setdefault(source, node)
         live: dict[Node, Any] = {}
         values: dict[Node, Any] = {}
-        copier = _Copier()
+        copier = Copier()
 
         def on_node(node: Node, value: Any) -> None:
             if node in first_reader:
                 live[node] = value
             for source in node.next.all_input_nodes:
                 if first_reader.get(source) is node.next:
-                    values[source] = copier.copy(live.pop(source))
+                    values[source] = copier.tree(live.pop(source))
             if len(values) == len(first_reader):
                 raise Stop
 
@@ -116,23 +119,8 @@ class GraphPieces:
         with contextlib.suppress(Stop), explained("fails"), contextlib.ExitStack() as stack:
             stack.callback(random_state.restore)
             stack.enter_context(torch.set_grad_enabled(self._bench.backward))
-            interpret(self._captured.module.graph, _Copier().copy(self._arguments), on_node)
+            interpret(self._captured.module.graph, Copier().tree(self._arguments), on_node)
         return values
-
-
-class _Copier:
-    """Copies tensors with their strides, and so that views of one tensor stay such."""
-
-    def __init__(self) -> None:
-        self._memo: dict[int, Any] = {}
-
-    def copy(self, value: Any) -> Any:
-        def tensor(original: torch.Tensor) -> torch.Tensor:
-            return copy.deepcopy(original.detach(), self._memo).requires_grad_(
-                original.requires_grad
-            )
-
-        return pytree.tree_map_only(torch.Tensor, tensor, value)
 
 
 def of_finding(model: TorchModel, finding: Finding, bench: Bench) -> Iterator[GraphPieces]:
@@ -144,7 +132,7 @@ def of_finding(model: TorchModel, finding: Finding, bench: Bench) -> Iterator[Gr
 
         def run(*arguments: Any) -> Any:
             if all(captured is not seen for seen, _ in found):
-                found.append((captured, _Copier().copy(arguments)))
+                found.append((captured, Copier().tree(arguments)))
             with redirect.suspended():
                 return module(*arguments)
 

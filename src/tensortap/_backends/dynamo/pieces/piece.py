@@ -72,6 +72,8 @@ class Piece:
     definition: str
     inputs: Mapping[str, Any]
     weights_only: bool = True
+    # Statements that a script needs before it, and that have already run in this process.
+    preamble: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class Bench:
             python=platform.python_version(),
             machine=_machine(piece),
             imports="\n".join(piece.imports),
-            definition=piece.definition,
+            definition="\n\n\n".join([*piece.preamble, piece.definition]),
             suffix=_DATA_SUFFIX,
             unpack=script.tuple_of(list(piece.inputs)),
             weights_only=piece.weights_only,

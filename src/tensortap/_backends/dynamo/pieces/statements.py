@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
+import functools
 import pickle
 import sys
 import types
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+from tensortap._backends.dynamo.pieces.excerpts import STANDS_ALONE, globals_for, names_in
 from tensortap._backends.dynamo.pieces.piece import RESERVED, Bench, Piece
 from tensortap._backends.pytorch import script, source
 from tensortap._backends.pytorch.model import TorchModel
@@ -24,7 +26,6 @@ from tensortap._core.records import Line
 from tensortap._core.subject import Script
 
 _MOST_FUNCTIONS = 3
-_STANDS_ALONE = {"torch", "numpy", *sys.stdlib_module_names}
 
 
 class StatementPieces:
@@ -44,11 +45,10 @@ class StatementPieces:
         self._statements: dict[Operation, ast.stmt] = {}
         latest: dict[str, str] = {}
         for node in (node for node in body if node not in self._declarations):
-            inputs = tuple(latest.get(name, name) for name in _names(node, ast.Load))
-            latest.update((name, f"{name}@{node.lineno}") for name in _names(node, ast.Store))
-            outputs = tuple(latest[name] for name in _names(node, ast.Store))
-            operation = Operation("statement", inputs, outputs, lambda x, _: x, str, internal=True)
-            self._statements[operation] = node
+            inputs = tuple(latest.get(name, name) for name in names_in(node, ast.Load))
+            latest.update((name, f"{name}@{node.lineno}") for name in names_in(node, ast.Store))
+            outputs = tuple(latest[name] for name in names_in(node, ast.Store))
+            self._statements[_as_operation(node, file, inputs, outputs)] = node
         self.operations = tuple(self._statements)
         held = (
             op
@@ -71,10 +71,10 @@ class StatementPieces:
         for node in statements:
             first_reader.update(
                 (name, node)
-                for name in _names(node, ast.Load)
+                for name in names_in(node, ast.Load)
                 if name not in assigned and name not in first_reader
             )
-            assigned.extend(_names(node, ast.Store))
+            assigned.extend(names_in(node, ast.Store))
         inputs = self._variables(first_reader, statements)
         if clash := set(inputs) & set(RESERVED):
             raise Error(f"The variable {clash.pop()} would clash with the script's own.")
@@ -82,10 +82,12 @@ class StatementPieces:
         if isinstance(statements[-1], ast.Return) and statements[-1].value:
             body[-1] = f"return ({ast.unparse(statements[-1].value)},)"
         else:
-            body.append(f"return {script.tuple_of(_names(statements[-1], ast.Store))}")
+            body.append(f"return {script.tuple_of(names_in(statements[-1], ast.Store))}")
         lines = "\n".join(body).splitlines()
         function = "\n    ".join([f"def model({', '.join(inputs)}):", *lines])
-        imports, definitions = _globals_for(ast.parse(function), self._module)
+        imports, definitions = globals_for(ast.parse(function), self._module)
+        if any("torch.library" in text or "custom_op(" in text for text in definitions):
+            raise Error("Running it would register a custom operator a second time.")
         imports = list(dict.fromkeys(["", *imports, "import torch"]))
         return Piece(imports, "\n\n\n".join([*definitions, function]), inputs, weights_only=False)
 
@@ -127,6 +129,16 @@ def of_finding(model: TorchModel, finding: Finding, bench: Bench) -> Iterator[St
         yield StatementPieces(model, line.file, line.line, blamed, bench)
 
 
+def _as_operation(
+    node: ast.stmt, file: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
+) -> Operation:
+    calls = (ast.unparse(x.func) for x in ast.walk(node) if isinstance(x, ast.Call))
+    span = tuple(Line(file, n) for n in range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    code = functools.partial(ast.unparse, node)
+    kind = next(calls, "a statement")
+    return Operation(kind, inputs, outputs, lambda x, _: x, code, span, internal=True)
+
+
 @contextlib.contextmanager
 def _tracing(function: Any) -> Iterator[None]:
     previous = sys.gettrace()
@@ -135,14 +147,6 @@ def _tracing(function: Any) -> Iterator[None]:
         yield
     finally:
         sys.settrace(previous)
-
-
-def _names(tree: ast.AST, context: type[ast.expr_context]) -> list[str]:
-    found = [x.id for x in ast.walk(tree) if isinstance(x, ast.Name) and isinstance(x.ctx, context)]
-    if context is ast.Load:
-        updated = (x.target for x in ast.walk(tree) if isinstance(x, ast.AugAssign))
-        found.extend(x.id for x in updated if isinstance(x, ast.Name))
-    return list(dict.fromkeys(found))
 
 
 def _stand_in(owner: Any, fields: set[str]) -> torch.nn.Module:
@@ -162,7 +166,7 @@ def _portable(value: Any) -> Any:
     class Inspector(pickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
             is_global = isinstance(part, type | types.FunctionType)
-            if is_global and part.__module__.partition(".")[0] not in _STANDS_ALONE:
+            if is_global and part.__module__.partition(".")[0] not in STANDS_ALONE:
                 raise Error(f"It needs {part.__qualname__} from {part.__module__}.")
             return (int, ()) if isinstance(part, torch.Tensor) else NotImplemented
 
@@ -171,35 +175,3 @@ def _portable(value: Any) -> Any:
         return copy.deepcopy(value)
     except Exception as error:
         raise Error(f"A variable cannot be saved with a script: {first_line(error)}") from error
-
-
-def _globals_for(tree: ast.AST, module: ast.Module) -> tuple[list[str], list[str]]:
-    """The imports and the other top-level statements of a module that some code of it needs."""
-    needed, used = _free_names(tree), []
-    while more := [node for node in module.body if node not in used and _binds(node) & needed]:
-        used.extend(more)
-        needed.update(name for node in more for name in _free_names(node))
-    imports, definitions = [], []
-    for node in sorted(used, key=lambda node: node.lineno):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            home = getattr(node, "module", None) or node.names[0].name
-            if home.partition(".")[0] not in _STANDS_ALONE or getattr(node, "level", 0):
-                raise Error(f"It needs the module {home}.")
-            imports.append(ast.unparse(node))
-        else:
-            definitions.append(ast.unparse(node))
-    return imports, definitions
-
-
-def _free_names(tree: ast.AST) -> set[str]:
-    parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    declared = {name for x in ast.walk(tree) if isinstance(x, ast.Global) for name in x.names}
-    return set(_names(tree, ast.Load)) - parameters - (set(_names(tree, ast.Store)) - declared)
-
-
-def _binds(node: ast.stmt) -> set[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return {node.name}
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in node.names}
-    return set(_names(node, ast.Store)) if isinstance(node, ast.Assign | ast.AnnAssign) else set()

@@ -45,6 +45,7 @@ class Entry:
     # Without a match: what the stage has in its place, and whether it ran the same operator there.
     contradiction: Mismatch | None = None
     same_operator: bool = False
+    reads_numpy: bool = False  # an operand was computed where we cannot follow
     depth: int = 0  # operators without a match in a row, whose rounding has built up
     follows: int = -1  # the latest of the stage's values that matches one of its ancestors
     children: list[Entry] = field(default_factory=list)
@@ -85,6 +86,7 @@ class Alignment:
             entry = Entry(
                 executed.kind, executed.place, parents, is_random, arrays.is_inexact(tensor)
             )
+            entry.reads_numpy = any(map(self._is_from_numpy, executed.operands))
             entry.depth = max((p.depth + 1 for p in parents if p.match is None), default=0)
             latest = (p.match.index if p.match else p.follows for p in parents)
             entry.follows = max(latest, default=-1)
@@ -97,6 +99,10 @@ class Alignment:
                 parent.children.append(entry)
             self.entries.append(entry)
             self._writers[_storage(tensor)] = entry
+
+    def _is_from_numpy(self, tensor: torch.Tensor) -> bool:
+        is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        return is_dense and not (tensor.untyped_storage().resizable() or self.writer_of(tensor))
 
     def _match(
         self, entry: Entry, executed: Executed, position: int | None, tensor: torch.Tensor

@@ -43,7 +43,8 @@ def locate(
     # The same operator with another result must have been given other operands.
     ranked = [*before[:2], first, *before[2:]] if first.same_operator else [first, *before]
     lines: Sequence[Line] = ()
-    if stage == "dynamo" and first.same_operator and not before and first.place.lines:
+    is_misfed = (first.same_operator or first.reads_numpy) and not before
+    if stage == "dynamo" and is_misfed and first.place.lines:
         lines = _python_behind(first, entries, pool)
     suspects = tuple(entry.as_operation() for entry in ranked[:_MOST_SUSPECTS])
     mismatch = Mismatch((first.contradiction or overall).text)
