@@ -104,8 +104,9 @@ class HandWritten:
 
     @T.prim_func(private=True, s_tir=True)
     def increment(a: T.Buffer((3, 4), "float32")):
-        for i, j in T.grid(3, 4):
-            a[i, j] = a[i, j] + T.float32(1)
+        for i in T.unroll(3):
+            for j in T.vectorized(4):
+                a[i, j] = a[i, j] + T.float32(1)
 
     @R.function
     def main(x: Matrix):

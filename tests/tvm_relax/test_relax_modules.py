@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm_relax.modules import (
     Branching,
@@ -123,6 +124,13 @@ def test_a_value_in_another_layout_is_not_shown_under_its_old_name():
         np.testing.assert_allclose(seen[name], expected, atol=1e-5, err_msg=name)
 
 
+def test_a_name_that_a_pass_gives_to_another_value_misleads_nobody():
+    options = {"pipeline": tvm.transform.Sequential([relax.transform.ToMixedPrecision()])}
+    seen = values_of(tt.load(Layers, matrix(), options=options), include_fused=True)
+    for name, expected in layers(matrix()).items():
+        np.testing.assert_allclose(seen[name], expected, atol=0.02, err_msg=name)
+
+
 def test_kernels_that_are_written_by_hand_or_write_in_place():
     x = matrix()
     seen = values_of(tt.load(HandWritten, x))
@@ -150,6 +158,26 @@ def test_a_faulty_pass_is_named_and_turned_off(module, inputs, wrong, value):
     exec(f"{report.workaround.text}\n    program = load()", pasted)
     expected = tt.load(module, inputs).get_output(value)
     np.testing.assert_allclose(pasted["program"].get_output(value), expected, atol=1e-6)
+
+
+def test_a_faulty_pass_over_the_kernels_is_named(monkeypatch):
+    def swap(call):
+        is_sine = getattr(call.op, "name", "") == "tirx.sin"
+        return tvm.tirx.cos(*call.args) if is_sine else call
+
+    @tvm.tirx.transform.prim_func_pass(opt_level=0, name="tirx.UnrollLoop")
+    def planted(function, module, context):
+        return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, swap)))
+
+    monkeypatch.setattr(tvm.tirx.transform, "UnrollLoop", lambda: planted)
+    report = tt.check(Layers, matrix())
+    culprit = report.culprit
+    assert (culprit.stage, culprit.pass_name, culprit.ops) == (
+        "codegen",
+        "tirx.UnrollLoop",
+        ("sin",),
+    )
+    assert "disabled_pass=['tirx.UnrollLoop']" in report.workaround.text
 
 
 PLANT = """

@@ -110,6 +110,16 @@ def test_one_workaround_cures_several_operators(monkeypatch):
     assert "[torch.ops.aten.sin.default, torch.ops.aten.elu.default]" in report.workaround.text
 
 
+def test_a_workaround_keeps_an_open_dimension_open(monkeypatch):
+    mistranslate(monkeypatch, "sin.default", relax.op.tanh)
+    shapes = ({0: torch.export.Dim("rows")},)
+    pasted = {"program": torch.export.export(Calling(wave), (X,), dynamic_shapes=shapes)}
+    exec(tt.check(pasted["program"], X, backend="tvm").workaround.text, pasted)
+    vm = relax.VirtualMachine(tvm.compile(pasted["mod"], "llvm"), tvm.cpu())
+    (cured,) = vm["main"](tvm.runtime.tensor(X[:2].numpy()))
+    np.testing.assert_allclose(cured.numpy(), Calling(wave)(X[:2]), atol=1e-5)
+
+
 def test_the_target_of_a_copy_keeps_its_own_value():
     def function(x):
         y = x * 2

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tensortap._backends.tvm import meanings
-from tensortap._backends.tvm.compiler import Compiler
+from tensortap._backends.tvm.compiler import KERNEL_PASSES, Compiler
 from tensortap._backends.tvm.machine import Machine
 from tensortap._core.errors import Error
 from tensortap._core.findings import Audit, Finding, Severity
@@ -21,13 +21,6 @@ _ESSENTIAL = {
     *("CallTIRRewrite", "LowerAllocTensor", "LowerRuntimeBuiltin", "ComputePrimValue"),
     *("VMShapeLower", "AttachGlobalSymbol"),
 }
-# The passes that only optimize the code of a kernel.
-_KERNEL_PASSES = (
-    *("tirx.NarrowDataType", "tirx.StmtSimplify", "s_tir.StmtSimplify", "tirx.VectorizeLoop"),
-    *("tirx.CommonSubexprElim", "tirx.StorageRewrite", "tirx.UnrollLoop", "tirx.RemoveNoOp"),
-    *("s_tir.CompactBufferAllocation", "s_tir.LoopPartition", "s_tir.HoistIfThenElse"),
-    *("s_tir.RenormalizeSplitPattern", "s_tir.RewriteUnsafeSelect"),
-)
 
 
 def audit_import(machine: Machine, arguments: Sequence[Value]) -> Audit:
@@ -85,8 +78,8 @@ def name_the_pass(
         latest_first = dict.fromkeys(reversed(machine.compiled.passes))
         name = first_cure(name for name in latest_first if name not in _ESSENTIAL)
         return replace(finding, stage="graph-pass", pass_name=name)
-    if is_cured(compiler.without(_KERNEL_PASSES), "kernel optimizations"):
-        return replace(finding, stage="codegen", pass_name=first_cure(_KERNEL_PASSES))
+    if is_cured(compiler.without(KERNEL_PASSES), "kernel optimizations"):
+        return replace(finding, stage="codegen", pass_name=first_cure(KERNEL_PASSES))
     return finding
 
 

@@ -21,6 +21,13 @@ _FUSING = "fusing"
 _FIRST_LOWERING = "CallTIRRewrite"
 # The passes of the default pipelines that a module can be compiled without.
 _OPTIMIZATIONS = ("FoldConstant", "FuseOps", "RewriteDataflowReshape", "StaticPlanBlockMemory")
+# The passes that only optimize the code of a kernel. A vectorized loop needs its pass.
+KERNEL_PASSES = (
+    *("tirx.NarrowDataType", "tirx.StmtSimplify", "s_tir.StmtSimplify"),
+    *("tirx.CommonSubexprElim", "tirx.StorageRewrite", "tirx.UnrollLoop", "tirx.RemoveNoOp"),
+    *("s_tir.CompactBufferAllocation", "s_tir.LoopPartition", "s_tir.HoistIfThenElse"),
+    *("s_tir.RenormalizeSplitPattern", "s_tir.RewriteUnsafeSelect"),
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,10 @@ class Compiler:
     def unoptimized(self) -> Compiler:
         """One kernel for each operator, each with memory of its own."""
         return self.with_default_pipeline().without(_OPTIMIZATIONS)
+
+    def for_reference(self) -> Compiler:
+        """With the code of the kernels unoptimized too, on a target that can do without."""
+        return self.unoptimized().without(KERNEL_PASSES if self.target.kind.name == "llvm" else ())
 
     def compile(self, module: Any, entry: str = "main") -> Compiled:
         recorder = _Recorder(module, entry, self.disabled)

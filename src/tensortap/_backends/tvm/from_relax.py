@@ -33,7 +33,7 @@ class RelaxFrontend(Frontend):
     is_imported = False
 
     def __init__(self, module: Any, call: Call, compiler: Compiler) -> None:
-        self._compiler = compiler.unoptimized()
+        self._compiler = compiler.for_reference()
         self._conversion = _Itself(module, call, self._compiler)
 
     @property

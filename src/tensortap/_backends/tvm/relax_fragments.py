@@ -93,7 +93,7 @@ class RelaxFragments:
             *_loading("inputs", {key: x for key, x in data.items() if key not in weights}),
             'mod = relax.transform.BindParams("main", weights)(Module)',
             *("", *self._code, f"outputs = {_RUN}"),
-            *("", *self._compiler.unoptimized().code(), f"expected = {_RUN}"),
+            *("", *self._compiler.for_reference().code(), f"expected = {_RUN}"),
         ]
         claim = "This module gives other results when it is compiled without optimizations."
         tolerances = tolerances_for(mismatch, (self._reference.values[name] for name in outputs))

@@ -39,7 +39,10 @@ def in_eager(node, importer):
         for tensor, result in zip(tensors[len(sources):], leaves(node.target(*args, **kwargs))):
             tensor.copy_(result)
     operands, examples = [importer.env[x] for x in sources], leaves(node.meta["val"])
-    types = [tvm.relax.TensorType(list(x.shape), str(x.dtype)[6:]) for x in examples]
+    shapes = [zip(x.meta["val"].shape, importer.shape_of(importer.env[x])) for x in sources]
+    sizes = {{str(ours): theirs for shape in shapes for ours, theirs in shape}}  # for open ones
+    shapes = [[sizes.get(str(size), size) for size in x.shape] for x in examples]
+    types = [tvm.relax.TensorType(s, str(x.dtype)[6:]) for s, x in zip(shapes, examples)]
     call = tvm.relax.call_dps_packed(f"eager.{{node.name}}", operands, types)
     return importer.block_builder.emit(call)
 converters = {{}}

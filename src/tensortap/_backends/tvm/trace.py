@@ -7,6 +7,7 @@ Each value has a reference, which stays the same from one pass to the next.
 from __future__ import annotations
 
 import itertools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ Ref: TypeAlias = "str | tuple[Ref, ...]"
 # The way that each If went, in the order in which they ran.
 Path: TypeAlias = tuple[bool, ...]
 
+# Any pass may give these to the new values that it makes.
+_GENERATED_NAME = re.compile(r"[lg]v[\d_]*")
 _RESTORING_LAYOUT = ("relax.permute_dims", "relax.layout_transform")
 
 
@@ -224,7 +227,14 @@ class _Lookup:
         if same in twins:
             yield same
         yield from twins
-        yield from filter(None, [same, self._by_name.get(_full_name(var, frame))])
+        if same:
+            yield same
+        namesake = self._by_name.get(_full_name(var, frame))
+        if namesake and (
+            not _GENERATED_NAME.fullmatch(var.name)
+            or _read_by(namesake.value, namesake.frame) == _read_by(value, frame)
+        ):
+            yield namesake
 
 
 def _work(call: Any, frame: Frame) -> object:
@@ -234,6 +244,12 @@ def _work(call: Any, frame: Frame) -> object:
     operands = flat(tuple(frame.ref(arg) for arg in call.args))
     # Fusion passes symbolic sizes around in new ways, so they cannot be told apart.
     return callee, attributes, tuple(x for x in operands if not x.startswith(("symbol", "literal")))
+
+
+def _read_by(value: Any, frame: Frame) -> set[str]:
+    operands = value.args if isinstance(value, relax.Call) else [value]
+    refs = flat(tuple(frame.ref(operand) for operand in operands))
+    return {ref for ref in refs if ref.startswith(("value", "input"))}
 
 
 def _layout(call: Any) -> str | None:
