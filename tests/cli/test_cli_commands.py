@@ -12,6 +12,8 @@ import pytest
 import torch
 from cli.command import MLP, command, in_own_process, line_of, save_onnx, tensortap
 
+from tensortap._cli import terminal
+
 CASES = Path(__file__).parents[1] / "cases"
 ORT_FAULT = f"{CASES / 'ort_integer_reciprocal_mask.py'}:build"
 
@@ -48,6 +50,7 @@ def test_nothing_to_compare_exits_3():
         "import torch\ndef build():\n    return lambda x: None, torch.ones(2)\n"
     )
     assert tensortap("check", "void.py:build", "--backend", "fx").status == 3
+    assert "NO COMPILED STEP" in tensortap("trace", "void.py:build", "--backend", "fx").out
 
 
 def test_a_model_may_import_its_neighbours_or_be_in_a_package():
@@ -87,6 +90,15 @@ def test_trace_lists_each_step():
     assert "The slowest steps" in outcome.out
 
 
+def test_the_table_fits_a_terminal(monkeypatch):
+    def widest():
+        return max(map(len, tensortap("trace", "mlp.py:build", "--backend", "fx").out.split("\n")))
+
+    assert widest() > 105
+    monkeypatch.setattr(terminal, "width", lambda: 105)
+    assert widest() <= 105
+
+
 def test_trace_counts_nans_and_infinities():
     save_onnx("log.onnx", "g (float[4] x) => (float[4] y) { y = Log(x) }")
     Path("x.json").write_text("[-1, -2, 0, 1]")
@@ -103,7 +115,7 @@ def test_a_selection_that_matches_nothing_shows_what_exists_and_records_nothing(
 
 @pytest.mark.slow
 def test_a_fused_line_is_recomputed_and_marked():
-    place = f"mlp.py:{line_of(MLP, 'self.gain =') + 5}"
+    place = f"mlp.py:{line_of(MLP, '* self.gain')}"
     rows = tensortap("trace", "mlp.py:build", "--select", place).out.splitlines()
     assert "~" in rows[1] and rows[1].endswith(place) and rows[2] == ""
     name = rows[1].split()[1]

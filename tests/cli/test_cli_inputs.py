@@ -143,6 +143,8 @@ REFUSED = {
     "ragged": (lambda: written("in.json", '{"x": [[1, 2, 3], [4]]}'), ["'x'", "differ in length"]),
     "null": (lambda: written("in.json", '{"x": [[1, null, 3]]}'), ["'x'", "null"]),
     "quoted": (lambda: written("in.json", '{"x": [["1", "2", "3"]]}'), ["'x'", "quotes"]),
+    "word": (lambda: written("in.json", '{"x": [[1, "N/A", 3]]}'), ["'x'", "'N/A'"]),
+    "comment": (lambda: written("in.json", "// x\n[1]"), ["line 1", "'// x'", "comments"]),
     "deep": (lambda: written("x.json", "[" * 99 + "1" + "]" * 99), ["limit is 32"]),
     "deeper": (lambda: written("x.json", "[" * 10**6), ["limit is 32"]),
     "pickled npy": (lambda: npy(x=np.array([Trap()])), ["x.npy", "pickled"]),
@@ -193,6 +195,9 @@ def test_files_replace_the_inputs_of_a_builder():
     files = npy(batch=np.full((3, 8), 0.5))
     outcome = tensortap("get", "mlp.py:half", "x", "--backend", "fx", *flags(files))
     assert "bfloat16[3, 8]" in outcome.out and "min 0.5, max 0.5" in outcome.out
+    wrong = flags(npy(narrow=np.ones((3, 7), "f4")))
+    outcome = tensortap("check", "mlp.py:build", "--backend", "fx", *wrong)
+    outcome.refused("cannot be multiplied", "x float32[3, 7] from narrow.npy")
     shaped = tensortap("get", "mlp.py:build", "x", "--backend", "fx", "--input-shapes", "x:[5,8]")
     assert "float32[5, 8]" in shaped.out
 

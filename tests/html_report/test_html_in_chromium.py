@@ -9,6 +9,9 @@ from cli.command import MLP, save_onnx, tensortap
 from recordings.recorded import event, record, write
 
 import tensortap as tt
+from tensortap._core.findings import Row
+from tensortap._core.records import Anatomy
+from tensortap._report.report import Evidence
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -67,6 +70,19 @@ def test_a_fault_opens_at_its_culprit(visit, fault):
     expect(page.locator("#detail")).to_contain_text("beyond rounding")
     expect(page.locator("#detail .histogram")).to_be_visible()
     expect(page.locator("#detail .map")).to_be_visible()
+
+
+def test_a_fused_step_goes_by_its_culprit(visit, tmp_path):
+    operations = (("bins = floordiv(x)", None), ("y = norm(bins)", None))
+    step = tt.Step(
+        0, "y", ("y",), ("floordiv", "norm"), _anatomy=lambda: Anatomy((), (), operations)
+    )
+    culprit = tt.Culprit("codegen", None, "forward", ("floordiv",), ("bins",), (), "clock")
+    evidence = Evidence(step=0, rows=(Row(step, error=1.0, allowance=1e-6, wrong=True),))
+    tt.Report("fault", culprit=culprit, _evidence=evidence).save_html(tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
+    expect(page.locator(CHOSEN)).to_contain_text("bins = floordiv(x)")
+    expect(page.locator("#detail .blamed")).to_have_text("bins = floordiv(x)")
 
 
 def test_search_and_choosing_by_mouse_and_keyboard(visit, tmp_path):

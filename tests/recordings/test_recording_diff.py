@@ -121,6 +121,23 @@ def test_an_edit_that_is_not_on_the_line_of_the_operation(tmp_path, old, new):
     assert_names(report, changed, new)
 
 
+def test_an_edit_is_named_although_only_a_later_value_was_selected(tmp_path):
+    source, code = EDITS["literal"]
+    for name, text in [("a", MLP), ("b", source)]:
+        (tmp_path / f"{name}.py").write_text(text)
+        words = ["--backend", "fx", "--select", "last", "--record", tmp_path / name]
+        assert tensortap("trace", f"{tmp_path / name}.py:build", *words).status == 0
+    assert_names(tt.diff(tmp_path / "a", tmp_path / "b"), source, code)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "match"), (2, "inconclusive")])
+def test_only_a_cast_of_a_compared_value_may_stay_unaligned(tmp_path, keep, factor, verdict):
+    x = event("x")
+    more = tt.Event("narrow", x.value.astype("f2") * factor, x.step)
+    a, b = write(tmp_path / "a", [x], keep), write(tmp_path / "b", [x, more], keep)
+    assert tt.diff(a, b).verdict == verdict
+
+
 def test_only_the_definitions_that_ran_are_recorded(before):
     steps = (before / "rank-0/steps.jsonl").read_text()
     assert "self.gain = 1.5" in steps and "manual_seed" not in steps

@@ -143,8 +143,8 @@ def test_kernels_that_are_written_by_hand_or_write_in_place():
     ("module", "inputs", "wrong", "value"),
     [
         (Layers, matrix(), relax.op.cos, "lv1"),
-        (Layers, matrix(), lambda x: x, "lv1"),
-        (Branching, (matrix(), True), relax.op.cos, "wave.y"),
+        pytest.param(Layers, matrix(), lambda x: x, "lv1", marks=pytest.mark.slow),
+        pytest.param(Branching, (matrix(), True), relax.op.cos, "wave.y", marks=pytest.mark.slow),
     ],
 )
 def test_a_faulty_pass_is_named_and_turned_off(module, inputs, wrong, value):

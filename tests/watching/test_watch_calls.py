@@ -59,6 +59,13 @@ def test_select_recomputes_a_fused_value(gate):
     assert list(seen) == ["shifted"] and torch.equal(seen["shifted"][0], ramp() / 2 + 1)
 
 
+def test_select_finds_a_result_that_autograd_saves(gate):
+    seen = {}
+    with tt.watch(callback=seen.__setitem__, select="tanh"):
+        output = gate(ramp())
+    assert torch.equal(seen["tanh"], output)
+
+
 def test_a_selection_that_matches_nothing_is_said(gate):
     match = "'shfted' matches no value.\n  Values: shifted"
     with pytest.warns(RuntimeWarning, match=match), tt.watch(callback=print, select="shfted"):

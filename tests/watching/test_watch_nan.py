@@ -117,6 +117,16 @@ def test_a_gradient_scaler_may_overflow(net):
     assert [watcher.reports[at].verdict for at in (0, -1)] == ["inconclusive", "match"]
 
 
+def test_a_gradient_scaler_does_not_hide_a_forward_pass_while_gradients_accumulate(net):
+    def work():
+        scaler = torch.amp.GradScaler("cpu")
+        for start in (2.0, -1.0):
+            scaler.scale(net(ramp(start)).sum()).backward()
+
+    report = alarm_of(work)
+    assert (line_of(report), report.culprit.phase, report.warnings) == (marked(Root), "forward", ())
+
+
 def test_a_gradient_scaler_does_not_hide_a_real_one_for_ever(net):
     report = alarm_of(lambda: scaled_steps(net, torch.amp.GradScaler("cpu"), 1.0, 40))
     assert line_of(report) == marked(Root) and "backed off" in str(report)

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tensortap._backends import kind_of
 from tensortap._cli.reading import require_file
 from tensortap._core import frameworks, lines
 from tensortap._core.errors import Error, first_line
@@ -49,6 +50,10 @@ def call(builder: Callable[[], object], specification: str) -> tuple[Any, Any]:
     with _blaming(f"Calling {specification}"):
         built = builder()
     if isinstance(built, tuple | list) and len(built) == 2:
+        try:
+            kind_of(built[0])
+        except Error as error:
+            raise Error(f"{specification} must return (model, inputs). {error}") from error
         return built[0], built[1]
     what = "None" if built is None else f"a {type(built).__name__}"
     if isinstance(built, tuple | list):

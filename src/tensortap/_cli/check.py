@@ -9,9 +9,10 @@ from typing import Any
 
 from tensortap import _api
 from tensortap._cli import model, status, terminal
-from tensortap._cli.outputs import require_writable
+from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
 from tensortap._core.errors import Error
+from tensortap._report import html
 from tensortap._report.report import Report
 
 _EPILOG = """\
@@ -52,20 +53,12 @@ def check(arguments: argparse.Namespace) -> int:
     require_writable(arguments.html, arguments.repro)
     with terminal.stdout_diverted(), progress.shown():
         loaded = model.load(arguments)
-        report = _api.check(
-            loaded.model,
-            loaded.call.args,
-            kwargs=loaded.call.kwargs,
-            backend=loaded.backend,
-            options=loaded.options,
-            backward=arguments.backward,
-            budget=arguments.budget,
-        )
+        report = loaded.apply(_api.check, backward=arguments.backward, budget=arguments.budget)
         trouble = _save_repro(report, arguments.repro) if arguments.repro else ()
     report = dataclasses.replace(report, warnings=(*loaded.notes, *trouble, *report.warnings))
     terminal.show_report(report, arguments.json)
     if arguments.html:
-        report.save_html(arguments.html)
+        save_page(html.of_report(report), arguments.html)
     return status.OF_VERDICT[report.verdict]
 
 
@@ -75,6 +68,6 @@ def _save_repro(report: Report, path: Path) -> tuple[str, ...]:
         report.save_repro(path)
     except Error as error:
         terminal.remark(str(error))
-        return (str(error),)
+        return (str(error),) if report.verdict == "fault" else ()
     terminal.remark(f"Wrote the reproducer {path}.")
     return ()

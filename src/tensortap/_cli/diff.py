@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tensortap._cli import status, terminal
-from tensortap._cli.outputs import require_writable
+from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
 from tensortap._recording import diff as recordings
+from tensortap._report import html
 
 _EPILOG = """\
 examples:
@@ -40,5 +41,5 @@ def diff(arguments: argparse.Namespace) -> int:
         report = recordings.diff(arguments.a, arguments.b)
     terminal.show_report(report, arguments.json)
     if arguments.html:
-        report.save_html(arguments.html)
+        save_page(html.of_report(report), arguments.html)
     return status.OF_VERDICT[report.verdict]

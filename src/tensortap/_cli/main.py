@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import functools
 import os
+import re
 import signal
 import sys
 import traceback
@@ -41,8 +43,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
+    if not words:
+        parser.print_help(sys.stderr)
+        parser.exit(FAILED)
     takes_model = parser.parse_known_args(words)[0].loads_model
-    return parser.parse_args(model.one_value_to_a_flag(words) if takes_model else words)
+    arguments, unknown = parser.parse_known_args(
+        model.one_value_to_a_flag(words) if takes_model else words
+    )
+    if unknown:
+        terminal.complain(_about_unknown(unknown[0], arguments.parser))
+        parser.exit(FAILED)
+    return arguments
+
+
+def _about_unknown(word: str, parser: argparse.ArgumentParser) -> str:
+    flags = re.findall(r"--[\w-]+", parser.format_usage())
+    close = difflib.get_close_matches(word.partition("=")[0], flags, n=1)
+    advice = f"Did you mean {close[0]}?" if close else f"See {parser.prog} --help."
+    kind = "option" if word.startswith("-") else "argument"
+    return f"{word} is no {kind} of {parser.prog}. {advice}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (parser, *subparsers.choices.values()):
         each.formatter_class = argparse.RawDescriptionHelpFormatter
         each.allow_abbrev = False
+        each.set_defaults(parser=each)
         each.add_argument(
             "--traceback",
             action="store_true",

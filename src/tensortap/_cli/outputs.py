@@ -1,4 +1,4 @@
-"""Finding out that an output cannot be written before the long work, not after it."""
+"""Output files. One that cannot be written is refused before the long work, not after it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,14 @@ import os
 import tempfile
 from pathlib import Path
 
+from tensortap._cli import terminal
 from tensortap._core.errors import Error
+from tensortap._report import html
+
+
+def save_page(page: html.Page, path: Path) -> None:
+    html.save(page, path)
+    terminal.remark(f"Wrote {path}.")
 
 
 def require_writable(*paths: Path | None) -> None:

@@ -163,7 +163,8 @@ class _Run:
         watch, settings = self._watch, self._settings
         sentences = [f"Watched {counted(watch.calls, 'call')}, {counted(watch.steps, 'step')}."]
         if settings.nan:
-            sentences.append("No NaN or infinity reached a result.")
+            but = ", leaving aside scaled gradients" if watch.has_met_scaler else ""
+            sentences.append(f"No NaN or infinity reached a result{but}.")
         if verdicts := +self._verdicts:
             tally = ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.most_common())
             sentences.append(f"Judged {counted(verdicts.total(), 'call')}: {tally}.")

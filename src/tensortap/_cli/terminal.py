@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TextIO
@@ -22,6 +23,11 @@ _STDOUT, _STDERR = 1, 2
 
 def show(lines: Iterable[Text]) -> None:
     _print(lines, sys.stdout)
+
+
+def width() -> int | None:
+    """None for a file or a pipe, which takes lines of any length."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def show_report(report: Report, as_json: bool) -> None:

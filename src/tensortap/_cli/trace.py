@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensortap._cli import model, status, terminal
-from tensortap._cli.outputs import require_writable, require_writable_folder
+from tensortap._cli.outputs import require_writable, require_writable_folder, save_page
 from tensortap._core import progress
 from tensortap._core.errors import Error
 from tensortap._core.records import Event
@@ -24,6 +24,10 @@ from tensortap._report import html
 from tensortap._report.trace import Trace, TraceRow, render
 
 _TIMED_RUNS = 5
+_NOTHING_COMPILED = (
+    "NO COMPILED STEP RAN. The model computes nothing, or all of it ran in eager, as it does "
+    "after a graph break inside a loop. --option fullgraph=True shows the break."
+)
 _EPILOG = """\
 examples:
   tensortap trace model.py:build --time
@@ -72,8 +76,10 @@ def trace(arguments: argparse.Namespace) -> int:
         tracer.run(selection, arguments.include_fused, arguments.record)
     result = Trace(title, _timed(tracer.rows, seconds), tuple(tracer.notes))
     if arguments.html:
-        html.save(html.of_trace(result), arguments.html)
-    terminal.show(render(result))
+        save_page(html.of_trace(result), arguments.html)
+    terminal.show(render(result, terminal.width()))
+    if arguments.record:
+        terminal.remark(f"Wrote the recording {arguments.record}.")
     return status.SUCCESS
 
 
@@ -82,7 +88,7 @@ class _Tracer:
         self, program: Program, title: str, notes: tuple[str, ...], with_pictures: bool
     ) -> None:
         self.rows: list[TraceRow] = []
-        self.notes = list(notes)
+        self.notes = [*notes, *([] if program.steps else [_NOTHING_COMPILED])]
         self._program = program
         self._title = title
         self._with_pictures = with_pictures

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensortap._cli import status, terminal
-from tensortap._cli.outputs import require_writable
+from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
 from tensortap._recording.reader import Recording
 from tensortap._recording.summarize import summarize
@@ -38,6 +38,6 @@ def view(arguments: argparse.Namespace) -> int:
         progress.announce(f"reading {arguments.folder}")
         summary = summarize(Recording(arguments.folder), with_pictures=arguments.html is not None)
     if arguments.html:
-        html.save(html.of_summary(summary), arguments.html)
-    terminal.show(render(summary))
+        save_page(html.of_summary(summary), arguments.html)
+    terminal.show(render(summary, terminal.width()))
     return status.SUCCESS

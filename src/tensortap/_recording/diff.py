@@ -165,7 +165,8 @@ class _Diff:
         steepest = max(sound, key=_growth)
         event = comparison.b.events[steepest.pair.b]
         cause: Cause = "tie" if steepest.found.error and not steepest.found.roundoff else "rounding"
-        ending = f"The last values differ by a relative {_last_error(comparison):.1g}"
+        errors = (x.found.error for x in reversed(sound) if x.found.roundoff and x.found.error)
+        ending = f"Toward the end, the values differ by a relative {next(errors, 0.0):.1g}"
         if report.verdict == "benign":
             findings = [f"{ending}, and no step adds more than rounding explains."]
         else:
@@ -205,6 +206,8 @@ def _last_error(comparison: Comparison) -> float:
 def _missing(a: Recording, b: Recording) -> Iterator[str]:
     for label, recording, other in [("A", a, b), ("B", b, a)]:
         yield from recording.damage
+        if not recording.calls:
+            yield f"{label} holds no value. `tensortap view {recording.path}` may say why."
         if any(not part.is_whole for part in recording._parts.values()) and not recording.damage:
             yield f"{label} stops before the end of its run."
         if ranks := [str(rank) for rank in recording.ranks if rank not in other.ranks]:

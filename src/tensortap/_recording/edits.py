@@ -83,7 +83,7 @@ def _edits_elsewhere(comparison: Comparison, pair: Pair) -> list[Line]:
     """Edited lines that run no operation, as in a constructor, the closest in wording first."""
     b = comparison.b
     event = b.events[pair.b]
-    own = " ".join([event.module or "", *map(b.part.source, b.lines(pair.b))])
+    own = " ".join([event.module or "", *map(b.part.source, event.step.lines)])
     words = set(_WORD.findall(own)) - {"self"}
     own_operations = {line for step in b.part.steps for _, line in step._anatomy().operations}
     lines = [
@@ -159,7 +159,8 @@ def _operations(flow: Flow, positions: list[int]) -> list[tuple[int, str, Line |
         (position, code, line)
         for position in positions
         for lines in [flow.lines(position)]
-        for code, line in flow.events[position].step._anatomy().operations
+        for step in flow.steps(position)
+        for code, line in step._anatomy().operations
         if line is None or line in lines
     ]
 

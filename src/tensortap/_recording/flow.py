@@ -35,19 +35,28 @@ class Flow:
     @cached_property
     def parents(self) -> list[set[int]]:
         """The nearest recorded values behind each one."""
+        return [found for found, _ in self._ways]
+
+    def steps(self, position: int) -> list[Step]:
+        """A value's own step, after those that lead to it through values that were not recorded."""
+        passed = sorted(self._ways[position][1], key=lambda step: step.index)
+        return [*passed, self.events[position].step]
+
+    @cached_property
+    def _ways(self) -> list[tuple[set[int], list[Step]]]:
         latest: dict[str, int] = {}
-        parents: list[set[int]] = []
+        ways = []
         for position, event in enumerate(self.events):
-            found = self._recorded_behind(event.step, latest)
+            found, passed = self._walk_back(event.step, latest)
             if self._follows_recomputed(position):
                 found.add(position - 1)
-            parents.append(found)
+            ways.append((found, passed))
             latest[event.name] = position
-        return parents
+        return ways
 
-    def _recorded_behind(self, step: Step, latest: dict[str, int]) -> set[int]:
+    def _walk_back(self, step: Step, latest: dict[str, int]) -> tuple[set[int], list[Step]]:
         pending = list(step._anatomy().reads)
-        seen, found = set(pending), set()
+        seen, found, passed = set(pending), set(), []
         while pending:
             name = pending.pop()
             if name in latest:
@@ -55,7 +64,8 @@ class Flow:
             elif holder := self.part.holders.get(name):
                 pending.extend(read for read in holder._anatomy().reads if read not in seen)
                 seen.update(holder._anatomy().reads)
-        return found
+                passed.append(holder)
+        return found, passed
 
     def _follows_recomputed(self, position: int) -> bool:
         if position == 0:
@@ -83,7 +93,8 @@ class Flow:
         event = self.events[position]
         if event.recomputed or self._follows_recomputed(position):
             return event.lines
-        in_order = (line for _, line in event.step._anatomy().operations if line)
+        steps = self.steps(position)
+        in_order = (line for step in steps for _, line in step._anatomy().operations if line)
         return tuple(dict.fromkeys([*in_order, *event.lines, *event.step.lines]))
 
     def text(self, position: int) -> tuple[str, ...] | None:

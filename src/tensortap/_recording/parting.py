@@ -115,10 +115,10 @@ class Comparison:
     def uncompared_results(self) -> list[str]:
         return [
             flow.events[end].name
-            for flow, unpaired in zip((self.a, self.b), self.unpaired(), strict=True)
+            for flow, unpaired in zip((self.a, self.b), map(set, self.unpaired()), strict=True)
             if unpaired
-            for end in sorted(set(unpaired).intersection(flow.ends))
-            if may_be_result(flow, end)
+            for end in sorted(unpaired.intersection(flow.ends))
+            if may_be_result(flow, end) and not _is_cast(flow, end, unpaired)
         ]
 
     def _judge_all(self) -> list[Judged]:
@@ -209,6 +209,21 @@ class Comparison:
             return False
         in_a, in_b = self.regions(pair)
         return bool(self.b.changes(in_b) or self.a.changes(in_a))
+
+
+def _is_cast(flow: Flow, end: int, unpaired: set[int]) -> bool:
+    """Whether a value is only a compared one in another dtype, as under mixed precision."""
+    event = flow.events[end]
+    siblings = (at for at in range(end) if flow.events[at].step is event.step)
+    sources = (flow.events[at] for at in {*flow.parents[end], *siblings} - unpaired)
+    try:
+        return any(
+            source.statistics.dtype != event.statistics.dtype
+            and looks_alike(difference(source, event))
+            for source in sources
+        )
+    except Error:  # the damage is reported by itself
+        return False
 
 
 def _sides(pairs: Collection[Pair]) -> tuple[set[int], set[int]]:

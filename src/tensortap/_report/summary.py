@@ -71,7 +71,7 @@ class Summary:
         return [f"{counted(number, 'check')} found nothing wrong."] if number else []
 
 
-def render(summary: Summary) -> Iterator[Text]:
+def render(summary: Summary, width: int | None = None) -> Iterator[Text]:
     yield Text.assemble(("RECORDING", "bold"), f"  {printable(summary.trace.title)}")
     yield from (Text(printable(fact)) for fact in (*summary.facts, *summary.cleared))
     yield from trace.notes(summary.damage[:_MOST_DAMAGE], "Damage")
@@ -87,6 +87,6 @@ def render(summary: Summary) -> Iterator[Text]:
             yield Text(f"And {len(alarms) - _MOST_ALARMS:,} more.")
     if rows := summary.trace.rows:
         yield Text()
-        yield from trace.table(rows[:_MOST_ROWS])
+        yield from trace.table(rows[:_MOST_ROWS], width)
         if len(rows) > _MOST_ROWS:
             yield Text(f"And {len(rows) - _MOST_ROWS:,} more, which --html shows.", "dim")

@@ -14,7 +14,7 @@ from tensortap._core.records import Line, Step
 from tensortap._core.text import counted, printable
 from tensortap._observe.statistics import Statistics
 
-_WIDEST_CODE = 64
+_WIDEST_CODE, _NARROWEST_CODE = 64, 28
 _SLOWEST = 5
 _RIGHT_ALIGNED = {"step", "min", "max", "mean", "NaN", "inf", "time"}
 
@@ -46,8 +46,8 @@ class Trace:
     source: Callable[[Line], str] = source_text
 
 
-def render(trace: Trace) -> Iterator[Text]:
-    yield from table(trace.rows)
+def render(trace: Trace, width: int | None = None) -> Iterator[Text]:
+    yield from table(trace.rows, width)
     yield Text()
     yield from (Text(printable(sentence)) for sentence in sentences(trace.rows))
     yield from _slowest(trace.rows)
@@ -71,18 +71,24 @@ def sentences(rows: Sequence[TraceRow]) -> list[str]:
     return found
 
 
-def table(rows: Sequence[TraceRow]) -> Iterator[Text]:
+def table(rows: Sequence[TraceRow], room: int | None = None) -> Iterator[Text]:
     """Laid out here, since rich's tables wrap, and take seconds over 10,000 rows."""
     headers = ["step", "code", "value", "min", "max", "mean", "NaN", "inf", "time", "line"]
     if all(row.seconds is None for row in rows):
         headers.remove("time")
+    if not any(row.lines for row in rows):
+        headers.remove("line")
     cells = [{header: header for header in headers}, *map(_cells, rows)]
     widths = {header: max(cell_len(row.get(header, "")) for row in cells) for header in headers}
+    spare = room - sum(width + 2 for width in widths.values()) if room else _WIDEST_CODE
+    for entry, row in zip(cells[1:], rows, strict=True):
+        entry["code"] = _short_code(row, min(max(spare, _NARROWEST_CODE), _WIDEST_CODE))
+    widths["code"] = max(cell_len(entry["code"]) for entry in cells)
     styles = ["bold", *("red" if row.has_nans else "" for row in rows)]
-    for row, style in zip(cells, styles, strict=True):
+    for entry, style in zip(cells, styles, strict=True):
         padded = []
         for header, width in widths.items():
-            cell = row.get(header, "")
+            cell = entry.get(header, "")
             gap = " " * (width - cell_len(cell))
             padded.append(gap + cell if header in _RIGHT_ALIGNED else cell + gap)
         yield Text("  ".join(padded).rstrip(), style)
@@ -91,7 +97,6 @@ def table(rows: Sequence[TraceRow]) -> Iterator[Text]:
 def _cells(row: TraceRow) -> dict[str, str]:
     cells = {
         "step": f"{'~' * row.recomputed}{row.step.index}",
-        "code": _short_code(row),
         "time": "" if row.seconds is None else duration(row.seconds),
         "line": printable(str(row.lines[0])) if row.lines else "",
     }
@@ -120,14 +125,14 @@ def own_code(step: Step, name: str) -> str:
     return str(step) if name == step.name and len(operations) <= 1 else f"{name} = ..."
 
 
-def _short_code(row: TraceRow) -> str:
+def _short_code(row: TraceRow, width: int = _WIDEST_CODE) -> str:
     whole, others = str(row.step), len(row.step._anatomy().operations) - 1
     if row.recomputed or row.name != row.step.name or others < 1:
-        return _clipped(own_code(row.step, row.name), _WIDEST_CODE)
-    if len(whole) <= _WIDEST_CODE:
+        return _clipped(own_code(row.step, row.name), width)
+    if len(whole) <= width and len(row.step.values) <= 1:
         return printable(whole)
     fused = f"  +{others} fused"
-    return _clipped(own_code(row.step, row.name), _WIDEST_CODE - len(fused)) + fused
+    return _clipped(own_code(row.step, row.name), width - len(fused)) + fused
 
 
 def _clipped(code: str, width: int) -> str:

@@ -111,13 +111,14 @@ def element(value: Value, index: tuple[int, ...], shape: tuple[int, ...]) -> Any
 
 
 def summary(value: Value) -> str:
-    """As in `float32[4, 8], from -2.1 to 3.5, with 3 NaN`."""
+    """As in `float32[4, 8], with 3 NaN, otherwise from -2.1 to 3.5`."""
     if not arrays.is_array(value):
         return repr(value)
     found = statistics(value)
-    parts = [arrays.describe(value)]
+    counts = [f"{n:,} {word}" for n, word in [(found.nans, "NaN"), (found.infinities, "inf")] if n]
+    parts = [arrays.describe(value), *([f"with {' and '.join(counts)}"] if counts else [])]
     if found.low is not None:
         span = f"from {found.low:.4g} to {found.high:.4g}"
-        parts.append(f"all {found.low:.4g}" if found.low == found.high else span)
-    counts = [f"{n:,} {word}" for n, word in [(found.nans, "NaN"), (found.infinities, "inf")] if n]
-    return ", ".join([*parts, f"with {' and '.join(counts)}"] if counts else parts)
+        span = f"all {found.low:.4g}" if found.low == found.high else span
+        parts.append(f"otherwise {span}" if counts else span)
+    return ", ".join(parts)

@@ -70,6 +70,7 @@ class Watch:
         self.settings = settings
         self.calls = self.steps = 0
         self.is_open = True
+        self.has_met_scaler = False
         self._listener = listener
         self._subscription = Subscription(
             settings.callback, settings.on_event, settings.select, copy=settings.copy
@@ -106,8 +107,9 @@ class Watch:
         search = Search(self._ledger, moment) if self._ledger else None
         return WatchedCall(moment, observers, search, Judging(moment) if is_judged else None)
 
-    def count(self, outline: Outline) -> None:
+    def count(self, outline: Outline, may_overflow: bool) -> None:
         with self._lock:
+            self.has_met_scaler |= may_overflow
             self.steps += len(outline.graph.kernels)
             if self._subscription.selection:
                 self._outlines[outline] = None

@@ -46,6 +46,7 @@ class Compiler:
     # Lines that compute `outputs` from `model` and `feed`, as `run` does.
     code: Sequence[str]
     version: str  # as in "onnxruntime 1.32.0"
+    stays_half: bool = False  # as in `Graph`
 
 
 class OnnxFragments:
@@ -73,7 +74,8 @@ class OnnxFragments:
             raise Error(f"a part of the model does not run: {first_line(error)}") from error
         actual = dict(zip(excerpt.expected, outputs, strict=True))
         tensors = {name: value for name, value in actual.items() if arrays.is_array(value)}
-        deviations = judge(operations, {**excerpt.feed, **excerpt.constants}, tensors).deviations
+        given = {**excerpt.feed, **excerpt.constants}
+        deviations = judge(operations, given, tensors, self._compiler.stays_half).deviations
         wrong = {name: d.mismatch for name, d in deviations.items() if d.is_wrong and d.mismatch}
         if not wrong:
             return None

@@ -33,9 +33,7 @@ class Layout:
 
     def restore(self, array: Array) -> Array:
         if self.blocked:
-            batch, channels, *space = array.shape
-            blocks = array.reshape(batch, channels // _block_size(), *space, _block_size())
-            array = np.moveaxis(blocks, -1, 2).reshape(array.shape)[:, : self.channels]
+            array = _unblocked(array)[:, : self.channels]
         if self.axes:
             array = array.transpose(self.axes)
         if self.shape is not None:
@@ -72,18 +70,36 @@ def _chain(first: Sequence[int] | None, then: Sequence[int] | None) -> tuple[int
     return None if axes == sorted(axes) else tuple(axes)
 
 
+def _unblocked(array: Array) -> Array:
+    """The runtime's vectorized kernel does this several times faster than NumPy."""
+    size = _block_size()
+    blocks = array.reshape(len(array) * array.shape[1] // size, size, *array.shape[2:])
+    (plain,) = _reordering("ReorderOutput", channels=size).run({"x": blocks})
+    return np.asarray(plain).reshape(array.shape)
+
+
 @functools.cache
 def _block_size() -> int:
     """It depends on the processor. A few channels are padded to exactly one block."""
+    few = np.zeros((1, 4, 1, 1), np.float32)
+    return int(_reordering("ReorderInput").run({"x": few})[0].shape[1])
+
+
+@functools.cache
+def _reordering(op_type: str, **attributes: int) -> Session:
     helper = onnx.helper
     graph = helper.make_graph(
-        [helper.make_node("ReorderInput", ["x"], ["y"], domain=BLOCKED_DOMAIN)],
-        "one block",
+        [helper.make_node(op_type, ["x"], ["y"], domain=BLOCKED_DOMAIN, **attributes)],
+        op_type,
         [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None)],
         [onnx.ValueInfoProto(name="y")],
     )
     model = helper.make_model(
         graph, ir_version=7, opset_imports=[helper.make_opsetid(BLOCKED_DOMAIN, 1)]
     )
-    session = Session(model, Options(optimization_level=UNOPTIMIZED))
-    return int(session.run({"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])
+    options = Options(optimization_level=UNOPTIMIZED)
+    settings = options.for_session()
+    # It lives as long as the process, so it should hold neither memory nor threads.
+    settings.enable_cpu_mem_arena = False
+    settings.intra_op_num_threads = 1
+    return Session(model, options, settings)

@@ -26,7 +26,8 @@ _DUPLICATE = re.compile(r"/duplicated(?:_token_\d+)?$")
 # The input that has the scale of a node's quantized result. Most have it last but one.
 _RESULT_SCALE = {"QuantizeLinear": 1, "QLinearConcat": 0, "QLinearConv": 6}
 # A quantization can be moved across these.
-_MOVE_VALUES = "MaxPool ReorderInput ReorderOutput Reshape Slice Squeeze Transpose Unsqueeze"
+_MOVE_VALUES = {"MaxPool", "NhwcMaxPool", "ReorderInput", "ReorderOutput", "Reshape", "Slice"}
+_MOVE_VALUES.update(["Squeeze", "Transpose", "Unsqueeze"])
 
 
 class Meanings:
@@ -52,7 +53,7 @@ class Meanings:
         if meaning is None and buffer == node.output[0]:
             meaning = self._inferred(node)
         first = next(iter(self.optimized.variables(node)), "")
-        moved = first in self._quantized_early and node.op_type in _MOVE_VALUES.split()
+        moved = first in self._quantized_early and node.op_type in _MOVE_VALUES
         if moved or (meaning is None and buffer.endswith("_post_dq")):
             self._quantized_early.add(buffer)
         if meaning and not self._has_changed(node, buffer, meaning.name):
@@ -69,16 +70,24 @@ class Meanings:
         origin = self.original.model.producers.get(name)
         if origin is None:
             return False
-        if origin.op_type == "QuantizeLinear" and len(node.input) > 1:
-            scale = node.input[_RESULT_SCALE.get(node.op_type, -2)]
+        if origin.op_type == "QuantizeLinear":
+            scale = self._scale_of_result(node)
             return scale.startswith(_MERGED_PREFIX) and not self._twins.has_scale(origin, scale)
         if origin.op_type == node.op_type == "DequantizeLinear" and name in self.original.constants:
             return not self._same_weight(origin.input[0], node.input[0])
         if buffer in self._quantized_early:
-            while (later := self.original.after(name, _MOVE_VALUES.split())) is not None:
+            while (later := self.original.after(name, _MOVE_VALUES)) is not None:
                 name = later
             return self.original.after(name, ["QuantizeLinear"]) is not None
         return False
+
+    def _scale_of_result(self, node: Node) -> str:
+        """The scale with which it was quantized, perhaps before it was moved about."""
+        producers = self.optimized.model.producers
+        while node.op_type in _MOVE_VALUES and node.input[0] in producers:
+            node = producers[node.input[0]]
+        position = _RESULT_SCALE.get(node.op_type, -2)
+        return str(node.input[position]) if len(node.input) > abs(position) else ""
 
     def _same_weight(self, before: str, after: str) -> bool:
         """A quantized weight may have been transposed in place."""

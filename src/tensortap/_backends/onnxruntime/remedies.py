@@ -17,26 +17,44 @@ from tensortap._core.findings import Finding
 from tensortap._core.records import Value
 from tensortap._core.subject import Remedy, Results
 
-_BY_REFERENCE = '''\
+_BY_REFERENCE = """\
+# `run(feed)` is like session.run(None, feed), with the faulty nodes left to onnx.reference.
+# `model` is the onnx.ModelProto.
 import itertools, onnx, onnx.reference, onnxruntime
 
-def run(model, feed):
-    """Like session.run(None, feed), with the faulty nodes left to onnx.reference."""
-    faulty, values, helper = {faulty}, dict(feed), onnx.helper
-    for slow, nodes in itertools.groupby(model.graph.node, lambda n: n.output[0] in faulty):
-        part = onnx.ModelProto(ir_version=max(model.ir_version, 4), functions=model.functions)
-        part.opset_import.extend(model.opset_import)
-        part.graph.node.extend(nodes)
-        part.graph.initializer.extend(t for t in model.graph.initializer if t.name not in feed)
-        for name, value in values.items():
-            dtype = helper.np_dtype_to_tensor_dtype(value.dtype)
-            part.graph.input.append(helper.make_tensor_value_info(name, dtype, value.shape))
-        names = [name for node in part.graph.node for name in node.output if name]
-        part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+def reads(nodes):
+    inner = [reads(a.g.node) for node in nodes for a in node.attribute]
+    return {{name for node in nodes for name in node.input}}.union(*inner)
+
+def build(slow, nodes, given, wanted):
+    part = onnx.ModelProto(ir_version=max(model.ir_version, 4), functions=model.functions)
+    part.opset_import.extend(model.opset_import)
+    part.graph.node.extend(nodes)
+    constants = reads(nodes) - given.keys()
+    part.graph.initializer.extend(t for t in model.graph.initializer if t.name in constants)
+    for name, value in given.items():
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        part.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
+    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
+    if slow:
+        return onnx.reference.ReferenceEvaluator(part)
 {session}
-        runner = onnx.reference.ReferenceEvaluator(part) if slow else session
-        values.update(zip(names, runner.run(None, values)))
-    return [values[output.name] for output in model.graph.output]'''
+    return session
+
+faulty, outputs, runners = {faulty}, [output.name for output in model.graph.output], {{}}
+parts = [(s, [*n]) for s, n in itertools.groupby(model.graph.node, lambda n: n.output[0] in faulty)]
+uses = [reads(nodes) for _, nodes in parts]
+
+def run(feed):
+    values = dict(feed)
+    for i, (slow, nodes) in enumerate(parts):
+        given = {{name: value for name, value in values.items() if name in uses[i]}}
+        later = set(outputs).union(*uses[i + 1 :])
+        wanted = [name for node in nodes for name in node.output if name and name in later]
+        if wanted:
+            runners[i] = runners.get(i) or build(slow, nodes, given, wanted)
+            values.update(zip(wanted, runners[i].run(None, given)))
+    return [values[name] for name in outputs]"""
 
 _EXPLICIT_PADS = """\
 # Spell out the padding of {op_type}, for inputs of this size. `model` is the onnx.ModelProto.
@@ -113,12 +131,11 @@ class Remedies:
             yield Remedy("operation", text, run)
 
     def _by_reference(self, faulty: Sequence[str]) -> Remedy:
-        session = "\n".join(["if not slow:", *self._options.code("part.SerializeToString()")])
-        session = textwrap.indent(session.replace("\n", "\n    "), " " * 8)
+        session = textwrap.indent("\n".join(self._options.code("part.SerializeToString()")), "    ")
         text = _BY_REFERENCE.format(faulty=list(faulty), session=session)
 
         def run() -> Results:
-            outputs = execute(text)["run"](self._model.standalone(), self._feed)
+            outputs = execute(text, model=self._model.standalone())["run"](self._feed)
             return self._as_results(dict(zip(self._model.output_names, outputs, strict=True)))
 
         return Remedy("operation", text, run)

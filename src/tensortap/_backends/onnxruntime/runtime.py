@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from tensortap._backends.onnx_source.fragments import Compiler, OnnxFragments
 from tensortap._backends.onnx_source.model import OnnxModel
-from tensortap._backends.onnxruntime import sessions
+from tensortap._backends.onnxruntime import narrow_products, sessions
 from tensortap._backends.onnxruntime.blame import Blame
 from tensortap._backends.onnxruntime.compiled import Compiled, run_plainly
 from tensortap._backends.onnxruntime.options import Options
@@ -33,8 +33,9 @@ class Runtime:
     def plain(self) -> dict[str, Value]:
         return run_plainly(self.model, self.options, self.feed)
 
-    def folding(self) -> Iterator[Audit]:
-        """Judge the outputs that no kernel computes."""
+    def earlier_stages(self) -> Iterator[Audit]:
+        """Judge the precision that the optimizers gave up, and the outputs that they computed."""
+        yield narrow_products.audit(self.model, self.feed, self.compiled.graph.kernels)
         if folded := self.compiled.folded:
             names = [name for name in self.model.source.producers if name in folded]
             inputs = self.model.with_defaults(self.feed)

@@ -54,7 +54,7 @@ class OnnxSubject(Subject):
         return results_of(self._runtime.compiled.run(self._runtime.feed, observer))
 
     def earlier_stages(self) -> Iterable[Audit]:
-        return self._runtime.folding()
+        return self._runtime.earlier_stages()
 
     def blame(self, finding: Finding, budget: Budget) -> Finding:
         return self._runtime.blame(finding, budget)

@@ -54,9 +54,10 @@ class Driver(runtime.Driver):
     def _forward(self, call: Call, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
         wiring = self._wiring(compiled)
         run = GraphRun(compiled, wiring, arguments, self._eager)
-        call.run(run)
+        node = _node_being_built()
+        call.run(run, is_differentiated=node is not None)
         call.note_finite(run.results)
-        if (node := _node_being_built()) is not None:
+        if node is not None:
             setattr(node, _LINK, _Link(call, wiring, run.kept))
             call.awaits_backward = True
         return run.outputs

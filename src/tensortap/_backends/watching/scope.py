@@ -72,9 +72,11 @@ class Call:
     def _may_overflow(self) -> bool:
         return self.scope.scales.get(self._thread, 0.0) >= _SMALLEST_USEFUL_SCALE
 
-    def run(self, execution: Execution) -> bool:
-        self.scope.watch.count(execution.outline)
-        return self.watched.run(execution, self._may_overflow())
+    def run(self, execution: Execution, is_differentiated: bool = False) -> bool:
+        """What autograd records is a forward pass, also between two accumulated backward passes."""
+        may_overflow = self._may_overflow() and not is_differentiated
+        self.scope.watch.count(execution.outline, may_overflow)
+        return self.watched.run(execution, may_overflow)
 
     def note_finite(self, results: Mapping[str, Any]) -> None:
         """Remember what a graph's results were found to be, to spare them a second look."""
@@ -97,7 +99,7 @@ class Call:
         if not (watched.steps or self.blind_spots):
             watch.count_call_without_steps()
         self.publish()
-        if watched.search is None or self._may_overflow():
+        if watched.search is None or (self._may_overflow() and not self.awaits_backward):
             return
         results = _leaves(result, "output")
         doubted = {name: x for name, x in results.items() if not self._is_known_finite(x)}
@@ -113,7 +115,7 @@ class Call:
 
     def stop(self, report: Report) -> NoReturn:
         warnings = [f"Not everything was observed, since {spot}." for spot in self.blind_spots]
-        if (scale := self.scope.scales.get(self._thread)) is not None:
+        if (scale := self.scope.scales.get(self._thread)) is not None and not self._may_overflow():
             warnings.append(f"The gradient scaler has backed off to {scale:.3g}, to no effect.")
         self.scope.watch.stop(self.watched, report, warnings)
 

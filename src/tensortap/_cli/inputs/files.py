@@ -143,7 +143,12 @@ def _json(path: Path) -> _Contents:
         loaded = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
-        raise Error(f"{path} is no valid JSON at {place}: {error.msg}.") from error
+        rest = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        found = repr(rest) if rest else "the end"
+        raise Error(
+            f"{path} is no valid JSON at {place}: {error.msg}, but found {found}. "
+            "JSON has no comments, trailing commas or single quotes."
+        ) from error
     except UnicodeDecodeError as error:
         raise Error(f"{path} is not in UTF-8 or UTF-16. Save it as UTF-8.") from error
     except RecursionError as error:

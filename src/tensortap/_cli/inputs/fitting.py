@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
 from tensortap._core.specs import InputSpec
 from tensortap._core.text import counted, listing
+
+_NUMERAL = re.compile(r"[-+.0-9eE]+")
 
 
 def takes(specs: Sequence[InputSpec]) -> str:
@@ -127,6 +130,10 @@ def conform(item: Given, spec: InputSpec, notes: list[str]) -> Array:
 
 def _offender(array: Array) -> str:
     if array.dtype.kind in "SU":
+        words = (x for x in map(str, array.flat) if not _NUMERAL.fullmatch(x))
+        word = next(words, None)
+        if word is not None:
+            return f"it holds the text {word[:20]!r}"
         return "it holds text. Write numbers without quotes"
     odd = [x for x in array.flat if not isinstance(x, int | float)] if array.dtype == object else []
     if array.dtype == object and not odd:

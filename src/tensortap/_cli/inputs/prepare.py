@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensortap._cli.inputs import fitting, generation, signatures
 from tensortap._cli.inputs.files import Given
@@ -14,24 +14,30 @@ from tensortap._core.subject import Call
 from tensortap._core.text import listing
 
 
+class Prepared(NamedTuple):
+    call: Call
+    notes: tuple[str, ...] = ()  # which inputs were cast or generated
+    origins: tuple[str, ...] = ()  # of each input that did not come with the model
+
+
 def prepare(
     model: Any,
     example: Any,
     given: Sequence[Given],
     shapes: Mapping[str | None, tuple[int, ...]],
     seed: int,
-) -> tuple[Call, list[str]]:
-    """The call, and notes that say which inputs were cast or generated."""
+) -> Prepared:
     if not (given or shapes) and (example is not None or not signatures.declares_inputs(model)):
-        return Call.of(example, None), []
+        return Prepared(Call.of(example, None))
     signature = signatures.of(model, None if example is None else Call.of(example, None), given)
     specs = {spec.name: spec for spec in signature.specs}
     notes: list[str] = []
     symbols: dict[str, int] = {}
-    named = {}
+    named, origins = {}, []
     for name, item in fitting.assign(given, signature.specs).items():
         named[name] = fitting.conform(item, specs[name], notes)
         fitting.check_shape(named[name].shape, specs[name], item.path, symbols)
+        origins.append(f"{name} {arrays.describe(named[name])} from {item.path}")
 
     wanted = _by_name(shapes, signature.specs)
     for name, shape in wanted.items():
@@ -47,10 +53,11 @@ def prepare(
     }
     generation.require_affordable(lacking)
     made = {name: generation.generate(specs[name], shape, seed) for name, shape in lacking.items()}
-    if made:
-        listed = listing([f"{name} {arrays.describe(array)}" for name, array in made.items()])
+    if described := [f"{name} {arrays.describe(array)}" for name, array in made.items()]:
+        origins.extend(f"{each} generated" for each in described)
+        listed = listing(described)
         notes.append(f"Inputs were generated with seed {seed}: {listed}. --inputs gives real ones.")
-    return signature.call(named | made), notes
+    return Prepared(signature.call(named | made), tuple(notes), tuple(origins))
 
 
 def _by_name(

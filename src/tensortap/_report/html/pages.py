@@ -53,7 +53,7 @@ class Page:
 
 def of_report(report: Report) -> Page:
     evidence = report._evidence
-    encoder = Encoder(evidence.source, 0 if evidence.recordings else 1)  # as its sentences count
+    encoder = Encoder(evidence.source)
     for position, row in enumerate(evidence.rows):
         is_blamed = position == evidence.step and not evidence.recordings
         encoder.add_judged(row, report.culprit if is_blamed else None)
@@ -62,7 +62,7 @@ def of_report(report: Report) -> Page:
 
 
 def of_trace(trace: Trace) -> Page:
-    encoder = Encoder(trace.source, first_number=0)  # as `get` counts
+    encoder = Encoder(trace.source)
     for row in trace.rows:
         encoder.add_traced(row)
     return Page(
@@ -77,7 +77,7 @@ def of_trace(trace: Trace) -> Page:
 
 def of_summary(summary: Summary) -> Page:
     trace, alarms = summary.trace, summary.alarms
-    encoder = Encoder(trace.source, first_number=0)
+    encoder = Encoder(trace.source)
     several_calls = len(summary.first_calls) > 1
     for row, history in zip(trace.rows, summary.histories, strict=True):
         encoder.add_traced(row, history if several_calls else None)

@@ -21,10 +21,9 @@ _SHADES = 9
 class Encoder:
     """Collects the rows of one page, and each source line once."""
 
-    def __init__(self, source: Callable[[Line], str], first_number: int) -> None:
+    def __init__(self, source: Callable[[Line], str]) -> None:
         self.rows: list[dict[str, Any]] = []
         self._source = source
-        self._first_number = first_number
         self._lines: dict[Line, int] = {}
         self._holders: dict[str, int] = {}
 
@@ -83,7 +82,7 @@ class Encoder:
     ) -> None:
         operations = step._anatomy().operations or ((str(step), None),)
         row = {
-            "number": step.index + self._first_number,
+            "number": step.index,
             "name": names[0],
             "code": own_code(step, names[0]),
             "size": len(operations),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,22 @@ class Conversion:
         self._remove_files()
 
 
+@contextlib.contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """Each export would warn that it skips the operators of torchvision."""
+
+    def is_about_the_model(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    _REGISTRY_LOG.addFilter(is_about_the_model)
+    try:
+        yield
+    finally:
+        _REGISTRY_LOG.removeFilter(is_about_the_model)
+
+
+@quiet_exporter()
 def _export(module: Any, call: Call, optimize: bool) -> Any:
-    _REGISTRY_LOG.addFilter(_is_about_the_model)
     try:
         return torch.onnx.export(
             module,
@@ -96,12 +111,6 @@ def _export(module: Any, call: Call, optimize: bool) -> Any:
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__
         raise cause from cause.__cause__
-    finally:
-        _REGISTRY_LOG.removeFilter(_is_about_the_model)
-
-
-def _is_about_the_model(record: logging.LogRecord) -> bool:
-    return "torchvision is not installed" not in record.getMessage()
 
 
 def _as_real(value: Value) -> Value:

@@ -12,7 +12,7 @@ import torch
 
 from tensortap._backends.exported.export import export, exporting
 from tensortap._backends.exported.program import Exported
-from tensortap._backends.onnxruntime.from_torch.conversion import Conversion
+from tensortap._backends.onnxruntime.from_torch.conversion import Conversion, quiet_exporter
 from tensortap._backends.onnxruntime.from_torch.stages import OPTIMIZER
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._backends.onnxruntime.remedies import execute
@@ -28,7 +28,7 @@ _DECOMPOSED = """\
 program = program.run_decompositions(table)"""
 
 _IN_EAGER = """\
-# `hybrid` is the model on ONNX Runtime, with one operator left to PyTorch.
+# `hybrid` is the model on ONNX Runtime, with the operators in `eager` left to PyTorch.
 import onnxruntime
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
@@ -114,5 +114,5 @@ def _run_decomposed(model: TorchModel, text: str, options: Options) -> Results:
 
 
 def _run_hybrid(model: TorchModel, text: str) -> Results:
-    with _pasted(model, text) as names:
+    with _pasted(model, text) as names, quiet_exporter():
         return named_outputs(names["hybrid"](*names["args"], **names["kwargs"]))

@@ -80,7 +80,7 @@ class TorchSubject(Subject):
 
     def earlier_stages(self) -> Iterator[Audit]:
         yield from audit_conversion(self._conversion, lambda: self._unoptimized)
-        yield from self._conversion.runtime.folding()
+        yield from self._conversion.runtime.earlier_stages()
 
     def blame(self, finding: Finding, budget: Budget) -> Finding:
         if isinstance(finding.detail, Exported):
