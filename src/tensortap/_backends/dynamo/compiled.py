@@ -22,9 +22,11 @@ class Compiled:
 
     def __init__(self, model: TorchModel, keywords: Mapping[str, Any], make: MakeBackend) -> None:
         self._model = model
-        self._redirect = Redirect(
-            lambda own: make(own.config) if is_inductor(own) else None, apart=True
-        )
+
+        def in_place_of(own: Any) -> Backend | None:
+            return make(own.config) if is_inductor(own) else None
+
+        self._redirect = Redirect(in_place_of, apart=True)
         # torch.compile takes entries out of the options that it is given.
         keywords = {key: dict(x) if isinstance(x, dict) else x for key, x in keywords.items()}
         try:

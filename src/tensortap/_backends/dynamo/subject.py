@@ -79,7 +79,7 @@ class DynamoSubject(Subject):
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
         backward = self.model.backward
         bench = Bench(self.plain_backend, self.plain_name, self.keywords, backward)
-        kinds = [graphs.of_finding, statements.of_finding]
+        kinds: list[Callable[..., Iterable[Fragments]]] = [graphs.of_finding, statements.of_finding]
         # What Dynamo gets wrong is mostly Python, of which its graph shows nothing.
         for pieces in reversed(kinds) if finding.stage == "dynamo" else kinds:
             yield from pieces(self.model, finding, bench)

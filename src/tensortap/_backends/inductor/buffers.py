@@ -47,7 +47,7 @@ class Sightings:
 
     def before(self, node: Node) -> None:
         """Lowering a write may repoint the boxes of earlier values at the new one."""
-        bases = self._translation.written.get(node)
+        bases = self._translation.written.get(node, {})
         for seen in self._seen if bases else ():
             if view_chain(seen.node)[0] in bases:
                 inner = _unboxed(seen.result)

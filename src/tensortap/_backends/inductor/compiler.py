@@ -105,7 +105,7 @@ def refuse_unobservable(settings: Mapping[str, Any], examples: Sequence[Any] = (
 def _before_joint_passes(
     visit: Callable[[torch.fx.Graph], None],
 ) -> contextlib.AbstractContextManager[None]:
-    visited = []
+    visited: list[object] = []
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def run_passes(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -92,8 +92,9 @@ class _InductorSubject(DynamoSubject):
         return {**torch._inductor.list_mode_options(mode), **(self.keywords.get("options") or {})}
 
     def _setting(self, changes: Mapping[str, Any]) -> Remedy:
-        keywords = {**self.keywords, "mode": None, "options": self._options() | dict(changes)}
-        shown = {key: x for key, x in keywords["options"].items() if not callable(x)}
+        options = self._options() | dict(changes)
+        keywords = {**self.keywords, "mode": None, "options": options}
+        shown = {key: x for key, x in options.items() if not callable(x)}
         return Remedy(
             "pass", f"options={shown}", lambda: run_once(self.model, keywords, PlainInductor)
         )

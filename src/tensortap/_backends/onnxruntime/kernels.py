@@ -76,7 +76,9 @@ class _Placer:
         operations = [*map(self._as_run, self._original.behind(first, self._known)), *copies]
         self._known.update(first)
         self._unrounded.update(name for name in first if buffers[name][1].widened)
-        operations = narrow_products.as_run(node, operations) or self._on_its_own(node, list(buffers))
+        operations = narrow_products.as_run(node, operations) or self._on_its_own(
+            node, list(buffers)
+        )
         describe = functools.partial(nodes.code, node) if not (first or copies) else None
         label = node.op_type if buffers else self._unused(f"{node.output[0]}/{node.op_type}")
         kernel = Kernel(tuple(buffers), tuple(operations), label=label, describe=describe)

@@ -39,7 +39,7 @@ def reachable(roots: Iterable[Child]) -> Iterator[Child]:
 
 def attributes(value: Any) -> dict[str, Any] | None:
     """The fields of a model's own object; None for those of Python and of the frameworks."""
-    if isinstance(value, torch.nn.Module | types.SimpleNamespace) or _is_own_class(type(value)):
+    if isinstance(value, torch.nn.Module | types.SimpleNamespace) or _has_own_class(value):
         fields = getattr(value, "__dict__", None)
         return fields if isinstance(fields, dict) else None
     return None
@@ -49,7 +49,8 @@ def global_names(function: types.FunctionType) -> list[str]:
     """The globals that a function of the user's may read or assign."""
     if not lines.is_users(function.__code__.co_filename):
         return []
-    names, pending = [], [function.__code__]
+    names: list[str] = []
+    pending = [function.__code__]
     while pending:
         code = pending.pop()
         names.extend(code.co_names)
@@ -112,7 +113,7 @@ def _items(path: str, value: Any) -> list[Child]:
 
 def _fields(path: str, value: Any) -> list[Child]:
     fields = dict(attributes(value) or {})
-    if _is_own_class(type(value)):
+    if _has_own_class(value):
         slots = (name for name in getattr(value, "__slots__", ()) if hasattr(value, name))
         fields.update((name, getattr(value, name)) for name in slots)
     return [(_join(path, name), field) for name, field in fields.items()]
@@ -120,6 +121,11 @@ def _fields(path: str, value: Any) -> list[Child]:
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _has_own_class(value: object) -> bool:
+    kind: type = type(value)
+    return _is_own_class(kind)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,7 +24,7 @@ _WIDER = {
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments that an operator's schema says it writes to, lists flattened."""
-    written = []
+    written: list[Any] = []
     for position, parameter in enumerate(op._schema.arguments):
         if parameter.alias_info and parameter.alias_info.is_write:
             given = args[position] if position < len(args) else kwargs.get(parameter.name)

@@ -48,7 +48,7 @@ def in_eager(line: Line) -> Edit | None:
     if replacement is None:
         return None
     _replace(function, statement, ast.parse(replacement).body)
-    first_line = min(node.lineno for node in [function, *function.decorator_list])
+    first_line = min([function.lineno, *(node.lineno for node in function.decorator_list)])
     compiled = compile(module, line.file, "exec", dont_inherit=True)
     code = next(
         c for c in _codes(compiled) if (c.co_name, c.co_firstlineno) == (function.name, first_line)

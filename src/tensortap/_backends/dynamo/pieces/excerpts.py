@@ -47,7 +47,8 @@ def globals_for(tree: ast.AST, module: ast.Module) -> tuple[list[str], list[str]
     for node in sorted(used, key=lambda node: node.lineno):
         if isinstance(node, ast.Import | ast.ImportFrom):
             home = getattr(node, "module", None) or node.names[0].name
-            if home.partition(".")[0] not in STANDS_ALONE or getattr(node, "level", 0):
+            is_relative = isinstance(node, ast.ImportFrom) and node.level > 0
+            if is_relative or home.partition(".")[0] not in STANDS_ALONE:
                 raise Error(f"It needs the module {home}.")
             imports.append(ast.unparse(node))
         else:
