@@ -159,5 +159,7 @@ def quantized(model, feed, style, folder):
             activation_type=signed if style == "signed" else unsigned,
             per_channel=style == "signed",
             reduce_range=True,
+            # QLinearSoftmax rounds the inverse of its scale down, which is a bias and no tie.
+            nodes_to_exclude=[node.name for node in model.graph.node if node.op_type == "Softmax"],
         )
     return onnx.load(target)

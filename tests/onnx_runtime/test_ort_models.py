@@ -184,6 +184,15 @@ def test_activations_that_the_runtime_quantizes_on_purpose_are_benign():
     np.testing.assert_allclose(y, X @ (weights["q"].astype(np.float32) * weights["s"]), atol=1e-5)
 
 
+def test_a_broadcast_between_blocked_buffers():
+    feed = {"x": normal(1, 16, 8, 8)}
+    body = "a = Conv(x, w) p = GlobalAveragePool(a) b = Conv(p, w) c = Add(a, b) y = Conv(c, w)"
+    model = model_of(body, feed, w=normal(16, 16, 1, 1) / 4)
+    assert tt.check(model, feed).verdict == "match"
+    values = values_of(tt.load(model, feed), include_fused=True)
+    np.testing.assert_allclose(values["c"], values["a"] + values["b"], atol=1e-6)
+
+
 def test_options_choose_the_kernels():
     def steps(**options):
         return [step.ops for step in tt.load(layer(), X, options=options).steps]

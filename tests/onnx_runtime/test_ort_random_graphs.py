@@ -10,8 +10,8 @@ MISTAKES = {"Add": "Sub", "Sub": "Add", "Mul": "Add", "Max": "Min", "Erf": "Tanh
 MISTAKES |= {"Elu": "Selu", "Relu": "Abs", "Sigmoid": "Tanh", "Tanh": "Softsign"}
 
 
-def assert_cleared(model, feed):
-    report = tt.check(model, feed)
+def assert_cleared(model, feed, **options):
+    report = tt.check(model, feed, options=options)
     assert report.verdict in ("match", "benign") and report.undisturbed, report
     assert not any("is wrong" in warning for warning in report.warnings), report
 
@@ -26,7 +26,9 @@ def test_a_healthy_model_is_cleared(seed, dtype):
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, 11])
 def test_a_healthy_quantized_model_is_cleared(seed, style, tmp_path):
     model, feed = random_model(seed)
-    assert_cleared(quantized(model, feed, style, tmp_path), feed)
+    # This optimizer merges two grids into one, which does change results.
+    model = quantized(model, feed, style, tmp_path)
+    assert_cleared(model, feed, disabled_optimizers=["DoubleQDQPairsRemover"])
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -12,10 +12,10 @@ BASIC = [each for each in effect_programs.PROGRAMS if each not in NEEDS_A_BREAK]
 ONE_GRAPH = BASIC + spellings.ONE_GRAPH
 # The spellings that ask something new of the backend: many prints, symbols, a backward graph.
 SCHEDULED = (
-    spellings.numbers_from_tensors,
-    spellings.branch_with_else,
-    spellings.symbolic_sizes,
-    spellings.hooks_and_custom_function,
+    spellings.building_text.numbers_from_tensors,
+    spellings.control_flow.branch_with_else,
+    spellings.building_text.symbolic_sizes,
+    spellings.control_flow.hooks_and_custom_function,
 )
 ON_INDUCTOR = BASIC + [each for each in spellings.ONE_GRAPH if each[0] in SCHEDULED]
 MAY_BREAK = NEEDS_A_BREAK + spellings.MAY_BREAK

@@ -33,8 +33,13 @@ class Provenance:
             node.meta[_VALUE_OF] = None
             if (origin := self._forward_origin(node)) and "seq_nr" in node.meta:
                 self._by_sequence_number[node.meta["seq_nr"]] = origin
-        for origin, node in self._last_fitting(graph, lambda node: True).items():
+        for origin, node in self._last_fitting(graph, self._is_own_work).items():
             node.meta[_VALUE_OF] = origin.name
+
+    def _is_own_work(self, node: Node) -> bool:
+        """False for the alias through which autograd saves a result. A pass will remove it."""
+        is_alias = node.op == "call_function" and code.kind_of(node) in ("alias", "detach")
+        return not is_alias or self._forward_origin(node) is not self._forward_origin(node.args[0])
 
     def origin(self, node: Node) -> Node | None:
         """The captured node that a node computes a part of, or a part of the gradient of."""

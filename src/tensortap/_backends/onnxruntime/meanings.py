@@ -60,7 +60,8 @@ class Meanings:
             self.found[buffer] = meaning
             return
         is_blocked = node.domain == layouts.BLOCKED_DOMAIN or self.layout_of(first).blocked
-        if is_blocked and node.op_type != "ReorderOutput":
+        # To broadcast between blocked buffers, the runtime reshapes the blocks into an axis.
+        if is_blocked and node.op_type not in ("ReorderOutput", "Reshape"):
             keeps_channels = node.op_type not in ("Conv", "Concat")
             channels = self.layout_of(first).channels if keeps_channels else None
             self._nameless[buffer] = Layout(blocked=True, channels=channels)

@@ -45,6 +45,7 @@ class Entry:
     # Without a match: what the stage has in its place, and whether it ran the same operator there.
     contradiction: Mismatch | None = None
     same_operator: bool = False
+    rival_reads: Sequence[Computed] = ()
     reads_numpy: bool = False  # an operand was computed where we cannot follow
     depth: int = 0  # operators without a match in a row, whose rounding has built up
     follows: int = -1  # the latest of the stage's values that matches one of its ancestors
@@ -129,6 +130,7 @@ class Alignment:
         rivals = [x for x in run if x.size == ours.size and not x.claimed]
         same = [x for x in rivals if x.kind.rstrip("_") == entry.kind.rstrip("_")]
         entry.same_operator = bool(same)
+        entry.rival_reads = [read for value in run for read in value.reads]
         # Failing the same operator, the line's last value is the likeliest to stand for it.
         for rival in same[:1] or rivals[-1:]:
             entry.contradiction = deviation(rival.load().reshape(ours.shape), ours).mismatch

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from tensortap._backends.dynamo.stages import python_lines
 from tensortap._backends.dynamo.stages.alignment import Entry
 from tensortap._backends.dynamo.stages.pool import Pool
 from tensortap._core.findings import Finding, Mismatch
 from tensortap._core.records import Line, Stage
+from tensortap._numerics.allowance import deviation
 
 _MOST_SUSPECTS = 6
 
@@ -38,6 +42,9 @@ def locate(
             recovers.add(entry)
     time = {entry: position for position, entry in enumerate(entries)}
     first = min(lost, key=lambda e: (e.contradiction is None, e in recovers, time[e]))
+    if spoiled := next(_spoiled_parents(first), None):
+        operations = (spoiled[0].as_operation(), first.as_operation())
+        return Finding(stage, spoiled[1], operations, spoiled[0].place.phase)
     before = unmatched_behind([first])[1:]
     before.sort(key=lambda entry: entry in recovers)
     # The same operator with another result must have been given other operands.
@@ -49,6 +56,22 @@ def locate(
     suspects = tuple(entry.as_operation() for entry in ranked[:_MOST_SUSPECTS])
     mismatch = Mismatch((first.contradiction or overall).text)
     return Finding(stage, mismatch, suspects, first.place.phase, lines=tuple(lines))
+
+
+def _spoiled_parents(entry: Entry) -> Iterator[tuple[Entry, Mismatch]]:
+    """Operands that the stage got right at first, and then changed on their own line."""
+    for parent, read in itertools.product(entry.parents, entry.rival_reads):
+        right = parent.match
+        if right is None or read.claimed or read.index <= right.index:
+            continue
+        is_elsewhere = bool(read.lines) and not read.lines <= {*entry.place.lines}
+        if is_elsewhere and (read.lines, read.size) == (right.lines, right.size):
+            # The same numbers in another order are a view, or another layout.
+            found, wanted = read.load(), right.load()
+            if found.dtype == wanted.dtype and deviation(np.sort(found), np.sort(wanted)).is_wrong:
+                found, wanted = found.reshape(right.shape), wanted.reshape(right.shape)
+                if mismatch := deviation(found, wanted).mismatch:
+                    yield parent, Mismatch(mismatch.text)
 
 
 def _python_behind(entry: Entry, entries: Sequence[Entry], pool: Pool) -> list[Line]:

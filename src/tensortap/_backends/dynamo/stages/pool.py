@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,13 +37,18 @@ def sample_of(array: Array) -> Array:
 @dataclass(eq=False)
 class Computed:
     index: int
-    size: int
+    shape: tuple[int, ...]
     kind: str
     lines: frozenset[Line]
     phase: Phase
     sample: Array
     load: Callable[[], Array]
+    reads: Sequence[Computed]
     claimed: bool = False  # eager computed the same
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class Pool:
@@ -52,6 +58,7 @@ class Pool:
         self.values: list[Computed] = []
         self.failed_at: Node | None = None  # the node that was running, if a run ends in an error
         self._by_form: dict[tuple[int, str], list[Computed]] = collections.defaultdict(list)
+        self._by_node: dict[Node, list[Computed]] = {}
         self._bytes = 0
         self._spill = tempfile.TemporaryFile()  # noqa: SIM115
 
@@ -90,24 +97,28 @@ class Pool:
         self.failed_at = node.next
         # A view adds nothing, but a permuted one may be how a decomposition gives its result.
         is_reshape = len(view_chain(node)) > 1 and kind_of(node) in ("view", "reshape")
+        reads = [x for source in node.all_input_nodes for x in self._by_node.get(source, ())]
         if not node.op.startswith("call") or (is_reshape and value.is_contiguous()):
+            self._by_node[node] = reads
             return
-        phase = phase_of(node)
+        phase, first = phase_of(node), len(self.values)
         for tensor in pytree.tree_leaves(value):
             if isinstance(tensor, torch.Tensor) and tensor.numel():
                 array = arrays.to_numpy(tensor)
                 lines = frozenset(lines_of(node))
                 computed = Computed(
                     len(self.values),
-                    array.size,
+                    array.shape,
                     kind_of(node),
                     lines,
                     phase,
                     sample_of(array),
                     self._keep(array),
+                    reads,
                 )
                 self.values.append(computed)
                 self._by_form[array.size, array.dtype.name].append(computed)
+        self._by_node[node] = self.values[first:]
 
     def _keep(self, array: Array) -> Callable[[], Array]:
         self._bytes += array.nbytes
