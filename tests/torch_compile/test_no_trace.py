@@ -77,6 +77,12 @@ def test_a_pending_backward_pass_still_runs(restless):
     assert model.fc.bias.grad is not None
 
 
+def test_the_models_tensors_can_still_be_resized():
+    model = torch.nn.Linear(4, 4)
+    assert tt.check(model, torch.randn(2, 4), backend="fx").verdict == "match"
+    assert model.weight.untyped_storage().resizable()
+
+
 def test_compiled_functions_are_neither_dropped_nor_made_dynamic():
     def double(x):
         return x * 2

@@ -57,12 +57,16 @@ def test_a_kernel_fault_is_traced_to_its_layer_and_line():
     ],
 )
 def test_a_fault_of_each_stage_is_located(stage, name, phase):
-    model, inputs = distilgpt2(n_layer=2)
-    with planted(stage, name, model.transformer.h[1], phase):
-        report = tt.check(model, inputs, backward=phase == "backward", budget=0)
+    whole, inputs = distilgpt2(n_layer=2)
+    model = whole.transformer
+    # Most of the time would go to the gradient of the vocabulary.
+    embeddings = model.wte(inputs["input_ids"]).detach()
+    with planted(stage, name, model.h[1], phase):
+        backward = phase == "backward"
+        report = tt.check(model, {"inputs_embeds": embeddings}, backward=backward, budget=0)
     culprit = report.culprit
     assert (culprit.stage, culprit.phase) == (stage, phase), report
-    assert culprit.module.startswith("transformer.h.1."), report
+    assert culprit.module.startswith("h.1."), report
     assert "torch.tanh(" in str(report)
 
 

@@ -61,10 +61,19 @@ def to_numpy(value: Value) -> Array:
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     tensor = tensor.cpu().resolve_conj().resolve_neg()
+    if tensor._is_zerotensor():  # it has no memory
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
     if extended := getattr(ml_dtypes, dtype_name(tensor), None):
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
-        return np.asarray(tensor.view(bits).numpy().view(extended))
-    return np.asarray(tensor.numpy())
+        return _viewed(tensor.view(bits)).view(extended)
+    return _viewed(tensor)
+
+
+def _viewed(tensor: Value) -> Array:
+    """`Tensor.numpy` would forbid resizing that memory ever again, which FSDP has to do."""
+    if type(tensor) is not sys.modules["torch"].Tensor or not tensor.numel():
+        return np.asarray(tensor.clone().numpy())
+    return np.from_dlpack(tensor)
 
 
 def like(array: Array, template: Value) -> Value:

@@ -100,8 +100,13 @@ class DynamoSubject(Subject):
 
     def observed(self, observer: Observer) -> Results:
         witness = Witness(observer)
-        with self.audience.of(witness):
-            found = self.model.results(self.instrumented, "fails at run time once compiled")
+        try:
+            with self.audience.of(witness):
+                found = self.model.results(self.instrumented, "fails at run time once compiled")
+        except Error:
+            if witness.raised is None:
+                raise
+            raise witness.raised from None  # it is no failure of the model's
         _require_graph(witness)
         return found
 

@@ -31,8 +31,9 @@ class Provenance:
         """Note which nodes are the user's values, before passes remove some and add others."""
         for node in graph.nodes:
             node.meta[_VALUE_OF] = None
+            # A node that needs no gradient repeats the number of the one before it.
             if (origin := self._forward_origin(node)) and "seq_nr" in node.meta:
-                self._by_sequence_number[node.meta["seq_nr"]] = origin
+                self._by_sequence_number.setdefault(node.meta["seq_nr"], origin)
         for origin, node in self._last_fitting(graph, self._is_own_work).items():
             node.meta[_VALUE_OF] = origin.name
 
@@ -43,6 +44,9 @@ class Provenance:
 
     def origin(self, node: Node) -> Node | None:
         """The captured node that a node computes a part of, or a part of the gradient of."""
+        # A sum of gradients has no number of its own, and the lines of its latest term.
+        while node.meta.get("is_gradient_acc") and node.all_input_nodes:
+            node = max(node.all_input_nodes)
         return self._forward_origin(node) or self._by_sequence_number.get(node.meta.get("seq_nr"))
 
     def labelling(self, graph: torch.fx.Graph) -> Labelling:
