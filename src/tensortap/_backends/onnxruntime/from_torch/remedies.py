@@ -37,7 +37,7 @@ def on_onnxruntime(part):
     def first_call(*tensors):
         del part.forward
         is_tuple = isinstance(part(*tensors), tuple)
-        exported = torch.onnx.export(part, tensors, dynamo=True, verbose=False).model_proto
+        exported = torch.onnx.export(part.eval(), tensors, dynamo=True, verbose=False).model_proto
 {session}
         def forward(*tensors):
             feed = {{i.name: t.detach().numpy() for i, t in zip(session.get_inputs(), tensors)}}
