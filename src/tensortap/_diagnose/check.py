@@ -112,7 +112,8 @@ class _Check:
             *explain.other_findings(others, decision.verdict not in ("match", "benign")),
             *self._subject.notes,
         ]
-        return dataclasses.replace(report, warnings=tuple(warnings), _evidence=evidence)
+        distinct = tuple(dict.fromkeys(warnings))
+        return dataclasses.replace(report, warnings=distinct, _evidence=evidence)
 
     def _with_culprit(
         self, report: Report, evidence: Evidence, finding: Finding, budget: float
