@@ -1,5 +1,6 @@
 """Pretrained models with seeded inputs."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,11 @@ MODELS = {
 }
 
 
-def example(name):
+def example(name, tokens=None):
+    """Given `tokens`, a text model gets one sequence of that length."""
     shape, random = MODELS[name][2], np.random.default_rng(0)
     if len(shape) == 2:
-        return random.integers(1000, 20000, shape)
+        return random.integers(1000, 20000, (1, tokens) if tokens else shape)
     return random.standard_normal(shape, np.float32)
 
 
@@ -41,9 +43,9 @@ def in_torch(name):
     return FirstOutput(model).eval(), torch.from_numpy(example(name))
 
 
-def in_onnx(name, folder):
+def in_onnx(name, folder, tokens=None):
     """The path of the model, exported where it is not published, and its inputs by name."""
-    x = example(name)
+    x = example(name, tokens)
     if name == "MiniLM":
         from huggingface_hub import hf_hub_download
 
@@ -51,7 +53,10 @@ def in_onnx(name, folder):
         return path, {"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": 0 * x}
     import torch
 
+    from tensortap._backends.onnxruntime.from_torch.conversion import quiet_exporter
+
     path = str(Path(folder, "model.onnx"))
-    model, tensor = in_torch(name)
-    torch.onnx.export(model, (tensor,), path, input_names=["x"], dynamo=True, verbose=False)
+    model, inputs = in_torch(name)[0], (torch.from_numpy(x),)
+    with quiet_exporter(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        torch.onnx.export(model, inputs, path, input_names=["x"], dynamo=True, verbose=False)
     return path, {"x": x}

@@ -34,7 +34,10 @@ def observe_and_check(name):
 
 
 def _plain(model, inputs):
-    session = onnxruntime.InferenceSession(model)
+    settings = onnxruntime.SessionOptions()
+    # Otherwise its threads go on spinning after a run, on the cores that the other side needs.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model, settings)
     return lambda: session.run(None, inputs)
 
 

@@ -10,12 +10,12 @@ import tensortap as tt
 from benchmarks import models, observing
 from benchmarks.measure import in_new_process
 
+TOKENS = 32  # TVM's untuned CPU kernels take seconds on a whole batch
+
 
 def observe(name):
     with tempfile.TemporaryDirectory() as folder:
-        path, inputs = in_new_process(models.in_onnx, name, folder)
-        # TVM's untuned CPU kernels take seconds on a whole batch.
-        inputs = {key: x[:1, :32] if x.ndim == 2 else x for key, x in inputs.items()}
+        path, inputs = in_new_process(models.in_onnx, name, folder, TOKENS)
         module = from_onnx(onnx.load(path), {key: list(x.shape) for key, x in inputs.items()})
         program = tt.load(path, inputs, backend="tvm")
     main = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]

@@ -69,6 +69,32 @@ def test_an_interrupted_check_changes_nothing(restless, interruption):
     assert torch._dynamo.eval_frame._callback_from_stance is hooks
 
 
+def test_get_output_keeps_to_a_model_that_changed_after_it_was_loaded(restless):
+    model, _ = restless
+    program = tt.load(*restless, backend="fx")
+    program.get_output(-2)
+    model.norm, model.seen = nn.BatchNorm1d(4), ["earlier"]
+    before = state_of(*restless)
+    program.get_output(-2)
+    assert state_of(*restless) == before
+
+
+def test_fields_in_slots_are_put_back():
+    class Tally:
+        __slots__ = ("calls", "last")
+
+    tally = Tally()
+    tally.calls = 0
+
+    def counted(x):
+        tally.calls += 1
+        tally.last = x * tally.calls
+        return tally.last + 1
+
+    assert tt.check(counted, torch.ones(3), backend="fx").verdict == "match"
+    assert tally.calls == 0 and not hasattr(tally, "last")
+
+
 def test_a_pending_backward_pass_still_runs(restless):
     model, (x, scratch) = restless
     loss = model(x, scratch.clone()).sum()

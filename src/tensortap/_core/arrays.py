@@ -13,6 +13,7 @@ import numpy.typing as npt
 from tensortap._core.records import Value
 
 Array: TypeAlias = npt.NDArray[Any]
+_SMALL = 1 << 14  # elements
 
 
 def is_tensor(value: object) -> bool:
@@ -112,6 +113,8 @@ def cast_like(value: Value, template: Value) -> Value:
 
 def same_bits(first: Value, second: Value) -> bool:
     """Equality to the last bit, except that all NaNs count as one."""
+    if _are_equal_small_tensors(first, second):
+        return True
     a, b = to_numpy(first), to_numpy(second)
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
@@ -124,3 +127,17 @@ def same_bits(first: Value, second: Value) -> bool:
         return True
     with np.errstate(invalid="ignore"):
         return bool(np.all(~differs | (np.isnan(a) & np.isnan(b))))
+
+
+def _are_equal_small_tensors(first: Value, second: Value) -> bool:
+    """A model may have hundreds of small buffers, which take longer to convert than to compare."""
+    torch = sys.modules.get("torch")
+    if torch is None or not (type(first) is type(second) is torch.Tensor):
+        return False
+    bits = {torch.float32: torch.int32, torch.int64: torch.int64}.get(first.dtype)
+    if bits is None or first.dtype != second.dtype or first.numel() > _SMALL:
+        return False
+    try:
+        return bool(first.view(bits).equal(second.view(bits)))
+    except RuntimeError:  # sparse, lazily negated, or on two devices
+        return False

@@ -101,7 +101,8 @@ def _continuous(
     a, n = measure.as_real(actual).ravel(), measure.as_real(native).ravel()
     e = n if exact is native else measure.as_real(exact).ravel()
     moved = np.zeros(()) if spread is None else _SPREAD_MARGIN * spread.ravel()
-    a_class, n_class, e_class = (measure.special_class(x, dtype) for x in (a, n, e))
+    a_class, n_class = measure.special_class(a, dtype), measure.special_class(n, dtype)
+    e_class = n_class if e is n else measure.special_class(e, dtype)
     # Being finite where the reference overflows is fine. The reverse never is, even if float64
     # agrees: it has then lost a rounding that the model relies on.
     wrong_class = (a_class != n_class) & ((a_class != 0) | (e_class != 0))
@@ -113,17 +114,17 @@ def _continuous(
 
     roundoff = measure.roundoff(dtype)
     margin = margin_for(max(roundoff, coarsest))
-    error, own_error = np.abs(a - e), np.abs(n - e)
-    typical = _without_masks(e)
+    error, typical = np.abs(a - e), _without_masks(e)
+    own_error = np.zeros(()) if e is n else np.abs(n - e)
     size = measure.rms(e[typical])
     step = float(arrays.float_info(dtype).smallest_subnormal)
-    floor = margin * (measure.rms(own_error[typical]) + roundoff * size + step)
-    allowed = margin * (own_error + roundoff * np.abs(e)) + floor + moved
+    floor = margin * (_rms_of(own_error, typical) + roundoff * size + step)
+    allowed = (margin * roundoff) * np.abs(e) + (margin * own_error + floor + moved)
     wrong = wrong_class | (error > allowed)
 
     # A small bias in every element shows only in the mean.
     mean_error = measure.rms(error[typical])
-    mean_allowed = floor + (measure.rms(moved[typical]) if moved.ndim else 0.0)
+    mean_allowed = floor + _rms_of(moved, typical)
     if not wrong.any() and mean_error > mean_allowed:
         wrong = error > mean_allowed
     scale = size or max(mean_error, 1.0)
@@ -139,6 +140,11 @@ def _continuous(
     return Deviation(relative, mean_allowed / scale, mismatch, int(wrong.sum()))
 
 
+def _rms_of(numbers: Array, chosen: Array | slice) -> float:
+    """A scalar zero stands for an array of them."""
+    return measure.rms(numbers[chosen]) if numbers.ndim else 0.0
+
+
 def _without_masks(numbers: Array) -> Array | slice:
     if numbers.size == 0 or numbers.min() > _MASK_BELOW:
         return slice(None)
@@ -150,10 +156,10 @@ def _without_masks(numbers: Array) -> Array | slice:
 def _faint(actual: Array, native: Array, a: Array, n: Array, e: Array) -> Mismatch | None:
     """Differences too small to measure, which a logarithm or a division makes large."""
     zero = a == 0
-    if not zero.any():
-        return None
+    a, n, e = a[zero], n[zero], e[zero]
     flushed = (n != 0) & (np.abs(n - e) <= 1e-3 * np.abs(e))
-    wrong = zero & (flushed | ((n == 0) & (np.signbit(a) != np.signbit(n))))
+    wrong = np.zeros_like(zero)
+    wrong[zero] = flushed | ((n == 0) & (np.signbit(a) != np.signbit(n)))
     if not wrong.any():
         return None
     return Mismatch(_describe(actual, native, wrong, int(wrong.argmax())), Severity.FAINT)

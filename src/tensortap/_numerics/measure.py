@@ -127,5 +127,18 @@ def relative_error(actual: Value, expected: Value) -> float:
         return 1.0
     if (a.dtype.kind == "c") != (e.dtype.kind == "c"):
         return 1.0
-    error, size = distance(a, e, a.dtype)[0], magnitude(e, a.dtype)[0]
+    error, size = _quick_norms(a, e) or (distance(a, e, a.dtype)[0], magnitude(e, a.dtype)[0])
     return error / size if error < size else float(error > 0)
+
+
+def _quick_norms(actual: Array, expected: Array) -> tuple[float, float] | None:
+    """The norms of the difference and of `expected`, where float32 has the range for them."""
+    if not actual.dtype == expected.dtype == np.float32:
+        return None
+    a, e = actual.reshape(-1), expected.reshape(-1)
+    squares = np.zeros(2)
+    with np.errstate(all="ignore"):
+        for piece in (slice(start, start + _CHUNK) for start in range(0, a.size, _CHUNK)):
+            squares += [np.einsum("i,i->", x, x) for x in (a[piece] - e[piece], e[piece])]
+    error, size = np.sqrt(squares).tolist()
+    return (error, size) if all(1e-12 < norm < math.inf for norm in (error, size)) else None

@@ -18,6 +18,7 @@ import onnx
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Proto
 from tensortap._backends.onnxruntime import kernels, segments
+from tensortap._backends.onnxruntime.blocks import Unblocker
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._backends.onnxruntime.sessions import Session
 from tensortap._core.graph import Graph, Kernel
@@ -65,6 +66,7 @@ class Compiled:
         self._segments = segments.split(self.optimized, options, self._folder)
         types = {k: v for part in self._segments for k, v in part.session.output_types.items()}
         self._placed = kernels.place(model, self.optimized, types)
+        self._unblock = Unblocker()
         self.graph = Graph(tuple(placed.kernel for placed in self._placed))
 
     def _optimize(self) -> OnnxModel:
@@ -110,7 +112,7 @@ class Compiled:
             del given
             for position in segment.span:
                 placed = self._placed[position]
-                tap.step(placed.kernel, placed.values(live), seconds.get(position))
+                tap.step(placed.kernel, placed.values(live, self._unblock), seconds.get(position))
             for name in segment.last_use:
                 del live[name]
         live.update((name, value.copy()) for name, value in self.folded.items())

@@ -11,6 +11,7 @@ from tensortap._backends.onnx_source import nodes
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node
 from tensortap._backends.onnxruntime import narrow_products
+from tensortap._backends.onnxruntime.blocks import Unblocker
 from tensortap._backends.onnxruntime.layouts import PLAIN, Layout, Meaning
 from tensortap._backends.onnxruntime.meanings import Meanings
 from tensortap._core.graph import Kernel, Operation
@@ -26,10 +27,10 @@ class Placed:
     kernel: Kernel
     buffers: Mapping[str, tuple[str, Layout]]
 
-    def values(self, live: Mapping[str, Value]) -> Mapping[str, Value]:
+    def values(self, live: Mapping[str, Value], unblock: Unblocker) -> Mapping[str, Value]:
         def restore(name: str) -> Value:
             buffer, layout = self.buffers[name]
-            return live[buffer] if layout is PLAIN else layout.restore(live[buffer])
+            return live[buffer] if layout is PLAIN else layout.restore(live[buffer], unblock)
 
         return LazyValues(self.kernel.holds, restore)
 

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
-from tensortap._backends.onnxruntime.options import UNOPTIMIZED, Options
-from tensortap._backends.onnxruntime.sessions import Session
 from tensortap._core.arrays import Array
 
-BLOCKED_DOMAIN = "com.microsoft.nchwc"
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
 TO_CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -31,9 +26,9 @@ class Layout:
     widened: bool = False  # float16, kept in float32
     unsigned: bool = False  # int8, perhaps kept in uint8 with 128 added
 
-    def restore(self, array: Array) -> Array:
+    def restore(self, array: Array, unblock: Callable[[Array], Array]) -> Array:
         if self.blocked:
-            array = _unblocked(array)[:, : self.channels]
+            array = unblock(array)[:, : self.channels]
         if self.axes:
             array = array.transpose(self.axes)
         if self.shape is not None:
@@ -68,38 +63,3 @@ class Meaning:
 def _chain(first: Sequence[int] | None, then: Sequence[int] | None) -> tuple[int, ...] | None:
     axes = [first[axis] for axis in then] if first and then else list(first or then or ())
     return None if axes == sorted(axes) else tuple(axes)
-
-
-def _unblocked(array: Array) -> Array:
-    """The runtime's vectorized kernel does this several times faster than NumPy."""
-    size = _block_size()
-    blocks = array.reshape(len(array) * array.shape[1] // size, size, *array.shape[2:])
-    (plain,) = _reordering("ReorderOutput", channels=size).run({"x": blocks})
-    return np.asarray(plain).reshape(array.shape)
-
-
-@functools.cache
-def _block_size() -> int:
-    """It depends on the processor. A few channels are padded to exactly one block."""
-    few = np.zeros((1, 4, 1, 1), np.float32)
-    return int(_reordering("ReorderInput").run({"x": few})[0].shape[1])
-
-
-@functools.cache
-def _reordering(op_type: str, **attributes: int) -> Session:
-    helper = onnx.helper
-    graph = helper.make_graph(
-        [helper.make_node(op_type, ["x"], ["y"], domain=BLOCKED_DOMAIN, **attributes)],
-        op_type,
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None)],
-        [onnx.ValueInfoProto(name="y")],
-    )
-    model = helper.make_model(
-        graph, ir_version=7, opset_imports=[helper.make_opsetid(BLOCKED_DOMAIN, 1)]
-    )
-    options = Options(optimization_level=UNOPTIMIZED)
-    settings = options.for_session()
-    # It lives as long as the process, so it should hold neither memory nor threads.
-    settings.enable_cpu_mem_arena = False
-    settings.intra_op_num_threads = 1
-    return Session(model, options, settings)

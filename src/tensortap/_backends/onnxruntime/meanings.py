@@ -15,6 +15,7 @@ from tensortap._backends.onnx_source import nodes
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node
 from tensortap._backends.onnxruntime import layouts
+from tensortap._backends.onnxruntime.blocks import BLOCKED_DOMAIN
 from tensortap._backends.onnxruntime.layouts import PLAIN, Layout, Meaning
 from tensortap._backends.onnxruntime.topology import Topology
 from tensortap._backends.onnxruntime.twins import Twins
@@ -59,7 +60,7 @@ class Meanings:
         if meaning and not self._has_changed(node, buffer, meaning.name):
             self.found[buffer] = meaning
             return
-        is_blocked = node.domain == layouts.BLOCKED_DOMAIN or self.layout_of(first).blocked
+        is_blocked = node.domain == BLOCKED_DOMAIN or self.layout_of(first).blocked
         # To broadcast between blocked buffers, the runtime reshapes the blocks into an axis.
         if is_blocked and node.op_type not in ("ReorderOutput", "Reshape"):
             keeps_channels = node.op_type not in ("Conv", "Concat")
@@ -104,7 +105,7 @@ class Meanings:
     def _inferred(self, node: Node) -> Meaning | None:
         if node.op_type in ("Transpose", "ReorderInput", "ReorderOutput"):
             return self._rearranged(node)
-        if node.domain == layouts.BLOCKED_DOMAIN:
+        if node.domain == BLOCKED_DOMAIN:
             return self._blocked(node)
         # The pieces of an operator that the runtime expands are none of the model's nodes.
         if node.output[0].startswith("_inlfunc_"):

@@ -45,6 +45,13 @@ def attributes(value: Any) -> dict[str, Any] | None:
     return None
 
 
+def slots(value: Any) -> list[str]:
+    """The fields that a model's own object keeps outside its `__dict__`."""
+    slotted = (base for base in _own_bases(type(value)) if "__slots__" in vars(base))
+    members = (item for base in slotted for item in vars(base).items())
+    return [name for name, member in members if inspect.ismemberdescriptor(member)]
+
+
 def global_names(function: types.FunctionType) -> list[str]:
     """The globals that a function of the user's may read or assign."""
     if not lines.is_users(function.__code__.co_filename):
@@ -113,9 +120,7 @@ def _items(path: str, value: Any) -> list[Child]:
 
 def _fields(path: str, value: Any) -> list[Child]:
     fields = dict(attributes(value) or {})
-    if _has_own_class(value):
-        slots = (name for name in getattr(value, "__slots__", ()) if hasattr(value, name))
-        fields.update((name, getattr(value, name)) for name in slots)
+    fields.update((name, getattr(value, name)) for name in slots(value) if hasattr(value, name))
     return [(_join(path, name), field) for name, field in fields.items()]
 
 
@@ -137,7 +142,10 @@ def _is_own_class(cls: type) -> bool:
     return file is None or not lines.is_plumbing(file)
 
 
+def _own_bases(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if _is_own_class(base)]
+
+
 def _methods(cls: type) -> list[types.FunctionType]:
-    own = (base for base in cls.__mro__ if _is_own_class(base))
-    functions = (member for base in own for member in vars(base).values())
+    functions = (member for base in _own_bases(cls) for member in vars(base).values())
     return [function for function in functions if inspect.isfunction(function)]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import random
-import types
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 
 from tensortap._backends.pytorch import objects
+from tensortap._backends.pytorch.holdings import Holdings
 from tensortap._core import arrays
 
 
@@ -60,27 +59,31 @@ class _SavedTensor:
 
 
 class Snapshot:
-    """The tensors, containers, fields and variables below `roots`, and the random states.
+    """The contents of some `holdings`, which must be intact, and the random states.
 
     Tensors whose ids are in `constant` are not copied.
     """
 
-    def __init__(self, roots: Sequence[objects.Child], constant: Collection[int] = ()) -> None:
-        self._roots = roots
+    def __init__(self, holdings: Sequence[Holdings], constant: Collection[int] = ()) -> None:
+        self._roots = [root for part in holdings for root in part.roots]
         self._saved: dict[int, _SavedTensor] = {}
         self.tensors: dict[str, torch.Tensor] = {}
-        python, numpy = random.getstate(), np.random.get_state()
         self._undo: list[Callable[[], object]] = [
             RandomState().restore,
-            lambda: random.setstate(python),
-            lambda: np.random.set_state(numpy),
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),
+            *(part.restore for part in holdings),
         ]
-        for path, value in objects.reachable(roots):
+        for path, value in (entry for part in holdings for entry in part.data):
+            if id(value) in self._saved:
+                continue
             if isinstance(value, torch.Tensor):
                 self.tensors[path + "'" * (path in self.tensors)] = value
                 self._saved[id(value)] = _SavedTensor(value, id(value) not in constant)
-            else:
-                self._undo.extend(_undoers(value))
+            elif isinstance(value, torch.Generator):
+                self._undo.append(partial(value.set_state, value.get_state()))
+            elif value.flags.writeable:
+                self._undo.append(partial(np.copyto, value, value.copy()))
 
     def changes(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors that were written to, or stored, since the snapshot."""
@@ -102,47 +105,3 @@ class Snapshot:
             undo()
         for saved in self._saved.values():
             saved.restore()
-
-
-def _undoers(value: Any) -> Iterator[Callable[[], object]]:
-    if isinstance(value, dict):
-        yield _dict_undoer(value)
-    elif isinstance(value, list | set | collections.deque):
-        items = list(value)
-        yield lambda: _refill(value, items)
-    elif isinstance(value, torch.Generator):
-        state = value.get_state()
-        yield lambda: value.set_state(state)
-    elif isinstance(value, np.ndarray) and value.flags.writeable:
-        elements = value.copy()
-        yield lambda: np.copyto(value, elements)
-    elif isinstance(value, types.CellType) and value != types.CellType():
-        contents = value.cell_contents
-        yield lambda: setattr(value, "cell_contents", contents)
-    elif isinstance(value, types.FunctionType):
-        variables = {name: value.__globals__[name] for name in objects.global_names(value)}
-        yield lambda: value.__globals__.update(variables)
-    if (fields := objects.attributes(value)) is not None:
-        yield _dict_undoer(fields)
-
-
-def _dict_undoer(mapping: dict[Any, Any]) -> Callable[[], None]:
-    keys, values = list(mapping), list(mapping.values())
-
-    def undo() -> None:
-        if not (_same_objects(keys, mapping) and _same_objects(values, mapping.values())):
-            mapping.clear()
-            for key, value in zip(keys, values, strict=True):
-                mapping[key] = value
-
-    return undo
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    if not _same_objects(items, container):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(items)
-
-
-def _same_objects(saved: Sequence[Any], now: Collection[Any]) -> bool:
-    return len(saved) == len(now) and all(a is b for a, b in zip(saved, now, strict=True))
