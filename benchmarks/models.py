@@ -14,12 +14,12 @@ MODELS = {
 }
 
 
-def example(name, tokens=None):
-    """Given `tokens`, a text model gets one sequence of that length."""
+def example(name, size=None):
+    """Given `size`, one sequence of that length or one image of that width."""
     shape, random = MODELS[name][2], np.random.default_rng(0)
     if len(shape) == 2:
-        return random.integers(1000, 20000, (1, tokens) if tokens else shape)
-    return random.standard_normal(shape, np.float32)
+        return random.integers(1000, 20000, (1, size) if size else shape)
+    return random.standard_normal((1, 3, size, size) if size else shape, np.float32)
 
 
 def in_torch(name):
@@ -43,9 +43,9 @@ def in_torch(name):
     return FirstOutput(model).eval(), torch.from_numpy(example(name))
 
 
-def in_onnx(name, folder, tokens=None):
+def in_onnx(name, folder, size=None):
     """The path of the model, exported where it is not published, and its inputs by name."""
-    x = example(name, tokens)
+    x = example(name, size)
     if name == "MiniLM":
         from huggingface_hub import hf_hub_download
 

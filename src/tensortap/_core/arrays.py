@@ -66,7 +66,7 @@ def to_numpy(value: Value) -> Array:
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
     if extended := getattr(ml_dtypes, dtype_name(tensor), None):
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
-        return _viewed(tensor.view(bits)).view(extended)
+        return np.asarray(_viewed(tensor.view(bits)).view(extended))
     return _viewed(tensor)
 
 

@@ -20,6 +20,7 @@ _WIDER = {
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
+_MOST_WIDENED = 1 << 21  # elements of a product's weights at a time
 
 
 def written_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -46,6 +47,8 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
             # Memory that others may see keeps its dtype, and the other operands must follow.
             args, kwargs = tree_map(lambda x: _narrow(x, written[0]), (args, kwargs))
             return op(*args, **kwargs)
+        if op is torch.ops.aten.mm.default and args[1].numel() > _MOST_WIDENED:
+            return _product_in_pieces(*args)
         wide_args, wide_kwargs = tree_map(_widen, (args, kwargs))
         try:
             return op(*wide_args, **wide_kwargs)
@@ -61,6 +64,7 @@ class _MatchingOperands(TorchFunctionMode):  # type: ignore[misc]
         name = getattr(func, "__name__", "")
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         is_mixed = any(tensor.dtype in _WIDER.values() for tensor in tensors)
+        is_mixed &= func is not torch.nn.functional.linear  # its product is widened in pieces
         if is_mixed and not name.endswith(("_", "backward")) and "out" not in (kwargs or {}):
             args, kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
         return func(*args, **(kwargs or {}))
@@ -70,6 +74,15 @@ class _MatchingOperands(TorchFunctionMode):  # type: ignore[misc]
 def model_in_float64() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"), _MatchingOperands(), InFloat64():
         yield
+
+
+def _product_in_pieces(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The weights of a language model's head can outweigh everything else."""
+    left, columns = _widen(left), max(1, _MOST_WIDENED // len(right))
+    product = left.new_empty(len(left), right.shape[1])
+    for part, piece in zip(product.split(columns, 1), right.split(columns, 1), strict=True):
+        part.copy_(left @ _widen(piece))
+    return product
 
 
 def _is_gradient_cast(op: Any) -> bool:
