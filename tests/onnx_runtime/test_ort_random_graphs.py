@@ -16,6 +16,16 @@ def assert_cleared(model, feed, **options):
     assert not any("is wrong" in warning for warning in report.warnings), report
 
 
+def products_of_bytes_saturate():
+    """On x86 without VNNI, the runtime adds pairs of products in 16 bits."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        product (uint8[4, 4] a, int8[4, 4] b) => (int32[4, 4] y) { y = MatMulInteger(a, b) }
+    """)
+    feed = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
+    return run_plainly(model, feed)[0][0, 0] != 4 * 255 * 127
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("seed", range(16))
 def test_a_healthy_model_is_cleared(seed, dtype):
@@ -25,6 +35,8 @@ def test_a_healthy_model_is_cleared(seed, dtype):
 @pytest.mark.parametrize("style", ["dynamic", "operators", "signed", "unsigned"])
 @pytest.mark.parametrize("seed", [0, 1, 2, 3, 11])
 def test_a_healthy_quantized_model_is_cleared(seed, style, tmp_path):
+    if style == "signed" and products_of_bytes_saturate():
+        pytest.skip("on this processor, the runtime's signed products are really wrong")
     model, feed = random_model(seed)
     # This optimizer merges two grids into one, which does change results.
     model = quantized(model, feed, style, tmp_path)

@@ -136,3 +136,10 @@ def test_two_threads_can_check_at_once(backend):
     for thread in threads:
         thread.join()
     assert verdicts == ["match", "match"]
+
+
+def test_a_model_of_which_nothing_was_compiled_gets_a_warning():
+    skipped = torch.compiler.disable(lambda x: x + 1)
+    report = tt.check(lambda x: skipped(x), torch.ones(3))
+    assert report.coverage.steps == 0
+    assert any("captured no graph" in warning for warning in report.warnings), report

@@ -70,7 +70,8 @@ class Capture:
             return Call(rebuild.number, (self.leaf(NumberLeaf(variable)),))
         if isinstance(variable, internals.TensorVariable):
             return self._tensor(variable)
-        if container := self._container(variable):
+        is_object = isinstance(variable, internals.ObjectVariable)
+        if not is_object and (container := self._container(variable)):
             return container
         real = structure.known_object(variable)
         is_input = variable.source is not None and type(real) is _type_of(variable)
@@ -78,10 +79,10 @@ class Capture:
             guard_identity(variable.source)
         elif is_input and (lent := self._lend_if_current(variable.source, real)):
             return lent
+        if is_object:
+            return self._object(variable)
         if isinstance(variable, internals.ExceptionVariable):
             return self.call(variable.exc_type, variable.args)
-        if isinstance(variable, internals.ObjectVariable):
-            return self._object(variable)
         if variable.is_python_constant():
             return Literal(variable.as_python_constant())
         raise Uncapturable(f"a value of type {variable.python_type_name()}")
@@ -154,10 +155,7 @@ class Capture:
             if isinstance(owner, internals.ObjectVariable):
                 # Dynamo's `vars(owner)` lists the attributes that were just assigned first.
                 return self.call(dict, (), self._fields(owner))
-            variable.call_method(self.tx, "items", [], {})  # guards the keys and their order
-            pairs = zip(structure.keys(variable), variable.items.values(), strict=True)
-            items = Call(_pack, tuple(self.call(_pack, pair) for pair in pairs))
-            return Call(variable.python_type(), (items,))
+            return self._mapping(variable.python_type(), variable)
         if not isinstance(variable, internals.SequenceVariable | internals.SliceVariable):
             return None
         kind = variable.python_type()
@@ -166,6 +164,24 @@ class Capture:
         if kind is collections.deque:
             kind = functools.partial(kind, maxlen=variable.maxlen.as_python_constant())
         return self._collection(kind, variable.items)
+
+    def _mapping(self, kind: type, variable: Any) -> Recipe:
+        structure.guard_keys(self.tx, variable)
+        pairs = zip(structure.keys(variable), variable.items.values(), strict=True)
+        items = Call(_pack, tuple(self.call(_pack, pair) for pair in pairs))
+        if kind is collections.defaultdict:
+            return Call(kind, (self.value(variable.default_factory), items))
+        return Call(kind, (items,))
+
+    def _contents(self, variable: Any) -> Recipe:
+        """The items of an object that subclasses a container, in a plain one."""
+        items = structure.contents(variable)
+        if items is None:
+            return Literal(None)
+        if isinstance(items, internals.DictVariable):
+            return self._mapping(dict, items)
+        is_set = isinstance(items, internals.SetVariable)
+        return self.call(_pack, structure.keys(items) if is_set else items.items)
 
     def _collection(self, kind: Callable[..., Any], items: Iterable[Any]) -> Recipe:
         return Call(kind, (self.call(_pack, items),))
@@ -176,13 +192,12 @@ class Capture:
         self.has_objects = True
         if issubclass(kind, enum.Enum):
             return Literal(variable.value)
-        items = structure.contents(variable)
-        contents = Literal(None) if items is None else self._container(items)
-        if kind is collections.defaultdict and contents:
+        contents = self._contents(variable)
+        if kind is collections.defaultdict:
             return Call(kind, (self.value(variable.default_factory), contents))
         base = rebuild.builtin_base(kind)
         is_struct = issubclass(base, tuple)
-        if contents is None or hasattr(kind, "__del__") or not (base in _REBUILDABLE or is_struct):
+        if hasattr(kind, "__del__") or not (base in _REBUILDABLE or is_struct):
             raise Uncapturable(f"an object of type {kind.__name__}")
         if has_own_text(kind):
             self._note_user_code()

@@ -157,7 +157,7 @@ class TracedDescriber(Describer):
             items = structure.keys(variable)
         elif isinstance(variable, internals.DictVariable):
             if self._guard:
-                variable.call_method(self._tx, "items", [], {})  # guards the keys
+                structure.guard_keys(self._tx, variable)
             items = list(map(Pair, structure.keys(variable), variable.items.values()))
         elif isinstance(variable, internals.DictViewVariable):
             keys, values = structure.keys(variable.dv_dict), variable.dv_dict.items.values()
@@ -176,7 +176,7 @@ class TracedDescriber(Describer):
         if isinstance(variable, internals.PartialVariable):
             return outline.partial(variable.func, variable.args, variable.keywords)
         if isinstance(variable, internals.MethodVariable):
-            return outline.method(variable.fn.__name__, variable.obj)
+            return outline.method(*structure.method_parts(variable))
         if isinstance(variable, internals.GeneratorVariable):
             return f"<generator {variable.code.co_qualname}>"
         if isinstance(variable, internals.NestedFunctionVariable):

@@ -1,4 +1,4 @@
-"""Read the parts of a traced value without adding a guard or running any of its code."""
+"""Read the parts of a traced value without running its code. Only `guard_keys` adds a guard."""
 
 import inspect
 import types
@@ -51,12 +51,24 @@ def is_deleted(value: Any) -> bool:
 
 def contents(variable: Any) -> Any:
     """The variable with the items of an object that subclasses a container, or None."""
-    return vars(variable).get("_base_vt")
+    containers = (internals.DictVariable, internals.SequenceVariable, internals.SetVariable)
+    return variable if isinstance(variable, containers) else vars(variable).get("_base_vt")
+
+
+def method_parts(variable: Any) -> tuple[str, Any]:
+    """The name of a bound method, and the variable of its object."""
+    state = vars(variable)
+    return variable.get_function().__name__, state.get("im_self", state.get("obj"))
 
 
 def keys(variable: Any) -> list[Any]:
     """The keys of a dictionary variable, or the members of a set variable."""
     return [key.vt for key in variable.items]
+
+
+def guard_keys(tx: Any, variable: Any) -> None:
+    """Guard the keys of a dictionary and their order, without calling a subclass's `items`."""
+    internals.DictVariable.call_method(variable, tx, "items", [], {})
 
 
 def tensor_type(variable: Any) -> Any:

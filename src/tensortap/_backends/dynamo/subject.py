@@ -25,6 +25,11 @@ from tensortap._core.observer import Observer
 from tensortap._core.subject import Call, Fragments, Remedy, Results, Subject
 from tensortap._numerics import results
 
+_NOTHING_COMPILED = (
+    "torch.compile captured no graph, so all of the model ran in eager. "
+    "TORCH_LOGS=graph_breaks shows why."
+)
+
 
 class DynamoSubject(Subject):
     reference_name = "eager PyTorch"
@@ -108,6 +113,8 @@ class DynamoSubject(Subject):
                 raise
             raise witness.raised from None  # it is no failure of the model's
         _require_graph(witness)
+        if witness.graphs == 0:
+            self.notes = [*self.notes, _NOTHING_COMPILED]
         return found
 
 

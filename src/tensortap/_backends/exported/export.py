@@ -14,7 +14,7 @@ import torch
 
 from tensortap._backends.pytorch import support
 from tensortap._backends.pytorch.failures import explained
-from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.model import TorchModel, one_at_a_time
 from tensortap._core import lines
 from tensortap._core.subject import Call
 
@@ -47,7 +47,7 @@ def export(model: TorchModel, call: Call | None = None) -> Any:
 
 def decomposed(program: Any) -> Any:
     """A new program of core ATen operators, none of which writes to a tensor."""
-    with explained("cannot be decomposed by torch.export"), _quiet():
+    with one_at_a_time, explained("cannot be decomposed by torch.export"), _quiet():
         return program.run_decompositions()
 
 

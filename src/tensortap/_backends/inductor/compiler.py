@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import convert_frame
 from torch._inductor import compile_fx, config
 
 from tensortap._backends.dynamo.captured import Captured
@@ -44,8 +45,13 @@ class PlainInductor:
     def compile(
         self, module: torch.fx.GraphModule, examples: Sequence[Any], inner: Callable[..., Any]
     ) -> Any:
+        def in_turn(*args: Any, **kwargs: Any) -> Any:
+            # A backward graph is lowered at its first run, where Dynamo does not hold its lock.
+            with convert_frame.compile_lock:
+                return inner(*args, **kwargs)
+
         with without_autograd_cache():
-            return compile_fx.compile_fx(module, examples, inner, dict(self.settings))
+            return compile_fx.compile_fx(module, examples, in_turn, dict(self.settings))
 
 
 class ObservedInductor(PlainInductor):

@@ -135,7 +135,10 @@ class Meanings:
         if settings.get("channels_last"):
             perm = layouts.TO_CHANNELS_FIRST if entering else layouts.TO_CHANNELS_LAST
             layout = layout.of_transposed_buffer(perm)
-        channels = self._channels_read(node.output[0]) if entering else None
+        channels = self._channels_read(node.output[0], before) if entering else None
+        readers = self.optimized.readers[node.output[0]]
+        if entering and channels is None and any(reader.op_type == "Conv" for reader in readers):
+            return None  # it may have been padded for the convolution
         return Meaning(
             before.name, dataclasses.replace(layout, blocked=entering, channels=channels)
         )
@@ -155,9 +158,11 @@ class Meanings:
             return None
         return self.original.value(conv.input[1]).shape
 
-    def _channels_read(self, name: str) -> int | None:
-        for reader in self.optimized.readers[name]:
-            conv = self._hint(reader)[1] if reader.input[0] == name else None
+    def _channels_read(self, buffer: str, value: Meaning) -> int | None:
+        hinted = (self._hint(n)[1] for n in self.optimized.readers[buffer] if n.input[0] == buffer)
+        direct = () if value.layout.axes else self.original.readers[value.name]
+        convs = (n for n in direct if n.op_type == "Conv" and n.input[0] == value.name)
+        for conv in [*hinted, *convs]:
             if conv is not None and (shape := self._filter_shape(conv)):
                 return int(shape[1] * nodes.attributes(conv).get("group", 1))
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,16 @@ OnNode = Callable[[Node, Any], None]
 
 
 def interpret(
-    graph: torch.fx.Graph, arguments: Sequence[Any], on_node: OnNode = lambda node, value: None
+    graph: torch.fx.Graph,
+    arguments: Sequence[Any],
+    on_node: OnNode = lambda node, value: None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Run a graph with real effects, telling `on_node` each value and keeping none too long."""
+    """Run a graph with real effects, telling `on_node` each value and keeping none too long.
+
+    `attributes` stand in for those of its module. Unlike FX's own interpreter, this leaves alone
+    the global state that a compile in another thread relies on.
+    """
     values: dict[Node, Any] = {}
     users_left = {node: len(node.users) for node in graph.nodes}
     given = iter(arguments)
@@ -25,6 +32,8 @@ def interpret(
         for node in graph.nodes:
             if node.op == "placeholder":
                 value = next(given)
+            elif node.op == "get_attr" and attributes and node.target in attributes:
+                value = attributes[node.target]
             elif node.op == "output":
                 value = plain(torch.fx.node.map_arg(node.args[0], values.__getitem__))
             else:

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tensortap._backends.dynamo.captured import Captured
+from tensortap._backends.pytorch.interpreter import interpret
 from tensortap._backends.pytorch.precise import model_in_float64
 from tensortap._backends.pytorch.state import RandomState
 from tensortap._backends.watching.memory import exact_copy, is_readable
@@ -29,7 +30,6 @@ class Eager:
     def __init__(self, captured: Captured) -> None:
         self._module = captured.module
         self._names = [captured.name(node) for node in captured.inputs]
-        self._placeholders = dict(zip(self._names, captured.inputs, strict=True))
         enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
         self._autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
 
@@ -85,15 +85,12 @@ class Eager:
         return {x: (exact_copy if x in wiring.changed else _alias)(inputs[x]) for x in inputs}
 
     def _run(self, wiring: Wiring, arguments: Inputs, precise: bool) -> list[Any]:
-        attributes = _attributes(wiring)
-        given = {node: arguments[name] for name, node in self._placeholders.items()}
-        for node in self._module.graph.find_nodes(op="get_attr"):
-            if node.target in attributes:
-                given[node] = arguments[attributes[node.target]]
+        given = [arguments[name] for name in self._names]
+        attributes = {target: arguments[name] for target, name in _attributes(wiring).items()}
         with contextlib.ExitStack() as stack:
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, not precise, cache_enabled=False))
-            outputs = torch.fx.Interpreter(self._module).run(initial_env=given)
+            outputs = interpret(self._module.graph, given, attributes=attributes)
         return list(pytree.tree_leaves(outputs))
 
 
