@@ -138,8 +138,8 @@ def test_two_threads_can_check_at_once(backend):
     assert verdicts == ["match", "match"]
 
 
-def test_a_model_of_which_nothing_was_compiled_gets_a_warning():
+def test_a_model_of_which_nothing_was_compiled_gets_a_warning(backend):
     skipped = torch.compiler.disable(lambda x: x + 1)
-    report = tt.check(lambda x: skipped(x), torch.ones(3))
+    report = tt.check(lambda x: skipped(x), torch.ones(3), backend=backend)
     assert report.coverage.steps == 0
     assert any("captured no graph" in warning for warning in report.warnings), report
