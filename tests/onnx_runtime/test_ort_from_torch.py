@@ -72,6 +72,19 @@ def test_the_exporters_optimizer_is_named_and_turned_off():
     assert agree(exported_results(model, (X,), **eval(f"dict({keywords}")), [model(X).numpy()])
 
 
+def test_a_fault_in_the_exporters_own_rewriting_gets_a_reproducer(tmp_path):
+    def size(x):
+        return torch.abs(x * 2)
+
+    report = tt.check(size, X.half(), backend="onnxruntime")
+    if report.verdict == "match":
+        pytest.skip("this exporter keeps the dtype")
+    assert (report.culprit.stage, report.culprit.ops) == ("conversion", ("abs",)), report
+    assert report.workaround.scope == "operation"
+    report.save_repro(tmp_path / "repro.py")
+    assert "aten.mul" not in (tmp_path / "repro.py").read_text()
+
+
 def test_a_mistranslated_operator_is_decomposed(monkeypatch):
     mistranslate(monkeypatch, torch.ops.aten.silu.default)
     model = Activations().eval()

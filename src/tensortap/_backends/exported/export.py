@@ -86,4 +86,4 @@ def _as_module(function: Callable[..., Any]) -> Any:
     # The exporter names the inputs after the signature. A builtin has none.
     with contextlib.suppress(TypeError, ValueError):
         forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    return type("Function", (torch.nn.Module,), {"forward": staticmethod(forward)})()
+    return type("Function", (torch.nn.Module,), {"forward": staticmethod(forward)})().eval()

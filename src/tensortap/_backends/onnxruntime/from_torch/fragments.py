@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnxscript
 import torch
 
+from tensortap._backends.exported.export import export
 from tensortap._backends.exported.piece import cut
 from tensortap._backends.exported.program import Exported
 from tensortap._backends.onnxruntime import sessions
@@ -15,7 +16,7 @@ from tensortap._backends.onnxruntime.from_torch.conversion import Conversion
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._core.findings import Mismatch
 from tensortap._core.graph import Operation
-from tensortap._core.subject import Script
+from tensortap._core.subject import Fragments, Script
 from tensortap._numerics import results
 
 _SCRIPT = '''\
@@ -47,7 +48,19 @@ print("OK")
 '''
 
 
-class ExporterFragments:
+def for_exporter(
+    exported: Exported, suspects: Sequence[Operation], options: Options
+) -> Iterator[Fragments]:
+    yield _ExporterFragments(exported, suspects, options)
+    # A fault in how the exporter rewrites an operator does not recur in what it rewrote.
+    captured = Exported(exported.model, export(exported.model))
+    places = {op.lines for op in suspects}
+    origins = [op for op in reversed(captured.source.operations) if op.lines in places]
+    if origins:
+        yield _ExporterFragments(captured, origins, options)
+
+
+class _ExporterFragments:
     def __init__(self, exported: Exported, suspects: Sequence[Operation], options: Options) -> None:
         self.operations = exported.source.operations
         self.suspects = suspects

@@ -82,6 +82,9 @@ def _operators(exported: Exported, finding: Finding) -> Sequence[Any]:
     """The suspects as torch.export first captures them, before the exporter takes them apart."""
     suspects = [exported.nodes[op] for op in finding.suspects if op in exported.nodes]
     captured = [node for node in export(exported.model).graph.nodes if _is_operator(node)]
+    # Narrowing may have gone back to the captured program already.
+    names = {name for op in finding.suspects if op not in exported.nodes for name in op.outputs}
+    suspects += [node for node in captured if node.name in names]
     targets = {node.target for node in captured}
     stacks = {node.meta.get("stack_trace") for node in suspects if node.target not in targets}
     stacks.discard(None)

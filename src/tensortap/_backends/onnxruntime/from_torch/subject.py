@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tensortap._backends.exported.program import Exported
-from tensortap._backends.onnxruntime.from_torch import remedies
+from tensortap._backends.onnxruntime.from_torch import fragments, remedies
 from tensortap._backends.onnxruntime.from_torch.conversion import Conversion
-from tensortap._backends.onnxruntime.from_torch.fragments import ExporterFragments
 from tensortap._backends.onnxruntime.from_torch.stages import audit_conversion
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._backends.pytorch.model import TorchModel
@@ -89,7 +88,7 @@ class TorchSubject(Subject):
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
         if isinstance(finding.detail, Exported):
-            return [ExporterFragments(finding.detail, finding.suspects, self._options)]
+            return fragments.for_exporter(finding.detail, finding.suspects, self._options)
         return [self._conversion.runtime.fragments(finding)]
 
     def remedies(self, finding: Finding) -> Iterable[Remedy]:
