@@ -190,9 +190,14 @@ def test_a_crash_in_a_run_names_the_compiler():
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_signal_ends_the_work_too(number, status):
     Path("slow.py").write_text(
-        "import time\ndef build():\n    print('ready', flush=True)\n    time.sleep(600)\n"
+        "import time\ndef build():\n    print('ready', flush=True)\n    time.sleep(100)\n"
     )
-    with subprocess.Popen(command("check", "slow.py:build"), stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command("check", "slow.py:build"),
+        stderr=subprocess.PIPE,
+        # Started in the background, the tests hand down a SIGINT that is ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         assert b"ready\n" in iter(process.stderr.readline, b"")
         process.send_signal(number)
         rest = process.communicate(timeout=60)[1]  # ends only when the worker has let go of it
