@@ -14,6 +14,15 @@ MODELS = 21
 
 @pytest.fixture(scope="module")
 def samples():
+    from torch.testing._internal import common_utils
+
+    with pytest.MonkeyPatch.context() as patch:
+        # It searches the stack for a unittest method, which takes longer than all the rest.
+        patch.setattr(common_utils, "extract_test_fn", lambda: None)
+        return largest_samples()
+
+
+def largest_samples():
     """The largest small float32 sample of each differentiable operator that eager repeats."""
     from torch.testing._internal.common_methods_invocations import op_db
 

@@ -27,6 +27,8 @@ def test_a_nan_on_rank_1_after_healthy_iterations(style, floor, phase, plain_los
     assert done.returncode != 0 and f"NaN  {PLACE}" in done.stderr, done.stderr
     assert f"{phase} pass of iteration 3" in done.stderr and "on rank 1, " in done.stderr
     losses = set(done.stdout.splitlines())
+    # Rank 0 may finish the bad step before the launcher ends it.
+    losses = {line for line in losses if "rank 0 step 3" not in line}
     assert len(losses) == 2 * 3 and losses <= plain_losses
 
     recording = tt.open_recording(tmp_path / "run")
