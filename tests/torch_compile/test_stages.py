@@ -1,9 +1,11 @@
 import ast
+import collections
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conformance.models import Block, Net, line_of, net_inputs
@@ -52,6 +54,62 @@ def test_a_fault_beside_dropout_does_not_pass_for_randomness():
 
     with planted("codegen", "sin"):
         assert tt.check(model, torch.randn(64), budget=0).verdict == "fault"
+
+
+def test_a_write_through_an_overlapping_view_does_not_pass_for_rounding():
+    def model(x):
+        y = x.clone()
+        windows = y.as_strided((3, 3), (1, 2))
+        windows.add_(1)
+        return y * 2
+
+    x = torch.randn(8)
+    if agrees(model, (x,)):
+        pytest.skip("this compiler writes as eager does")
+    report = tt.check(model, x, budget=0)
+    assert report.verdict == "fault", report
+    assert line_of(model, "add_") in [line.line for line in report.culprit.lines[:3]], report
+
+
+def roots(x):
+    array = x.numpy()
+    root = np.cbrt(array)
+    return torch.from_numpy(root)
+
+
+def bounded(x):
+    scale = divmod(7, 2)[0]
+    recent = collections.deque([1, 2, 3], maxlen=3)
+    recent.appendleft(9)
+    recent.rotate(0)
+    return x * scale + recent[-1]
+
+
+def abandoned(x):
+    def steps():
+        try:
+            yield x + 1
+        finally:
+            x.add_(10)
+
+    for y in steps():  # noqa: B007
+        break
+    return y * x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "culprit"), [(roots, "cbrt"), (bounded, "appendleft"), (abandoned, "add_")]
+)
+def test_python_that_dynamo_gets_wrong_is_located_and_cut_out(model, culprit, tmp_path):
+    torch._dynamo.reset()
+    if torch.allclose(torch.compile(model, backend="eager")(-torch.ones(4)), model(-torch.ones(4))):
+        pytest.skip("this compiler does not have the bug")
+    report = tt.check(model, -torch.ones(4), backend="fx")
+    assert (report.verdict, report.culprit.stage) == ("fault", "dynamo"), report
+    assert line_of(model, culprit) in [line.line for line in report.culprit.lines[:3]], report
+    report.save_repro(tmp_path / "repro.py")
+    assert culprit in (tmp_path / "repro.py").read_text()
 
 
 def test_a_wrong_step_that_leaves_the_results_alone_is_a_warning():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tensortap._core.errors import first_line
 from tensortap._core.findings import Finding
 from tensortap._core.progress import Budget, OutOfBudget
+from tensortap._core.records import Line
 from tensortap._core.subject import Results, Subject
 from tensortap._diagnose.narrow import Failure, Narrowing, likeliest_first
 from tensortap._report.report import Workaround
@@ -80,11 +81,24 @@ class Probing:
             found = {line for op in failure.operations for line in op.lines}
             blamed = [*self.finding.lines, *(x for op in self.finding.suspects for x in op.lines)]
             if not found or found.intersection(blamed):
+                self._drop_cleared_lines(failure, blamed)
                 return
             changes["lines"] = ()
         suspects = likeliest_first(failure.operations, failure.fragments.suspects)
         self.finding = dataclasses.replace(
             self.finding, suspects=suspects, mismatch=failure.mismatch, **changes
+        )
+
+    def _drop_cleared_lines(self, failure: Failure, blamed: Collection[Line]) -> None:
+        """The fault shows without them, so the lines that it needs take their place."""
+        needless = (op for op in failure.fragments.operations if op not in failure.operations)
+        cleared = {line for op in needless for line in op.lines}
+        cleared -= {line for op in failure.operations for line in op.lines}
+        kept = [line for line in self.finding.lines if line not in cleared]
+        needed = (line for op in reversed(failure.operations) for line in op.lines[:1])
+        lines = [*kept, *(line for line in needed if line not in blamed)]
+        self.finding = dataclasses.replace(
+            self.finding, lines=tuple(lines[: len(self.finding.lines)])
         )
 
     def _work_around(self, budget: Budget) -> None:

@@ -27,7 +27,10 @@ def explained(doing: str) -> Iterator[None]:
 def is_compile_failure(error: BaseException) -> bool:
     import torch._dynamo.exc
 
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    # Dynamo lets its own failed assertions through as they are, with the traced line added.
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) or (
+        isinstance(error, AssertionError) and "\nfrom user code:" in str(error)
+    )
 
 
 def describe(error: Exception, doing: str) -> Error:

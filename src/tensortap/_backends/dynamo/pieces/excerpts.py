@@ -34,6 +34,8 @@ def names_in(tree: ast.AST, context: type[ast.expr_context]) -> list[str]:
     if context is ast.Load:
         updated = (x.target for x in ast.walk(tree) if isinstance(x, ast.AugAssign))
         found.extend(x.id for x in updated if isinstance(x, ast.Name))
+    elif isinstance(tree, ast.FunctionDef | ast.ClassDef):
+        found.append(tree.name)
     return list(dict.fromkeys(found))
 
 

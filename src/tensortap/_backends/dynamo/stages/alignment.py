@@ -23,7 +23,7 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.findings import Mismatch
 from tensortap._core.graph import Operation
-from tensortap._core.records import Value
+from tensortap._core.records import Line, Value
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation, margin_for
 from tensortap._numerics.judge import judge
@@ -52,10 +52,12 @@ class Entry:
     children: list[Entry] = field(default_factory=list)
 
     def as_operation(self) -> Operation:
-        place = self.place
-        return Operation(
-            self.kind, (), (self.kind,), _no_answer, lambda: self.kind, place.lines, place.module
-        )
+        return as_operation(self.kind, self.place.lines, self.place.module)
+
+
+def as_operation(kind: str, lines: tuple[Line, ...], module: str | None = None) -> Operation:
+    """One that can be blamed, but not run."""
+    return Operation(kind, (), (kind,), _no_answer, lambda: kind, lines, module)
 
 
 def _no_answer(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
@@ -168,5 +170,9 @@ def _is_rounding(theirs: Array, executed: Executed, position: int) -> bool:
         executed.kind, names, ("result",), evaluate, str, sums=traits.sums(executed.kind)
     )
     inputs = dict(zip(names, operands, strict=True))
-    found = judge([operation], inputs, {"result": theirs}).deviations.get("result")
-    return found is not None and found.mismatch is None
+    judgement = judge([operation], inputs, {"result": theirs})
+    found = judgement.deviations.get("result")
+    if found is None or found.mismatch is not None:
+        return False
+    # Run again on copies, an operator no longer sees that its operands share memory.
+    return not deviation(judgement.native.values["result"], executed.results[position]).is_wrong

@@ -93,9 +93,13 @@ class Ladder:
         if any(entry.is_random for entry in lost):
             audit.random = True
             audit.warnings.append("What follows a random draw was not checked before the kernels.")
-        else:
-            audit.findings.append(parting.locate(stage, alignment.entries, lost, pool, wrong[1]))
-        return audit
+            return audit
+        name, mismatch = wrong
+        found = None
+        if not lost and name in theirs and alignment.writer_of(ours.get(name)) is None:
+            found = parting.outside_operators(stage, theirs[name], pool, mismatch)
+        found = found or parting.locate(stage, alignment.entries, lost, pool, mismatch)
+        return Audit(findings=[found])
 
     def _relevant(self, found: Results) -> Results:
         return {name: value for name, value in found.items() if name in self._wrong}

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tensortap._backends.dynamo.stages import python_lines
-from tensortap._backends.dynamo.stages.alignment import Entry
+from tensortap._backends.dynamo.stages.alignment import Entry, as_operation
 from tensortap._backends.dynamo.stages.pool import Pool
+from tensortap._core import arrays
 from tensortap._core.findings import Finding, Mismatch
-from tensortap._core.records import Line, Stage
+from tensortap._core.records import Line, Stage, Value
 from tensortap._numerics.allowance import deviation
 
 _MOST_SUSPECTS = 6
@@ -26,6 +27,18 @@ def unmatched_behind(roots: Iterable[Entry]) -> list[Entry]:
         seen.update(fresh)
         found.extend(fresh)
     return found
+
+
+def outside_operators(stage: Stage, result: Value, pool: Pool, overall: Mismatch) -> Finding | None:
+    """The finding for a result that eager computed without tensor operators, as with NumPy."""
+    array = arrays.to_numpy(result)
+    alike = (x for x in reversed(pool.values) if x.size == array.size and not x.claimed)
+    behind = [x for x in alike if arrays.same_bits(x.load(), array.reshape(-1))][:1]
+    for value in behind:
+        behind.extend(x for x in dict.fromkeys(value.reads) if not x.claimed and x not in behind)
+    stacks = {x.stack: x.kind for x in behind if x.stack}
+    suspects = [as_operation(kind, stack) for stack, kind in stacks.items()]
+    return Finding(stage, overall, tuple(suspects[:_MOST_SUSPECTS])) if suspects else None
 
 
 def locate(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import tempfile
@@ -39,12 +40,16 @@ class Computed:
     index: int
     shape: tuple[int, ...]
     kind: str
-    lines: frozenset[Line]
+    stack: tuple[Line, ...]
     phase: Phase
     sample: Array
     load: Callable[[], Array]
     reads: Sequence[Computed]
     claimed: bool = False  # eager computed the same
+
+    @functools.cached_property
+    def lines(self) -> frozenset[Line]:
+        return frozenset(self.stack)
 
     @property
     def size(self) -> int:
@@ -105,12 +110,11 @@ class Pool:
         for tensor in pytree.tree_leaves(value):
             if isinstance(tensor, torch.Tensor) and tensor.numel():
                 array = arrays.to_numpy(tensor)
-                lines = frozenset(lines_of(node))
                 computed = Computed(
                     len(self.values),
                     array.shape,
                     kind_of(node),
-                    lines,
+                    tuple(lines_of(node)),
                     phase,
                     sample_of(array),
                     self._keep(array),
