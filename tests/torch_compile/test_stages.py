@@ -71,6 +71,10 @@ def test_a_write_through_an_overlapping_view_does_not_pass_for_rounding():
     assert line_of(model, "add_") in [line.line for line in report.culprit.lines[:3]], report
 
 
+def data():
+    return torch.full((4,), -2.0)
+
+
 def roots(x):
     array = x.numpy()
     root = np.cbrt(array)
@@ -80,8 +84,8 @@ def roots(x):
 def bounded(x):
     scale = divmod(7, 2)[0]
     recent = collections.deque([1, 2, 3], maxlen=3)
+    torch._dynamo.graph_break()
     recent.appendleft(9)
-    recent.rotate(0)
     return x * scale + recent[-1]
 
 
@@ -103,9 +107,9 @@ def abandoned(x):
 )
 def test_python_that_dynamo_gets_wrong_is_located_and_cut_out(model, culprit, tmp_path):
     torch._dynamo.reset()
-    if torch.allclose(torch.compile(model, backend="eager")(-torch.ones(4)), model(-torch.ones(4))):
+    if torch.allclose(torch.compile(model, backend="eager")(data()), model(data())):
         pytest.skip("this compiler does not have the bug")
-    report = tt.check(model, -torch.ones(4), backend="fx")
+    report = tt.check(model, data(), backend="fx")
     assert (report.verdict, report.culprit.stage) == ("fault", "dynamo"), report
     assert line_of(model, culprit) in [line.line for line in report.culprit.lines[:3]], report
     report.save_repro(tmp_path / "repro.py")
