@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -13,7 +14,7 @@ import numpy.typing as npt
 from tensortap._core.records import Value
 
 Array: TypeAlias = npt.NDArray[Any]
-_SMALL = 1 << 14  # elements
+_SMALL, _PIECE = 1 << 14, 1 << 20  # elements
 
 
 def is_tensor(value: object) -> bool:
@@ -122,6 +123,22 @@ def same_bits(first: Value, second: Value) -> bool:
         return bool(np.array_equal(a, b))
     if a.dtype.kind == "c":
         return same_bits(a.real, b.real) and same_bits(a.imag, b.imag)
+    return all(_same_floats(x, y) for x, y in _pieces(a, b))
+
+
+def _pieces(a: Array, b: Array) -> Iterator[tuple[Array, Array]]:
+    """Views of two arrays of one shape, small enough that comparing them takes little memory."""
+    if a.size <= _PIECE:
+        yield a, b
+    elif len(a) == 1:
+        yield from _pieces(a[0], b[0])
+    else:
+        half = len(a) // 2
+        yield from _pieces(a[:half], b[:half])
+        yield from _pieces(a[half:], b[half:])
+
+
+def _same_floats(a: Array, b: Array) -> bool:
     differs = a.view(f"u{a.itemsize}") != b.view(f"u{a.itemsize}")
     if not differs.any():
         return True
