@@ -101,6 +101,16 @@ def test_dataclass_outputs_are_returned_and_compared(backend):
     assert tt.check(model, x, backend=backend).verdict == "match"
 
 
+def test_a_difference_that_is_eagers_own_error_is_called_so(backend):
+    def scaled(x):
+        return x * x / 1024
+
+    # Eager's square overflows float16. Inductor keeps it in float32, and fx runs eager's kernels.
+    report = tt.check(scaled, torch.full((4,), 512.0, dtype=torch.float16), backend=backend)
+    assert report.verdict == {"inductor": "benign", "fx": "match"}[backend]
+    assert ("The compiled result is better" in str(report)) == (backend == "inductor")
+
+
 def test_a_model_without_results_is_not_called_a_match(backend):
     assert tt.check(lambda x: None, torch.ones(2), backend=backend).verdict == "inconclusive"
 

@@ -15,10 +15,12 @@ from tensortap._diagnose import explain, reproduce
 from tensortap._diagnose.narrow import Failure
 from tensortap._diagnose.probing import Probing
 from tensortap._diagnose.verdict import AS_GOOD_AS_REFERENCE, PLAUSIBLE_ROUNDING, Decision, decide
-from tensortap._numerics import results
+from tensortap._numerics import measure, results
 from tensortap._numerics.audit import Auditor
 from tensortap._observe.log import logged
 from tensortap._report.report import Evidence, Report, coverage_of
+
+_MUCH_NEARER = 10  # times
 
 
 def check(subject: Subject, budget: float) -> Report:
@@ -163,7 +165,7 @@ class _Check:
         elif decision.cause == "randomness":
             sentence = f"{differs}, as the compiled model draws its own random numbers."
         else:
-            sentence = f"{differs}, but no step is at fault."
+            sentence = f"{differs}, but no step is at fault.{self._nearer_to_float64()}"
         growth = decision.growth
         if growth is None:
             return dataclasses.replace(evidence, findings=(sentence,))
@@ -178,3 +180,14 @@ class _Check:
             code=(op.code(),) if op else (),
             step=growth.step.index if growth.step else None,
         )
+
+    def _nearer_to_float64(self) -> str:
+        """A remark for a difference that is the reference's own error, as where it overflows."""
+        runs = (self._plain, self._reference, self._exact or {})
+        if not all(self._worst in run for run in runs):
+            return ""
+        *values, exact = (run[self._worst] for run in runs)
+        compiled, reference = (measure.relative_error(value, exact) for value in values)
+        if reference <= _MUCH_NEARER * compiled:
+            return ""
+        return f" The compiled result is better: against float64 it errs by {compiled:.2g}."
