@@ -1,12 +1,13 @@
 """The time to the faulty line of each Inductor case, against PyTorch's CompilerBisector."""
 
-import contextlib
 import importlib.util
 import io
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
+from torch._inductor.compiler_bisector import CompilerBisector
 from torch.utils import _pytree as pytree
 
 import tensortap as tt
@@ -17,9 +18,12 @@ CASES = Path(__file__).parents[1] / "tests" / "cases"
 
 def against_bisector():
     paths = [path for path in sorted(CASES.glob("inductor_*.py")) if _is_fault(path)]
-    in_new_process(_warm_up)
-    ours = [with_cold_cache(_check, path) for path in paths]
-    theirs = sum(with_cold_cache(_bisect, path) for path in paths)
+    ours, theirs = [], 0.0
+    with tempfile.TemporaryDirectory() as seed:
+        in_new_process(_warm_up, cache=seed)
+        for path in paths:
+            ours.append(with_cold_cache(_check, path, seed=seed))
+            theirs += with_cold_cache(_bisect, path, seed=seed)
     remark = f"{sum(located for _, located in ours)} of {len(paths)} located"
     ratio = sum(time for time, _ in ours) / theirs
     return [Row("inductor: check against the bisector", "the cases", ratio, 1, remark)]
@@ -31,7 +35,7 @@ def _is_fault(path):
 
 
 def _warm_up():
-    """Inductor keeps its precompiled header outside the cache. Neither side should pay for it."""
+    """Once on a machine, Inductor probes the CPU and precompiles a header. Neither side pays."""
     torch.compile(lambda x: x + 1)(torch.ones(4))
 
 
@@ -57,8 +61,6 @@ def _check(path):
 
 
 def _bisect(path):
-    from torch._inductor.compiler_bisector import CompilerBisector
-
     case = _load(path)
 
     def results(wrap):
@@ -82,5 +84,5 @@ def _bisect(path):
             return False
         return True
 
-    with contextlib.redirect_stdout(io.StringIO()):
-        return seconds(lambda: CompilerBisector.do_bisect(agrees))
+    sys.stdout = io.StringIO()  # for good, since it prints as the process ends too
+    return seconds(lambda: CompilerBisector.do_bisect(agrees))

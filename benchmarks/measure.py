@@ -4,6 +4,7 @@ import concurrent.futures
 import multiprocessing
 import os
 import pkgutil
+import shutil
 import statistics
 import tempfile
 import time
@@ -65,8 +66,11 @@ def in_new_process(
         return pool.submit(_call, function, *arguments).result()
 
 
-def with_cold_cache(function: Callable[..., Any], *arguments: Any) -> Any:
+def with_cold_cache(function: Callable[..., Any], *arguments: Any, seed: str | None = None) -> Any:
+    """Inductor's cache is empty, or a copy of the folder `seed`."""
     with tempfile.TemporaryDirectory() as cache:
+        if seed:
+            shutil.copytree(seed, cache, dirs_exist_ok=True)
         return in_new_process(function, *arguments, cache=cache)
 
 
