@@ -1,8 +1,22 @@
 """The errors that tensortap raises on purpose."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 
 class Error(Exception):
     """Any deliberate error. Its message names the cause and, where there is one, the remedy."""
+
+
+@contextlib.contextmanager
+def reworded(describe: Callable[[Exception], Error]) -> Iterator[None]:
+    """Raise what `describe` makes of a foreign exception. Ours pass as they are."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise describe(error) from error
 
 
 def first_line(error: BaseException) -> str:

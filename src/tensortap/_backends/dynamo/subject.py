@@ -113,7 +113,7 @@ class DynamoSubject(Subject):
                 raise
             raise witness.raised from None  # it is no failure of the model's
         _require_graph(witness)
-        if witness.graphs == 0:
+        if witness.graphs == 0 and _NOTHING_COMPILED not in self.notes:
             self.notes = [*self.notes, _NOTHING_COMPILED]
         return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from tensortap._backends.exported.export import export
 from tensortap._backends.pytorch import objects
 from tensortap._backends.pytorch.model import TorchModel, named_outputs
 from tensortap._backends.pytorch.translation import Translation
@@ -27,12 +28,14 @@ from tensortap._core.subject import Call
 class Exported:
     """`program` is an export of `model`. Its values go by the names of its FX nodes.
 
-    The operations of `source` read the `weights` and the `inputs` of a call.
+    The operations of `source` read the `weights` and the `inputs` of a call. `captured` is the
+    program that it was made from, where that is at hand.
     """
 
-    def __init__(self, model: TorchModel, program: Any) -> None:
+    def __init__(self, model: TorchModel, program: Any, captured: Any = None) -> None:
         self.model = model
         self.program = program
+        self._captured = captured
         translation = Translation(program.graph)
         self.nodes: dict[Operation, torch.fx.Node] = {
             _on_arrays(op, node): node for op, node in translation.nodes.items()
@@ -115,6 +118,22 @@ class Exported:
         call, tensor = self.model.call, (self._flattened(None) or {})[name]
         roots = [*zip(self.model.input_names(call), call.args, strict=True), *call.kwargs.items()]
         return next(path for path, value in objects.reachable(roots) if value is tensor)
+
+    @functools.cached_property
+    def captured(self) -> Exported:
+        """The program as `torch.export` first captures it, before an operator is taken apart."""
+        program = self._captured or export(self.model)
+        return self if program is self.program else Exported(self.model, program, program)
+
+    def origins(self, operations: Iterable[Operation]) -> list[Operation]:
+        """The captured operations from the same lines, last first."""
+        places = {op.lines for op in operations}
+        return [op for op in reversed(self.captured.source.operations) if op.lines in places]
+
+    def nodes_of(self, operations: Iterable[Operation]) -> list[torch.fx.Node]:
+        """The nodes of those operations that belong to this program or to the captured one."""
+        nodes = {**self.nodes, **self.captured.nodes}
+        return [nodes[op] for op in operations if op in nodes]
 
     @functools.cached_property
     def replayed(self) -> Replay:

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import torch
 
-from tensortap._backends.exported.export import export
 from tensortap._backends.exported.program import Exported
 from tensortap._core.findings import Audit, Finding, Mismatch
 from tensortap._core.graph import Graph, Kernel
@@ -31,7 +30,7 @@ def audit_export(exported: Exported) -> Audit:
     wrong = _first_wrong(exported, reference)
     if wrong is None:
         return Audit()
-    captured = Exported(exported.model, export(exported.model))
+    captured = exported.captured
     if not captured.replayed.gaps and (wrong := _first_wrong(captured, reference)):
         return Audit(findings=[_wrong_capture(captured, *wrong)])
     return _audit_decomposition(captured, exported)

@@ -8,20 +8,14 @@ from collections.abc import Iterator
 import torch
 
 from tensortap._core import lines
-from tensortap._core.errors import Error, first_line
+from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.records import Line
 from tensortap._core.text import printable
 
 
-@contextlib.contextmanager
-def explained(doing: str) -> Iterator[None]:
+def explained(doing: str) -> contextlib.AbstractContextManager[None]:
     """Raise `Error` for whatever goes wrong while `doing`, as in "fails in eager PyTorch"."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise describe(error, doing) from error
+    return reworded(lambda error: describe(error, doing))
 
 
 def is_compile_failure(error: BaseException) -> bool:

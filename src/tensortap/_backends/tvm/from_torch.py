@@ -46,8 +46,6 @@ class TorchFrontend(Frontend):
     def __init__(self, model: Any, call: Call) -> None:
         self._model = TorchModel(model, call)
         self._uncompared: list[str] = []
-        # Those of the program before its decomposition, once a fault has been found in there.
-        self._captured_nodes: Mapping[Operation, torch.fx.Node] = {}
 
     @functools.cached_property
     def _example(self) -> _TorchConversion:
@@ -71,22 +69,17 @@ class TorchFrontend(Frontend):
         return outputs
 
     def earlier_stages(self) -> Iterator[Audit]:
-        audit = audit_export(self._example.exported)
-        for finding in audit.findings:
-            assert isinstance(finding.detail, Exported)
-            self._captured_nodes = finding.detail.nodes
-        yield audit
+        yield audit_export(self._example.exported)
 
     def fragments(self, finding: Finding, compiler: Compiler, code: Sequence[str]) -> Fragments:
         program = finding.detail if isinstance(finding.detail, Exported) else self._example.exported
         return _TorchFragments(program, finding.suspects, compiler, code)
 
     def other_imports(self, faulty: Sequence[Operation]) -> Iterator[str]:
-        nodes = {**self._example.exported.nodes, **self._captured_nodes}
-        return torch_remedies.texts([nodes[op] for op in faulty if op in nodes])
+        return torch_remedies.texts(self._example.exported.nodes_of(faulty))
 
     def pasted_into(self) -> dict[str, Any]:
-        return {"program": _without_constant_inputs(self._example.captured)}
+        return {"program": _without_constant_inputs(self._example.exported.captured.program)}
 
 
 def _is_output(name: str) -> bool:
@@ -95,8 +88,8 @@ def _is_output(name: str) -> bool:
 
 class _TorchConversion(Conversion):
     def __init__(self, model: TorchModel, call: Call | None) -> None:
-        self.captured = export(model, call)
-        self.exported = Exported(model, decomposed(self.captured))
+        captured = export(model, call)
+        self.exported = Exported(model, decomposed(captured), captured)
         self.output_names = self.exported.output_names
         self._input_names = list(self.exported.inputs(call))
         if not any(self.output_names):

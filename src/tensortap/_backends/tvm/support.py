@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import operator
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import tvm
 import tvm.relax
 
-from tensortap._core.errors import Error, first_line
+from tensortap._core.errors import Error, first_line, reworded
 
 SUPPORTED = "0.27"
 VERSION = f"TVM {tvm.__version__}"
@@ -49,12 +48,6 @@ def identity(node: Any) -> int:
     return int(node.__chandle__())
 
 
-@contextlib.contextmanager
-def explained(doing: str) -> Iterator[None]:
+def explained(doing: str) -> contextlib.AbstractContextManager[None]:
     """Raise `Error` for whatever goes wrong while `doing`, as in "fails to compile"."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"The model {doing} with {VERSION}: {first_line(error)}") from error
+    return reworded(lambda error: Error(f"The model {doing} with {VERSION}: {first_line(error)}"))

@@ -12,12 +12,6 @@ import tvm_ffi
 from tensortap._core import arrays
 from tensortap._core.records import Value
 
-_CPU = tvm.cpu()
-_SHARED_DTYPES = frozenset(
-    ["bool", "float16", "float32", "float64"]
-    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-)
-
 
 def to_vm(value: Value, device: Any) -> Any:
     """The VM gets copies, since a kernel may write to its inputs."""
@@ -41,9 +35,10 @@ def lent(value: Any) -> Value:
     """A tensor as a NumPy array that shares its memory, where NumPy can."""
     if not isinstance(value, tvm.runtime.Tensor):
         return value
-    if value.dtype in _SHARED_DTYPES and value.device == _CPU:
+    try:
         return np.from_dlpack(value)
-    return value.numpy()
+    except (BufferError, RuntimeError):  # another device, or a dtype that NumPy lacks
+        return value.numpy()
 
 
 def leaves(value: Any) -> Iterator[Any]:

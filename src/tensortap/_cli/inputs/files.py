@@ -18,7 +18,7 @@ from tensortap._cli.reading import require_file
 from tensortap._cli.sizes import MOST_AXES
 from tensortap._core import arrays, frameworks
 from tensortap._core.arrays import Array
-from tensortap._core.errors import Error, first_line
+from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.text import listing
 from tensortap._recording import tensors
 
@@ -59,15 +59,10 @@ def read(argument: str) -> list[Given]:
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise Error(f"{path} is no input file that can be read. Give {listing(list(READERS))}.")
-    try:
+    damaged = f"{path} is damaged, or is no {path.suffix.lower()} file"
+    # Each library has errors of its own for a damaged file.
+    with reworded(lambda error: Error(f"{damaged} ({first_line(error)}). Save it again.")):
         contents = reader(path)
-    except Error:
-        raise
-    except Exception as error:  # each library has errors of its own for a damaged file
-        raise Error(
-            f"{path} is damaged, or is no {path.suffix.lower()} file ({first_line(error)}). "
-            "Save it again."
-        ) from error
     if not contents:
         raise Error(f"{path} holds no array.")
     if is_named and len(contents) > 1:

@@ -95,10 +95,8 @@ class Ladder:
             audit.warnings.append("What follows a random draw was not checked before the kernels.")
             return audit
         name, mismatch = wrong
-        found = None
-        if not lost and name in theirs and alignment.writer_of(ours.get(name)) is None:
-            found = parting.outside_operators(stage, theirs[name], pool, mismatch)
-        found = found or parting.locate(stage, alignment.entries, lost, pool, mismatch)
+        untraced = None if alignment.writer_of(ours.get(name)) else theirs.get(name)
+        found = parting.locate(stage, alignment.entries, lost, pool, mismatch, untraced)
         return Audit(findings=[found])
 
     def _relevant(self, found: Results) -> Results:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,42 +13,38 @@ from tensortap._backends.dynamo.stages.alignment import Entry, as_operation
 from tensortap._backends.dynamo.stages.pool import Pool
 from tensortap._core import arrays
 from tensortap._core.findings import Finding, Mismatch
+from tensortap._core.graph import Operation
 from tensortap._core.records import Line, Stage, Value
 from tensortap._numerics.allowance import deviation
 
 _MOST_SUSPECTS = 6
+_T = TypeVar("_T")
 
 
 def unmatched_behind(roots: Iterable[Entry]) -> list[Entry]:
     """The entries without a match that lead to `roots` with no match between, nearest first."""
-    found = [root for root in dict.fromkeys(roots) if root.match is None]
-    seen = set(found)
-    for entry in found:
-        fresh = [p for p in entry.parents if p.match is None and p not in seen]
-        seen.update(fresh)
-        found.extend(fresh)
-    return found
 
+    def unmatched(entries: Iterable[Entry]) -> Iterator[Entry]:
+        return (entry for entry in entries if entry.match is None)
 
-def outside_operators(stage: Stage, result: Value, pool: Pool, overall: Mismatch) -> Finding | None:
-    """The finding for a result that eager computed without tensor operators, as with NumPy."""
-    array = arrays.to_numpy(result)
-    alike = (x for x in reversed(pool.values) if x.size == array.size and not x.claimed)
-    behind = [x for x in alike if arrays.same_bits(x.load(), array.reshape(-1))][:1]
-    for value in behind:
-        behind.extend(x for x in dict.fromkeys(value.reads) if not x.claimed and x not in behind)
-    stacks = {x.stack: x.kind for x in behind if x.stack}
-    suspects = [as_operation(kind, stack) for stack, kind in stacks.items()]
-    return Finding(stage, overall, tuple(suspects[:_MOST_SUSPECTS])) if suspects else None
+    return _nearest_first(unmatched(roots), lambda entry: unmatched(entry.parents))
 
 
 def locate(
-    stage: Stage, entries: Sequence[Entry], lost: Sequence[Entry], pool: Pool, overall: Mismatch
+    stage: Stage,
+    entries: Sequence[Entry],
+    lost: Sequence[Entry],
+    pool: Pool,
+    overall: Mismatch,
+    untraced: Value | None,
 ) -> Finding:
-    """The finding among `lost`, the unmatched entries behind the wrong results."""
-    if not lost:  # every value is right, but the results are not the right values
-        last = tuple(entry.as_operation() for entry in entries[-1:])
-        return Finding(stage, overall, last)
+    """The finding among `lost`, the unmatched entries behind the wrong results.
+
+    `untraced` is the stage's wrong result, if eager computed its own without tensor operators.
+    """
+    if not lost:  # every value of eager's is right, but the results are not the right values
+        own = () if untraced is None else _unclaimed_behind(untraced, pool)
+        return Finding(stage, overall, own or tuple(x.as_operation() for x in entries[-1:]))
     # A value that the stage merely does without has descendants that match again.
     recovers: set[Entry] = set()
     for entry in reversed(entries):
@@ -69,6 +66,26 @@ def locate(
     suspects = tuple(entry.as_operation() for entry in ranked[:_MOST_SUSPECTS])
     mismatch = Mismatch((first.contradiction or overall).text)
     return Finding(stage, mismatch, suspects, first.place.phase, lines=tuple(lines))
+
+
+def _unclaimed_behind(result: Value, pool: Pool) -> tuple[Operation, ...]:
+    """The stage's operators that lead to a result and that eager has not, as for NumPy code."""
+    array = arrays.to_numpy(result)
+    alike = (x for x in reversed(pool.values) if x.size == array.size and not x.claimed)
+    last = [x for x in alike if arrays.same_bits(x.load(), array.reshape(-1))][:1]
+    behind = _nearest_first(last, lambda value: (x for x in value.reads if not x.claimed))
+    stacks = {x.stack: x.kind for x in behind if x.stack}
+    return tuple(as_operation(kind, stack) for stack, kind in stacks.items())[:_MOST_SUSPECTS]
+
+
+def _nearest_first(roots: Iterable[_T], parents: Callable[[_T], Iterable[_T]]) -> list[_T]:
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for item in found:
+        fresh = [parent for parent in dict.fromkeys(parents(item)) if parent not in seen]
+        seen.update(fresh)
+        found.extend(fresh)
+    return found
 
 
 def _spoiled_parents(entry: Entry) -> Iterator[tuple[Entry, Mismatch]]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 import onnxscript
 import torch
 
-from tensortap._backends.exported.export import export
 from tensortap._backends.exported.piece import cut
 from tensortap._backends.exported.program import Exported
 from tensortap._backends.onnxruntime import sessions
@@ -53,11 +52,8 @@ def for_exporter(
 ) -> Iterator[Fragments]:
     yield _ExporterFragments(exported, suspects, options)
     # A fault in how the exporter rewrites an operator does not recur in what it rewrote.
-    captured = Exported(exported.model, export(exported.model))
-    places = {op.lines for op in suspects}
-    origins = [op for op in reversed(captured.source.operations) if op.lines in places]
-    if origins:
-        yield _ExporterFragments(captured, origins, options)
+    if origins := exported.origins(suspects):
+        yield _ExporterFragments(exported.captured, origins, options)
 
 
 class _ExporterFragments:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensortap._backends.exported.export import export, exporting
+from tensortap._backends.exported.export import exporting
 from tensortap._backends.exported.program import Exported
 from tensortap._backends.onnxruntime.from_torch.conversion import Conversion, quiet_exporter
 from tensortap._backends.onnxruntime.from_torch.stages import OPTIMIZER
@@ -80,16 +80,11 @@ def for_exporter(
 
 def _operators(exported: Exported, finding: Finding) -> Sequence[Any]:
     """The suspects as torch.export first captures them, before the exporter takes them apart."""
-    suspects = [exported.nodes[op] for op in finding.suspects if op in exported.nodes]
-    captured = [node for node in export(exported.model).graph.nodes if _is_operator(node)]
-    # Narrowing may have gone back to the captured program already.
-    names = {name for op in finding.suspects if op not in exported.nodes for name in op.outputs}
-    suspects += [node for node in captured if node.name in names]
-    targets = {node.target for node in captured}
-    stacks = {node.meta.get("stack_trace") for node in suspects if node.target not in targets}
-    stacks.discard(None)
-    origins = [node for node in captured if node.meta.get("stack_trace") in stacks]
-    return list(dict.fromkeys(n.target for n in [*suspects, *origins] if _is_operator(n)))
+    targets = {node.target for node in exported.captured.nodes.values()}
+    rewritten = {op for op, node in exported.nodes.items() if node.target not in targets}
+    origins = exported.origins(op for op in finding.suspects if op in rewritten and op.lines)
+    nodes = exported.nodes_of([*finding.suspects, *origins])
+    return list(dict.fromkeys(node.target for node in nodes if _is_operator(node)))
 
 
 def _is_operator(node: torch.fx.Node) -> bool:
