@@ -193,6 +193,33 @@ def test_a_broadcast_between_blocked_buffers():
     np.testing.assert_allclose(values["c"], values["a"] + values["b"], atol=1e-6)
 
 
+@pytest.mark.parametrize("channels", [16, 20])
+@pytest.mark.parametrize("open_axes", [(), (0,), (0, 2, 3)])
+def test_blocked_buffers_keep_their_values_through_a_deep_residual_network(channels, open_axes):
+    block = "a{0} = Conv(r{0}, w) b{0} = Relu(a{0}) c{0} = Conv(b{0}, w) r{1} = Add(c{0}, r{0})"
+    body = " ".join(block.format(i, i + 1) for i in range(21))
+    feed, w = {"r0": normal(2, channels, 5, 7)}, normal(channels, channels, 1, 1) / 16
+    model = model_of(body, feed, outputs=("r21",), w=w)
+    for axis in open_axes:
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"axis{axis}"
+    assert_cleared(model, feed)
+    program = tt.load(model, feed)
+    values = values_of(program)
+    for i in range(1, 21):
+        expected = np.einsum("oi,nihw->nohw", w[..., 0, 0], values[f"r{i}"]).clip(min=0)
+        np.testing.assert_allclose(values[f"b{i}"], expected, atol=1e-4)
+    np.testing.assert_array_equal(program.get_output("r9"), values["r9"])
+
+
+def test_get_output_runs_no_later_node():
+    feed = {"x": X, "i": np.array([0])}
+    program = tt.load(model_of("s = Sin(x) y = Gather(s, i)", feed), feed)
+    out_of_range = {"x": X, "i": np.array([99])}
+    np.testing.assert_allclose(program.get_output("s", out_of_range), np.sin(X), atol=1e-6)
+    with pytest.raises(tt.Error, match="out of data bounds"):
+        program.get_output("y", out_of_range)
+
+
 def test_options_choose_the_kernels():
     def steps(**options):
         return [step.ops for step in tt.load(layer(), X, options=options).steps]

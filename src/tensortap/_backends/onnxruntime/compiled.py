@@ -17,9 +17,10 @@ import onnx
 
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Proto
-from tensortap._backends.onnxruntime import kernels, segments
-from tensortap._backends.onnxruntime.blocks import Unblocker
+from tensortap._backends.onnxruntime import kernels
+from tensortap._backends.onnxruntime.meanings import Meanings
 from tensortap._backends.onnxruntime.options import Options
+from tensortap._backends.onnxruntime.segments import Segments
 from tensortap._backends.onnxruntime.sessions import Session
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer
@@ -63,10 +64,10 @@ class Compiled:
         self._folder = Path(tempfile.mkdtemp(prefix="tensortap-"))
         self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.optimized = self._optimize()
-        self._segments = segments.split(self.optimized, options, self._folder)
-        types = {k: v for part in self._segments for k, v in part.session.output_types.items()}
-        self._placed = kernels.place(model, self.optimized, types)
-        self._unblock = Unblocker()
+        meanings = Meanings(model, self.optimized)
+        self._segments = Segments(self.optimized, meanings.blocked(), options, self._folder)
+        types = {name: text for part in self._segments.all for name, text in part.types.items()}
+        self._placed = kernels.place(meanings, types)
         self.graph = Graph(tuple(placed.kernel for placed in self._placed))
 
     def _optimize(self) -> OnnxModel:
@@ -105,14 +106,17 @@ class Compiled:
     def run(self, feed: Mapping[str, Value], observer: Observer) -> dict[str, Value]:
         live = self._model.with_defaults(feed)
         tap = observer.enter(self.graph, dict(live))
-        for segment in self._segments:
+        segments = self._segments.all
+        if tap.final is not None:
+            segments = self._segments.through(self.graph.kernels.index(tap.final))
+        for segment in segments:
             given = {name: live[name] for name in segment.inputs}
-            live.update(zip(segment.outputs, segment.session.run(given), strict=True))
+            live.update(segment.run(given))
             seconds = segment.seconds(given) if tap.timed else {}
             del given
             for position in segment.span:
                 placed = self._placed[position]
-                tap.step(placed.kernel, placed.values(live, self._unblock), seconds.get(position))
+                tap.step(placed.kernel, placed.values(live), seconds.get(position))
             for name in segment.last_use:
                 del live[name]
         live.update((name, value.copy()) for name, value in self.folded.items())

@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensortap._backends.onnx_source import nodes
-from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node
 from tensortap._backends.onnxruntime import narrow_products
-from tensortap._backends.onnxruntime.blocks import Unblocker
+from tensortap._backends.onnxruntime.blocks import Blocked
 from tensortap._backends.onnxruntime.layouts import PLAIN, Layout, Meaning
 from tensortap._backends.onnxruntime.meanings import Meanings
 from tensortap._core.graph import Kernel, Operation
@@ -27,26 +26,27 @@ class Placed:
     kernel: Kernel
     buffers: Mapping[str, tuple[str, Layout]]
 
-    def values(self, live: Mapping[str, Value], unblock: Unblocker) -> Mapping[str, Value]:
+    def values(self, live: Mapping[str, Value]) -> Mapping[str, Value]:
         def restore(name: str) -> Value:
             buffer, layout = self.buffers[name]
-            return live[buffer] if layout is PLAIN else layout.restore(live[buffer], unblock)
+            return live[buffer] if layout is PLAIN else layout.restore(live[buffer])
 
         return LazyValues(self.kernel.holds, restore)
 
 
-def place(original: OnnxModel, optimized: OnnxModel, types: Mapping[str, str]) -> list[Placed]:
+def place(meanings: Meanings, types: Mapping[str, str]) -> list[Placed]:
     """`types` has the type of each buffer, as a session spells it."""
-    placer = _Placer(original, optimized, types)
-    return [placer.place(node) for node in optimized.nodes]
+    placer = _Placer(meanings, types)
+    return [placer.place(node) for node in meanings.optimized.model.nodes]
 
 
 class _Placer:
-    def __init__(self, original: OnnxModel, optimized: OnnxModel, types: Mapping[str, str]) -> None:
+    def __init__(self, meanings: Meanings, types: Mapping[str, str]) -> None:
+        original = meanings.original.model
         self._types = types
         self._original = original.source
-        self._optimized = optimized
-        self._meanings = Meanings(original, optimized)
+        self._optimized = meanings.optimized.model
+        self._meanings = meanings
         self._taken = set(self._meanings.original.names)
         self._known = {value.name for value in original.proto.graph.input}
         self._known -= self._original.producers.keys()
@@ -58,10 +58,12 @@ class _Placer:
     def place(self, node: Node) -> Placed:
         buffers: dict[str, tuple[str, Layout]] = {}
         first, copies = [], []
-        # A sequence or a map is not shown. It is judged through the tensors taken from it.
-        for buffer in (x for x in nodes.yields(node) if self._types[x].startswith("tensor")):
+        for buffer in nodes.yields(node):
             meaning = self._meanings.found.get(buffer)
             layout = self._meanings.layout_of(buffer)
+            output = Blocked(buffer).unblocked if layout.blocked else buffer
+            if not self._types[output].startswith("tensor"):
+                continue  # a sequence or a map is judged through the tensors taken from it
             layout = PLAIN if layout == PLAIN else layout  # so that a run can tell by identity
             if meaning is None:
                 name = self._unused(buffer)
@@ -71,7 +73,7 @@ class _Placer:
             else:
                 name = meaning.name
                 first.append(name)
-            buffers[name] = buffer, layout
+            buffers[name] = output, layout
             if layout is PLAIN:
                 self._as_is[buffer] = name
         operations = [*map(self._as_run, self._original.behind(first, self._known)), *copies]

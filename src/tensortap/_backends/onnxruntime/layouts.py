@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,9 +26,10 @@ class Layout:
     widened: bool = False  # float16, kept in float32
     unsigned: bool = False  # int8, perhaps kept in uint8 with 128 added
 
-    def restore(self, array: Array, unblock: Callable[[Array], Array]) -> Array:
+    def restore(self, array: Array) -> Array:
+        """A blocked buffer is given as its session has unblocked it, with the padding."""
         if self.blocked:
-            array = unblock(array)[:, : self.channels]
+            array = array[:, : self.channels]
         if self.axes:
             array = array.transpose(self.axes)
         if self.shape is not None:

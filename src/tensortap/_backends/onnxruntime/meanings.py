@@ -49,6 +49,9 @@ class Meanings:
             self.found[buffer].layout if buffer in self.found else self._nameless.get(buffer, PLAIN)
         )
 
+    def blocked(self) -> frozenset[str]:
+        return frozenset(x for x in self.optimized.model.producers if self.layout_of(x).blocked)
+
     def _trace(self, node: Node, buffer: str) -> None:
         meaning = self._by_name(buffer)
         if meaning is None and buffer == node.output[0]:

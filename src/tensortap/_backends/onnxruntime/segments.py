@@ -6,6 +6,8 @@ session. One session with all values as outputs would hold them all at once.
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
 import math
 import tempfile
@@ -13,22 +15,30 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnxruntime
 
 from tensortap._backends.onnx_source import nodes
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node, Proto
+from tensortap._backends.onnxruntime.blocks import Blocked
 from tensortap._backends.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._backends.onnxruntime.sessions import Session, parse_type
 from tensortap._core.records import Value
 
-_FEWEST_NODES = 8
+_FEWEST_NODES = 16
 _MOST_SEGMENTS = 48  # each session has threads of its own
+_LARGEST_HEEDED_BLOCK = 31 << 20  # bytes
 _KERNEL_TIME = "_kernel_time"
 
 
 class Segment:
-    def __init__(self, span: range, model: Proto, options: Options, folder: Path) -> None:
+    """`blocked` are the buffers of its nodes that it yields unblocked."""
+
+    def __init__(
+        self, span: range, model: Proto, blocked: Sequence[Blocked], options: Options, folder: Path
+    ) -> None:
         self.span = span
         self.inputs = [value.name for value in model.graph.input]
         self.outputs = [value.name for value in model.graph.output]
@@ -36,12 +46,21 @@ class Segment:
         self._model = model
         self._options = options.at_level(UNOPTIMIZED)
         self._folder = folder
-        self.session = self._open(self._options.for_session())
+        self._blocked = blocked
+        self._session = self._open(self._options.for_session())
+        self.types = self._session.output_types
+        shapes = {output.name: output.shape for output in self._session.native.get_outputs()}
+        self.inferred = {x.buffer: x.declared(shapes) for x in blocked}
 
     def _open(self, settings: Any) -> Session:
         settings.enable_cpu_mem_arena = False  # an arena would keep all that it ever held
         settings.enable_mem_pattern = False
+        settings.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as they are listed
         return Session(self._model, self._options, settings, self._folder)
+
+    def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
+        values = dict(zip(self.outputs, self._session.run(feed), strict=True))
+        return values | {x.unblocked: x.reshaped(values) for x in self._blocked}
 
     def seconds(self, feed: Mapping[str, Value]) -> dict[int, float]:
         """Each node's time by position, from the runtime's profile of a warmed-up run."""
@@ -57,25 +76,39 @@ class Segment:
         return {i: latest.get(_node_name(i) + _KERNEL_TIME, 0) / 1e6 for i in self.span}
 
 
-def split(model: OnnxModel, options: Options, folder: Path) -> list[Segment]:
+class Segments:
     """Sessions that together run the nodes of `model`, whose data lies in `folder`."""
-    types = {value.name: value.type for value in model.proto.graph.input}
-    stored = nodes.stored(model.proto.graph).keys() - model.with_defaults({})
-    segments: list[Segment] = []
-    last_use = {}
-    for span in _spans(len(model.nodes)):
-        part = _part(model, model.nodes[span.start : span.stop], types, stored)
-        for position, node in zip(span, part.graph.node, strict=True):
-            node.name = _node_name(position)
-        segment = Segment(span, part, options, folder)
-        types.update(
-            (name, parse_type(text)) for name, text in segment.session.output_types.items()
-        )
-        last_use.update(dict.fromkeys([*segment.inputs, *segment.outputs], segment))
-        segments.append(segment)
-    for name in last_use.keys() - {*model.output_names}:
-        last_use[name].last_use.append(name)
-    return segments
+
+    def __init__(self, model: OnnxModel, blocked: Set[str], options: Options, folder: Path) -> None:
+        _keep_freed_memory()
+        cutter = _Cutter(model, blocked)
+
+        def segment_of(span: range) -> Segment:
+            return Segment(span, *cutter.part(span), options, folder)
+
+        self._shortened = functools.lru_cache(1)(segment_of)
+        self.all: list[Segment] = []
+        last_use = {}
+        for span in _spans(len(model.nodes)):
+            self.all.append(segment := segment_of(span))
+            cutter.learn_from(segment)
+            last_use.update(dict.fromkeys([*segment.inputs, *segment.outputs], segment))
+        for name in last_use.keys() - {*model.output_names}:
+            last_use[name].last_use.append(name)
+
+    def through(self, position: int) -> list[Segment]:
+        """Those that run the node at `position`, and none after it."""
+        *before, last = (segment for segment in self.all if segment.span.start <= position)
+        span = range(last.span.start, position + 1)
+        return [*before, last if span == last.span else self._shortened(span)]
+
+
+def _keep_freed_memory() -> None:
+    """Without this, each segment's buffers would go back to the system and be paged in anew.
+
+    glibc keeps up to twice the size of the largest block that it has seen freed.
+    """
+    np.empty(_LARGEST_HEEDED_BLOCK, np.uint8)
 
 
 def _spans(count: int) -> Iterator[range]:
@@ -87,16 +120,49 @@ def _node_name(position: int) -> str:
     return f"step{position}"
 
 
-def _part(
-    whole: OnnxModel, members: Sequence[Node], types: Mapping[str, Proto], stored: Set[str]
-) -> Proto:
-    made = dict.fromkeys(name for node in members for name in nodes.yields(node))
-    read = dict.fromkeys(name for node in members for name in nodes.reads(node) if name not in made)
-    return nodes.assemble(
-        whole.proto,
-        members,
-        [onnx.helper.make_value_info(name, types[name]) for name in read if name not in stored],
-        [onnx.ValueInfoProto(name=name) for name in made],
-        # Weights stay initializers: kernels pack those in advance, which changes the last bits.
-        [whole.initializer(name) for name in read if name in stored],
-    )
+class _Cutter:
+    """Makes models of consecutive nodes, once it has learned from the segments before them."""
+
+    def __init__(self, whole: OnnxModel, blocked: Set[str]) -> None:
+        self._whole = whole
+        self._blocked = blocked
+        self._stored = nodes.stored(whole.proto.graph).keys() - whole.with_defaults({})
+        self._types = {value.name: value.type for value in whole.proto.graph.input}
+        self._inferred: dict[str, Proto] = {}
+
+    def learn_from(self, segment: Segment) -> None:
+        self._types.update((name, parse_type(text)) for name, text in segment.types.items())
+        self._inferred.update(segment.inferred)
+
+    def part(self, span: range) -> tuple[Proto, list[Blocked]]:
+        members: list[Node] = []
+        outputs, leaving = [], []
+        for position in span:
+            members.append(node := copy.deepcopy(self._whole.nodes[position]))
+            node.name = _node_name(position)
+            for name in nodes.yields(node):
+                if name in self._blocked:
+                    leaving.append(Blocked(name))
+                    members += leaving[-1].leaving()
+                else:
+                    outputs.append(name)
+        outputs += [name for blocked in leaving for name in blocked.outputs]
+        entering = [name for name in _outside(members) if name in self._blocked]
+        members[:0] = [Blocked(name).entering() for name in entering]
+        read = _outside(members)
+        model = nodes.assemble(
+            self._whole.proto,
+            members,
+            [onnx.helper.make_value_info(x, self._types[x]) for x in read if x not in self._stored],
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            # Weights stay initializers: kernels pack those in advance, which changes the last bits.
+            [self._whole.initializer(name) for name in read if name in self._stored],
+        )
+        # The runtime writes in place only where it knows that the shapes agree.
+        model.graph.value_info.extend(self._inferred[name] for name in entering)
+        return model, leaving
+
+
+def _outside(members: Sequence[Node]) -> list[str]:
+    made = {name for node in members for name in nodes.yields(node)}
+    return list(dict.fromkeys(x for node in members for x in nodes.reads(node) if x not in made))
