@@ -106,3 +106,10 @@ def test_a_reference_that_fails_judges_nothing_and_says_why():
     found = judge(chain(lambda v: v.no_such_method()), {"v0": X}, {"v1": X})
     assert not found.deviations
     assert "AttributeError" in found.native.gaps["v1"]
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e-15, 1e20, 1e37])
+def test_a_small_bias_is_found_and_rounding_is_not_at_any_magnitude(scale):
+    x = X * np.float32(scale)
+    assert mismatch(chain(np.abs), x, np.abs(x) * np.float32(1 + 2e-7)) is None
+    assert mismatch(chain(np.abs), x, np.abs(x) * np.float32(1 + 3e-6)) is not None

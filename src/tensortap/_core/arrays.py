@@ -14,7 +14,7 @@ import numpy.typing as npt
 from tensortap._core.records import Value
 
 Array: TypeAlias = npt.NDArray[Any]
-_SMALL, _PIECE = 1 << 14, 1 << 20  # elements
+_SMALL, _PIECE = 1 << 14, 1 << 17  # elements
 
 
 def is_tensor(value: object) -> bool:

@@ -98,9 +98,10 @@ def _continuous(
     actual: Array, native: Array, exact: Array, spread: Array | None, coarsest: float
 ) -> Deviation:
     dtype = native.dtype
-    a, n = measure.as_real(actual).ravel(), measure.as_real(native).ravel()
-    e = n if exact is native else measure.as_real(exact).ravel()
-    moved = np.zeros(()) if spread is None else _SPREAD_MARGIN * spread.ravel()
+    given = (actual, native) if exact is native else (actual, native, exact)
+    a, n, *others = (x.ravel() for x in measure.for_subtraction(*given))
+    e = others[0] if others else n
+    moved = 0.0 if spread is None else _SPREAD_MARGIN * spread.ravel()
     a_class, n_class = measure.special_class(a, dtype), measure.special_class(n, dtype)
     e_class = n_class if e is n else measure.special_class(e, dtype)
     # Being finite where the reference overflows is fine. The reverse never is, even if float64
@@ -115,7 +116,7 @@ def _continuous(
     roundoff = measure.roundoff(dtype)
     margin = margin_for(max(roundoff, coarsest))
     error, typical = np.abs(a - e), _without_masks(e)
-    own_error = np.zeros(()) if e is n else np.abs(n - e)
+    own_error = 0.0 if e is n else np.abs(n - e)
     size = measure.rms(e[typical])
     step = float(arrays.float_info(dtype).smallest_subnormal)
     floor = margin * (_rms_of(own_error, typical) + roundoff * size + step)
@@ -140,9 +141,9 @@ def _continuous(
     return Deviation(relative, mean_allowed / scale, mismatch, int(wrong.sum()))
 
 
-def _rms_of(numbers: Array, chosen: Array | slice) -> float:
+def _rms_of(numbers: Array | float, chosen: Array | slice) -> float:
     """A scalar zero stands for an array of them."""
-    return measure.rms(numbers[chosen]) if numbers.ndim else 0.0
+    return 0.0 if isinstance(numbers, float) else measure.rms(numbers[chosen])
 
 
 def _without_masks(numbers: Array) -> Array | slice:

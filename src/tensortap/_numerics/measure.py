@@ -47,16 +47,28 @@ def as_real(array: Array) -> Array:
         return array.astype(np.float64, copy=False)
 
 
+def for_subtraction(*values: Array) -> list[Array]:
+    """As `as_real`, unless all are float32: the difference of near numbers is exact in that."""
+    are_single = all(value.dtype == np.float32 for value in values)
+    return list(values if are_single else map(as_real, values))
+
+
 def rms(array: Array) -> float:
     if array.size == 0:
         return 0.0
     flat = array.ravel()
     with np.errstate(all="ignore"):
-        squares = float(np.einsum("i,i->", flat, flat))
-        if 1e-280 < squares < math.inf:
-            return math.sqrt(squares / flat.size)
+        mean = _mean_square(flat)
+        # Outside this range, some squares have vanished or overflowed.
+        if float(np.finfo(flat.dtype).tiny) * 1e8 < mean < math.inf:
+            return math.sqrt(mean)
         peak = float(np.abs(flat).max())
-        return peak * math.sqrt(np.mean((flat / peak) ** 2)) if 0 < peak < math.inf else peak
+        return peak * math.sqrt(_mean_square(flat / peak)) if 0 < peak < math.inf else peak
+
+
+def _mean_square(flat: Array) -> float:
+    pieces = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+    return sum(float(np.einsum("i,i->", piece, piece)) for piece in pieces) / flat.size
 
 
 def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:

@@ -39,9 +39,9 @@ def _error_map(actual: Array, expected: Array) -> tuple[tuple[float, ...], ...]:
     bands = min(len(a), _MAP_ROWS)
     rows = []
     for x, y in zip(np.array_split(a, bands), np.array_split(e, bands), strict=True):
-        wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
         with np.errstate(all="ignore"):
-            x, y = x.astype(wide), y.astype(wide)
+            is_complex = "c" in (x.dtype.kind, y.dtype.kind)
+            x, y = (x, y.astype(np.complex128)) if is_complex else measure.for_subtraction(x, y)
             error = np.abs(x - y)
         if not np.isfinite(error).all():
             error[np.isnan(error)] = np.inf
