@@ -11,6 +11,7 @@ BENCHMARKS = [
     ("on_inductor:watch", "distilgpt2"),
     *(("on_onnxruntime:observe_and_check", model) for model in SMALL),
     *(("on_tvm:observe", model) for model in SMALL),
+    ("on_tvm:short_steps",),
     ("scaling:steps",),
     ("scaling:iterations",),
     ("locating:against_bisector",),

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FEWEST_ROUNDS = 5
+FEWEST_ROUNDS = 9
 SECONDS_FOR_EACH = 4.0
 
 
