@@ -37,15 +37,18 @@ class Labels:
     def __init__(self, graph: Graph, renamed: Mapping[str, str], first_index: int) -> None:
         self._graph = graph
         self._renamed = renamed
-        self._next_index = first_index
+        self.index = first_index - 1  # of the latest step
         self._steps = _steps.setdefault(graph, {})
 
     def name(self, name: str) -> str:
         return self._renamed.get(name, name)
 
     def next_step(self, kernel: Kernel) -> Step:
-        index = self._next_index
-        self._next_index += 1
+        self.index += 1
+        return self.step(kernel)
+
+    def step(self, kernel: Kernel) -> Step:
+        index = self.index
         name = self.name(kernel.values[-1] if kernel.values else kernel.label)
         step = self._steps.get((kernel, index, name))
         if step is None:

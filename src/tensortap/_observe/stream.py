@@ -8,7 +8,7 @@ from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.graph import Graph, Kernel, Operation, Source
 from tensortap._core.observer import Observer, Tap
-from tensortap._core.records import Event, Step, Value
+from tensortap._core.records import Event, Value
 from tensortap._core.replay import Replay, replay
 from tensortap._core.text import printable
 from tensortap._observe.catalog import candidate
@@ -18,7 +18,7 @@ from tensortap._observe.select import Candidate
 
 
 class Stream(Observer):
-    """Hands the values of one call to `deliver`, in order.
+    """Hands the values of one call, in order, to `callback` and as events to `deliver`.
 
     `wanted` chooses among all values, fused ones too. Without it, every value in memory is
     delivered, and the fused ones with `include_fused`. `on_gap` is told of each wanted value that
@@ -27,9 +27,10 @@ class Stream(Observer):
 
     def __init__(
         self,
-        deliver: Callable[[Event], object],
+        deliver: Callable[[Event], object] | None,
         on_gap: Callable[[Error], object],
         *,
+        callback: Callable[[str, Value], object] | None = None,
         wanted: Callable[[Candidate], bool] | None = None,
         include_fused: bool = False,
         copy: bool = True,
@@ -39,6 +40,7 @@ class Stream(Observer):
     ) -> None:
         self.deliver = deliver
         self.on_gap = on_gap
+        self.callback = callback
         self.copy = copy
         self.call = call
         self.rank = rank
@@ -87,16 +89,17 @@ class _StreamTap(Tap):
         self._live.keep(values)
 
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
-        step = self._labels.next_step(kernel)
+        self._labels.index += 1  # most callbacks never see the step
         names = self._chosen[kernel]
         fused = self._recompute(kernel, names, values) if _needs_replay(kernel, names) else None
         self._live.advance(kernel, values)
         for name in names:
             if fused is None or name in kernel.holds:
-                self._deliver(kernel, step, name, values[name])
+                self._deliver(kernel, name, values[name])
             elif name in fused.values:
-                self._deliver(kernel, step, name, fused.values[name])
+                self._deliver(kernel, name, fused.values[name])
             else:
+                step = self._labels.step(kernel)
                 self._stream.on_gap(
                     Error(
                         f"{printable(self._labels.name(name))} was fused away and cannot be "
@@ -118,24 +121,31 @@ class _StreamTap(Tap):
         read = {name: values[name] for op in operations for name in op.inputs if name in values}
         return replay(operations, {**self._live.inputs_of(kernel), **read}, values, run)
 
-    def _deliver(self, kernel: Kernel, step: Step, name: str, value: Value) -> None:
+    def _deliver(self, kernel: Kernel, name: str, value: Value) -> None:
         stream = self._stream
+        if stream.copy:
+            value = arrays.copy(value)
+        try:
+            if stream.callback is not None:
+                stream.callback(self._labels.name(name), value)
+            if stream.deliver is not None:
+                stream.deliver(self._event(kernel, name, value))
+        except Exception as error:
+            event = self._event(kernel, name, value)
+            place = f", from {event.lines[0]}" if event.lines else ""
+            note = f"In the callback for {event.name} (step {event.step.index}){place}"
+            error.add_note(printable(note))
+            raise
+
+    def _event(self, kernel: Kernel, name: str, value: Value) -> Event:
         origin = kernel.producers.get(name, kernel)
-        event = Event(
+        return Event(
             self._labels.name(name),
-            arrays.copy(value) if stream.copy else value,
-            step,
-            stream.call,
-            stream.rank,
+            value,
+            self._labels.step(kernel),
+            self._stream.call,
+            self._stream.rank,
             name not in kernel.holds,
             origin.lines,
             origin.module,
         )
-        try:
-            stream.deliver(event)
-        except Exception as error:
-            place = f", from {event.lines[0]}" if event.lines else ""
-            error.add_note(
-                printable(f"In the callback for {event.name} (step {step.index}){place}")
-            )
-            raise

@@ -34,17 +34,12 @@ class Subscription:
         if self._callback is None and self._on_event is None:
             return Observer()
         return Stream(
-            self._deliver,
+            self._on_event,
             lambda gap: warnings.warn(str(gap), stacklevel=2),
+            callback=self._callback,
             wanted=self.selection.matches if self.selection else None,
             include_fused=self._include_fused,
             copy=self._copy,
             call=call,
             rank=rank,
         )
-
-    def _deliver(self, event: Event) -> None:
-        if self._callback is not None:
-            self._callback(event.name, event.value)
-        if self._on_event is not None:
-            self._on_event(event)
