@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +14,11 @@ from tensortap._core import arrays
 from tensortap._core.records import Value
 
 _FAST_DTYPES = {"float16", "bfloat16", "float32", "float64"}
+
+# The least and the greatest element, and their sum.
+Summary: TypeAlias = tuple[float, float, float]
+# A back end in use may offer a faster way for some strided tensors, given with their size.
+shortcuts: set[Callable[[Value, int], Summary | None]] = set()
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ def statistics(value: Value) -> Statistics:
     size = math.prod(shape)
     if size == 0:
         return Statistics(dtype, shape)
-    if dtype in _FAST_DTYPES and (extremes := _extremes_and_sum(value)):
+    if dtype in _FAST_DTYPES and (extremes := _extremes_and_sum(value, size)):
         low, high, total = extremes
         # A finite sum proves that every element is finite, and saves the passes that count.
         if math.isfinite(total):
@@ -42,7 +49,7 @@ def statistics(value: Value) -> Statistics:
     return _thorough(arrays.to_numpy(value), dtype)
 
 
-def _extremes_and_sum(value: Value) -> tuple[float, float, float] | None:
+def _extremes_and_sum(value: Value, size: int) -> Summary | None:
     if not arrays.is_tensor(value):
         if value.dtype.itemsize < 4:
             return None
@@ -51,6 +58,9 @@ def _extremes_and_sum(value: Value) -> tuple[float, float, float] | None:
     torch = sys.modules["torch"]
     if value.layout != torch.strided:
         return None
+    for shortcut in tuple(shortcuts):
+        if found := shortcut(value, size):
+            return found
     if not value.is_contiguous():  # reducing in memory order is several times faster
         value = value.permute(sorted(range(value.ndim), key=value.stride, reverse=True))
     low, high = value.detach().aminmax()

@@ -12,12 +12,13 @@ from torch._dynamo import convert_frame
 from torch._inductor import compile_fx, config
 
 from tensortap._backends.dynamo.captured import Captured
-from tensortap._backends.inductor import hooks
+from tensortap._backends.inductor import hooks, one_pass
 from tensortap._backends.inductor.naming import Provenance
 from tensortap._backends.inductor.runtime import ObservedCall
 from tensortap._backends.pytorch import support
 from tensortap._core.errors import Error
 from tensortap._core.observer import Observer
+from tensortap._observe import statistics
 
 # A hit would skip our hooks, and an entry of ours would be served to a plain compile. Built
 # kernels are cached by their source, which we do not change.
@@ -66,6 +67,7 @@ class ObservedInductor(PlainInductor):
         super().__init__(settings)
         self._observer = observer
         self._root = root
+        statistics.shortcuts.add(one_pass.range_and_sum)
 
     def __call__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
         refuse_unobservable(self.settings, examples)
