@@ -67,8 +67,15 @@ def rms(array: Array) -> float:
 
 
 def _mean_square(flat: Array) -> float:
-    pieces = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
-    return sum(float(np.einsum("i,i->", piece, piece)) for piece in pieces) / flat.size
+    return sum(_sum_of_squares(flat[piece]) for piece in _pieces(flat.size)) / flat.size
+
+
+def _sum_of_squares(flat: Array) -> float:
+    return float(np.einsum("i,i->", flat, flat))
+
+
+def _pieces(size: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, size, _CHUNK))
 
 
 def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:
@@ -89,8 +96,8 @@ def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:
 def chunks(*values: Array) -> Iterator[list[Array]]:
     """Arrays of one shape, side by side in flat float64 pieces."""
     flat = [value.reshape(-1) for value in values]
-    for start in range(0, flat[0].size, _CHUNK):
-        yield [as_real(value[start : start + _CHUNK]).ravel() for value in flat]
+    for piece in _pieces(flat[0].size):
+        yield [as_real(value[piece]).ravel() for value in flat]
 
 
 def within_usual_tolerance(actual: Value, expected: Value) -> bool:
@@ -150,7 +157,7 @@ def _quick_norms(actual: Array, expected: Array) -> tuple[float, float] | None:
     a, e = actual.reshape(-1), expected.reshape(-1)
     squares = np.zeros(2)
     with np.errstate(all="ignore"):
-        for piece in (slice(start, start + _CHUNK) for start in range(0, a.size, _CHUNK)):
-            squares += [np.einsum("i,i->", x, x) for x in (a[piece] - e[piece], e[piece])]
+        for piece in _pieces(a.size):
+            squares += [_sum_of_squares(a[piece] - e[piece]), _sum_of_squares(e[piece])]
     error, size = np.sqrt(squares).tolist()
     return (error, size) if all(1e-12 < norm < math.inf for norm in (error, size)) else None
