@@ -1,7 +1,8 @@
 """Live compiler bugs, and harmless differences, each labelled by experiment (model-labelled).
 
 `# culprit` marks the lines at fault, or `culprit_values` the ONNX values. A disputed case is one
-where the specification is silent or the change is intended.
+where the specification is silent or the change is intended. The faults in `field` are not
+asked for a reproducer, and a stage of None was not settled.
 """
 
 import importlib.util
@@ -9,13 +10,23 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils._pytree import tree_map_only
 
 import tensortap as tt
 from tensortap._backends import open_subject
 from tensortap._core.subject import Call
 from tensortap._numerics import results
 
-CASES = sorted(Path(__file__).with_name("cases").glob("*.py"))
+pytestmark = pytest.mark.slow
+
+FOLDER = Path(__file__).with_name("cases")
+CASES, FIELD_CASES = sorted(FOLDER.glob("*.py")), sorted(FOLDER.glob("field/*.py"))
+FORMS = {
+    "dropout": lambda y: torch.nn.functional.dropout(y, 0.1),
+    "tiny": lambda y: y * 1e-7,
+    "masked": lambda y: torch.cat([y.flatten(), y.new_full((1,), -1e9)]),
+}
 SAME_STAGE = {"decomposition": "autograd"}  # AOTAutograd applies some decompositions itself
 
 
@@ -26,7 +37,23 @@ def load(path):
     return module
 
 
+class Finished(torch.nn.Module):
+    """A case as real code has it, which changes neither its verdict nor its culprit."""
+
+    def __init__(self, inner, form):
+        super().__init__()
+        self.inner, self.form = inner, form
+
+    def forward(self, *inputs):
+        def finish(y):
+            return FORMS[self.form](y) if y.dtype == torch.float32 else y
+
+        return tree_map_only(torch.Tensor, finish, self.inner(*inputs))
+
+
 def plain_compiler_differs(case):
+    if hasattr(case, "shows"):  # eager and the compiled model draw other numbers in any case
+        return case.shows()
     model, inputs = case.build()
     settings = (case.CASE[key] for key in ("backend", "options", "backward"))
     subject = open_subject(model, Call.of(inputs, None), *settings)
@@ -36,22 +63,23 @@ def plain_compiler_differs(case):
         subject.close()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_case(path, tmp_path):
+def checked(path, form=None):
+    """The report on a case, if it is a fault that has been put down to its culprit."""
     case = load(path)
     labels = case.CASE
     keywords = {key: labels[key] for key in ("backend", "options", "backward")}
-    report = tt.check(*case.build(), **keywords, budget=600)
-    if labels.get("disputed"):
-        assert report.verdict != "inconclusive", report
-        return
-    if labels["expect"] == "benign":
-        assert report.verdict in ("match", "benign"), report
-        assert report.undisturbed
-        return
-    if report.verdict != "fault" and not plain_compiler_differs(case):
-        pytest.skip("this compiler does not have the bug")
+    model, inputs = case.build()
+    with torch._functorch.config.patch(labels.get("functorch", {})):
+        report = tt.check(Finished(model, form) if form else model, inputs, **keywords, budget=600)
+        if labels.get("disputed"):
+            assert report.verdict != "inconclusive", report
+            return None
+        if labels["expect"] == "benign":
+            assert report.verdict in ("match", "benign"), report
+            assert report.undisturbed
+            return None
+        if report.verdict != "fault" and not plain_compiler_differs(case):
+            pytest.skip("this compiler does not have the bug")
 
     assert report.verdict == "fault", report
     culprit = report.culprit
@@ -60,7 +88,37 @@ def test_case(path, tmp_path):
         assert marked & {line.line for line in culprit.lines[:3]}, report
     else:
         assert set(labels["culprit_values"]) & set(culprit.values), report
-    assert len({SAME_STAGE.get(stage, stage) for stage in (culprit.stage, labels["stage"])}) == 1
+    stages = (culprit.stage, labels["stage"] or culprit.stage)
+    assert len({SAME_STAGE.get(stage, stage) for stage in stages}) == 1
     assert (culprit.pass_name or "").startswith(labels.get("pass", ""))
-    report.save_repro(tmp_path / "repro.py")
-    assert "tensortap" not in (tmp_path / "repro.py").read_text()
+    assert report.workaround.verified, report
+    return report
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_case(path, tmp_path):
+    if report := checked(path):
+        assert report.workaround.scope != "backend", report
+        report.save_repro(tmp_path / "repro.py")
+        assert "tensortap" not in (tmp_path / "repro.py").read_text()
+
+
+@pytest.mark.parametrize("path", FIELD_CASES, ids=lambda path: path.stem)
+def test_field_case(path):
+    checked(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("attention_softmax_over_queries", "dropout"),
+        ("resize_tie_flips_argmin", "dropout"),
+        ("float_floor_divide_bins", "tiny"),
+        ("long_reduction_order", "tiny"),
+        ("constant_cumsum_dtype", "masked"),
+        ("inverse_of_upsampled_map", "masked"),
+    ],
+)
+def test_case_in_another_form(name, form):
+    if report := checked(FOLDER / f"inductor_{name}.py", form):
+        assert report.workaround.scope != "backend", report

@@ -14,10 +14,10 @@ from typing import NoReturn
 from tensortap._backends.watching import ranks
 from tensortap._backends.watching.memory import memory_of
 from tensortap._core import frameworks, lines
+from tensortap._core.outline import Moment
 from tensortap._core.records import Event, Value
 from tensortap._report.report import Report
 from tensortap._watch.alarm import NonFiniteError
-from tensortap._watch.execution import Moment
 from tensortap._watch.imports import once_imported
 from tensortap._watch.watch import Listener, Settings, Watch
 

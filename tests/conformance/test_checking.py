@@ -34,6 +34,18 @@ def test_a_fault_fails_an_assertion_even_without_a_budget(backend, wrong_sine):
         assert_compiles_correctly(Net(), net_inputs(), backend=backend, options=options, budget=0)
 
 
+def test_a_nan_on_both_sides_is_told_with_its_birthplace(backend):
+    class Root(torch.nn.Module):
+        def forward(self, x):
+            root = torch.sqrt(x)
+            return root * 2
+
+    report = tt.check(Root().eval(), -torch.ones(2, 4), backend=backend)
+    assert report.verdict == "match"
+    (warning,) = report.warnings
+    assert "NaN in output" in warning and f"py:{line_of(Root, 'torch.sqrt')})" in warning
+
+
 def test_a_check_leaves_the_state_alone(backend):
     model, x = Counter(), torch.ones(2, 4)
     random_state = torch.get_rng_state()

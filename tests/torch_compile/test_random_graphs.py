@@ -25,11 +25,28 @@ FORMS = [
 ]
 
 
-def random_model(seed, folder, with_sine=False):
-    """A function of ten lines, and the number of the line with its only sine."""
+IN_TRAINING = [
+    "torch.nn.functional.dropout({a}, 0.2)",
+    "{a}.masked_fill(torch.ones(16, 16).triu(1) > 0, -1e9).softmax(-1) * 4",
+]
+
+
+def random_model(seed, folder, with_sine=False, in_training=False):
+    """A function of ten lines, and the number of the line with its only sine.
+
+    In training it has dropout and masks, and its results are masked and of any scale.
+    """
     chance = random.Random(seed)
     forms = [chance.choice(FORMS) for _ in range(10)]
     position = chance.randrange(10)
+    results = ["v10", f"v{position + 1} * 2"]
+    if in_training:
+        others = [at for at in range(10) if at != position]
+        for at, form in zip(chance.sample(others, 4), IN_TRAINING * 2, strict=True):
+            forms[at] = form
+        scale, mask = 10 ** chance.uniform(-12, 6), chance.choice([-1e4, -1e9, -1e30])
+        ending = f".mul({scale}).masked_fill(v0 > {chance.uniform(-1, 2)}, {mask})"
+        results = [f"torch.nn.functional.dropout({x}, 0.1){ending}" for x in results]
     if with_sine:
         forms[position] = "torch.sin({a})"
     body = [
@@ -37,7 +54,7 @@ def random_model(seed, folder, with_sine=False):
         for i, form in enumerate(forms)
     ]
     path = folder / "model.py"
-    path.write_text("\n    ".join(["def model(v0):", *body, f"return v10, v{position + 1} * 2\n"]))
+    path.write_text("\n    ".join(["def model(v0):", *body, f"return {', '.join(results)}\n"]))
     namespace = {"torch": torch, "__name__": __name__}
     exec(compile(path.read_text(), path, "exec"), namespace)
     x = torch.randn(16, 16, generator=torch.Generator().manual_seed(seed))
@@ -57,3 +74,15 @@ def test_a_fault_at_a_random_step_is_located(seed, stage, tmp_path):
     with planted(stage, "sin"):
         report = tt.check(model, x)
     assert (report.verdict, report.culprit.lines[0].line) == ("fault", line), report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_dropout_masks_and_scale_neither_hide_a_fault_nor_make_one(seed, tmp_path):
+    model, x, _ = random_model(seed, tmp_path, with_sine=True, in_training=True)
+    torch.manual_seed(seed)
+    keywords = {"backward": seed % 3 == 2, "budget": 0}
+    healthy = tt.check(model, x, **keywords)
+    assert healthy.verdict in ("match", "benign"), healthy
+    with planted(["graph-pass", "codegen", "decomposition", "dynamo"][seed % 4], "sin"):
+        assert tt.check(model, x, **keywords).verdict == "fault"

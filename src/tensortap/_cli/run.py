@@ -19,13 +19,13 @@ from tensortap._cli import terminal
 from tensortap._cli.outputs import require_writable_folder
 from tensortap._cli.sizes import parse_size
 from tensortap._core.errors import Error
+from tensortap._core.outline import Moment
 from tensortap._core.records import Event
 from tensortap._core.text import counted, printable
 from tensortap._observe.statistics import statistics
 from tensortap._recording.writer import SMALLEST_LIMIT
 from tensortap._report import text, trace
 from tensortap._report.report import Report
-from tensortap._watch.execution import Moment
 from tensortap._watch.script import Script
 from tensortap._watch.watch import Settings
 

@@ -58,8 +58,11 @@ def to_numpy(value: Value) -> Array:
         return np.asarray(value)
     torch = sys.modules["torch"]
     tensor = value.detach()
-    if tensor.is_quantized:
+    if tensor.is_quantized or _is_quantized_subclass(tensor):
         tensor = tensor.dequantize()
+    if hasattr(tensor, "__tensor_flatten__"):  # its numbers are those of its inner tensors
+        inner = [to_numpy(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        return inner[0] if len(inner) == 1 else np.concatenate([x.ravel() for x in inner])
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     tensor = tensor.cpu().resolve_conj().resolve_neg()
@@ -69,6 +72,11 @@ def to_numpy(value: Value) -> Array:
         bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
         return np.asarray(_viewed(tensor.view(bits)).view(extended))
     return _viewed(tensor)
+
+
+def _is_quantized_subclass(tensor: Value) -> bool:
+    """As torchao's weights are. They define their own `dequantize`."""
+    return type(tensor).dequantize is not sys.modules["torch"].Tensor.dequantize
 
 
 def _viewed(tensor: Value) -> Array:

@@ -36,7 +36,7 @@ class Mismatch:
 class Finding:
     """A value that one stage of the compiler gets wrong, from inputs that were right."""
 
-    stage: Stage
+    stage: Stage | None  # None until an experiment has settled it
     mismatch: Mismatch
     suspects: tuple[Operation, ...]  # likeliest first
     phase: Phase = "forward"
@@ -44,6 +44,8 @@ class Finding:
     pass_name: str | None = None
     # Lines to name before the suspects' own, such as Python that runs no tensor operation.
     lines: tuple[Line, ...] = ()
+    # The result that is wrong, where no operation is under suspicion.
+    result: str | None = None
     # Whatever the back end that made this finding wants to remember about it.
     detail: object = None
 
@@ -76,7 +78,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Growth:
-    """The place where a harmless difference grows most."""
+    """A place where the relative difference between a run and its reference grows."""
 
     cause: Cause
     before: float
@@ -84,17 +86,33 @@ class Growth:
     factor: float  # `after` over `before`, or over one rounding where that is more
     operation: Operation | None
     step: Step | None = None
-    # Findings at this step or at those that it reads: the growth may be their doing.
-    fed_by: tuple[Finding, ...] = ()
+    # The positions in its audit of findings at this step or at those that it reads.
+    fed_by: tuple[int, ...] = ()
+
+    @property
+    def is_leap(self) -> bool:
+        return self.factor > _LEAP
 
     @property
     def weight(self) -> float:
-        return weight_of(self.before, self.after, self.factor)
+        """Ranks a leap by its factor, above any gradual rise, which goes by its size."""
+        return self.factor if self.is_leap else self.after - self.before
 
 
-def weight_of(before: float, after: float, factor: float) -> float:
-    """Ranks a leap by its factor, above any gradual rise, which goes by its size."""
-    return factor if factor > _LEAP else after - before
+@dataclass(frozen=True)
+class Drift:
+    """How far one value is from what a reference run holds, and where that built up."""
+
+    size: int | None  # its number of elements; None for a loss that all later values share
+    error: float = 0.0
+    growths: tuple[Growth, ...] = ()
+
+    def through(self, growth: Growth, size: int) -> Drift:
+        """That of a value computed from this one. It keeps the leaps and the largest other rise."""
+        found = (*self.growths, growth)
+        rise = max((x for x in found if not x.is_leap), key=lambda x: x.weight, default=None)
+        kept = tuple(x for x in found if x.is_leap or (x is rise and x.weight > 0))
+        return Drift(size, growth.after, kept)
 
 
 @dataclass
@@ -103,14 +121,9 @@ class Audit:
 
     rows: list[Row] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    growth: Growth | None = None
-    # The largest relative difference that this stage was seen to build up.
-    accumulated: float = 0.0
-    random: bool = False
+    # The differences that this stage was seen to build up, in the order of the values.
+    drifts: list[Drift] = field(default_factory=list)
+    overflow: Operation | None = None  # the first whose result is too large for float16
     # Places where a fault could have passed unseen, in words.
     blind_spots: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-    def note(self, growth: Growth) -> None:
-        if growth.weight > (self.growth.weight if self.growth else 0.0):
-            self.growth = growth

@@ -11,6 +11,9 @@ from tensortap._core import lines
 from tensortap._core.records import Line, Phase, Value
 
 Evaluate: TypeAlias = Callable[[Sequence[Value], bool], Sequence[Value]]
+Nature: TypeAlias = Literal[
+    "random", "opaque", "quantizes", "pinned", "unrounded", "saturates", "unwritten"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,9 @@ class Operation:
     # "quantizes": it rounds onto a grid, and may do so either way near the middle.
     # "pinned": it tests rounded values for equality, which float64 cannot do in their place.
     # "unrounded": its kernel reads inputs with more bits than the dtype in which they are shown.
-    nature: Literal["random", "opaque", "quantizes", "pinned", "unrounded"] | None = None
+    # "saturates": far below zero, as in a sigmoid, it is accurate only beside its input's size.
+    # "unwritten": it gives fresh memory, which has no right value and is zero in a replay.
+    nature: Nature | None = None
     # A compiler may move a part of a gradient into the forward pass.
     phase: Phase = "forward"
 
@@ -113,6 +118,8 @@ class Graph:
     overwritten: frozenset[str] = frozenset()
     # Its kernels keep a half type's partial results in that type, where most widen to float32.
     stays_half: bool = False
+    # The values that it must return just as a kernel left them, or as views of such.
+    returned: frozenset[str] = frozenset()
 
     @cached_property
     def fused(self) -> Mapping[Kernel, tuple[str, ...]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -13,10 +13,9 @@ from tensortap._core.findings import Audit, Finding, Mismatch
 from tensortap._core.graph import Operation
 from tensortap._core.observer import Observer
 from tensortap._core.progress import Budget
-from tensortap._core.records import Value
+from tensortap._core.records import Stage
+from tensortap._core.results import Reference, Results
 
-# Outputs, mutated inputs and buffers, and gradients, under names fit to print ("output[1]").
-Results: TypeAlias = Mapping[str, Value]
 Scope: TypeAlias = Literal["pass", "operation", "function", "backend"]
 
 
@@ -89,6 +88,10 @@ class Subject(ABC):
     reference_name: str  # as in "eager PyTorch"
     # What the user should know about this check, such as a weakness of the reference.
     notes: Sequence[str] = ()
+    # Whose fault a wrong kernel is. None where it may be a pass's, until `blame` has told.
+    kernel_stage: Stage | None = None
+    # Set by `observed` where the compiler took none of the model. Completes "..., since".
+    why_uncompiled: str | None = None
 
     @abstractmethod
     def run(self, call: Call | None, observer: Observer) -> Any:
@@ -102,6 +105,10 @@ class Subject(ABC):
     def reference(self, precise: bool = False) -> Results:
         """The right results; with `precise`, computed in float64."""
 
+    def reference_for(self, compiled: Results, own: Results) -> Reference:
+        """What to hold a run to. `own` are the results of `reference`, with its own draws."""
+        return Reference(self.reference_name, own, self.reference)
+
     @abstractmethod
     def plain(self) -> Results:
         """The results of the model compiled as the user would, with nothing observing it."""
@@ -110,11 +117,11 @@ class Subject(ABC):
     def observed(self, observer: Observer) -> Results:
         """The results of a run that `observer` follows."""
 
-    def earlier_stages(self) -> Iterable[Audit]:
+    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterable[Audit]:
         """Judge what the compiler did before the operations that its kernels are held to.
 
-        Earliest first. Asked for only when the results differ by more than the reference's own
-        rounding.
+        Earliest first. Asked for only when some results, those in `wrong`, differ from the
+        reference by more than its own rounding.
         """
         return ()
 

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensortap._core import lines
 from tensortap._core.findings import Finding, Growth, Severity
 from tensortap._core.graph import Operation
 from tensortap._core.text import counted, listing
+from tensortap._numerics import measure, results
+from tensortap._numerics.comparison import Comparison
+from tensortap._numerics.difference import Difference
 from tensortap._report.report import Coverage, Culprit
 
+NEARER_THOUGH_OFF = (
+    "A step is off, but the compiled result is nearer to float64 than the reference is, so "
+    "neither can be called right."
+)
+# An error is large from this on, or from that many roundings of a half type.
+_LARGE_ERROR, _MANY_ROUNDINGS = 0.01, 64
+_MUCH_NEARER = 10  # times
 _AT_FAULT = {
+    None: "In the compiled model, {}",
     "dynamo": "As captured by Dynamo, {}",
     "autograd": "As traced by AOTAutograd, {}",
     "decomposition": "Once decomposed, {}",
@@ -19,7 +30,7 @@ _AT_FAULT = {
     "codegen": "The compiled kernel for {}",
 }
 _GROWS_BECAUSE = {
-    "rounding": "The difference grows most at {op}, {change}.",
+    "rounding": "The difference {grows} at {op}, {change}.",
     "tie": "At {op}, a rounding-sized change decides a near tie the other way, {change}.",
     "quantization": "At {op}, values between two levels round the other way, {change}.",
 }
@@ -46,26 +57,82 @@ def culprit(finding: Finding) -> Culprit:
 
 
 def fault(finding: Finding) -> str:
-    what = _kinds(finding.suspects) or "this step"
+    what = _kinds(finding.suspects) or finding.result or "this step"
     if finding.phase == "backward":
         what = f"the gradient of {what}"
     subject = _AT_FAULT[finding.stage].format(what)
     if finding.pass_name:
         subject = f"After {finding.pass_name}, {what}"
-    return f"{subject} is wrong {finding.mismatch.text}."
+    is_slight = finding.mismatch.severity <= Severity.MINOR
+    return f"{subject} is {'slightly off' if is_slight else 'wrong'} {finding.mismatch.text}."
 
 
 def stage(finding: Finding) -> str:
     where = f", step {finding.step.index}" if finding.step else ""
-    return f"Stage: {finding.stage}{where}."
+    return f"Stage: {finding.stage or 'not settled'}{where}."
 
 
-def growth(found: Growth) -> str:
-    op = found.operation.kind if found.operation else "one step"
-    if found.step:
-        op += f" (step {found.step.index}, {found.step.name})"
-    change = f"and the relative error goes from {found.before:.2g} to {found.after:.2g}"
-    return _GROWS_BECAUSE[found.cause].format(op=op, change=change)
+def agreement(comparison: Comparison) -> str:
+    reference = comparison.reference
+    given = ", given the compiled run's own random numbers" if reference.shares_draws else ""
+    return f"The results agree with {reference.name}{given}."
+
+
+def differs(comparison: Comparison, found: Difference) -> str:
+    name = comparison.reference.name
+    if not found.error:
+        return f"{found.name} differs from {name} only where it is zero but for rounding."
+    return f"{found.name} differs from {name} by a relative {found.error:.2g}."
+
+
+def unexplained(comparison: Comparison, found: Sequence[Difference]) -> str:
+    if comparison.doubt:
+        names = listing([each.name for each in found], most=3)
+        return f"Not compared: {names}, since {comparison.doubt}."
+    return f"No step explains why {found[0].name} is wrong {comparison.mismatch(found[0]).text}."
+
+
+def harmless(comparison: Comparison, worst: Difference, overflow: Operation | None) -> list[str]:
+    sentences = [f"{differs(comparison, worst).removesuffix('.')}, but no step is at fault."]
+    if (error := _better_error(comparison, worst)) is not None:
+        sentences[0] += f" The compiled result is better: against float64 it errs by {error:.2g}."
+        if overflow:
+            where = overflow.lines[0] if overflow.lines else overflow.outputs[0]
+            sentences.append(f"In true float16, {overflow.kind} ({where}) overflows.")
+    elif is_unstable(comparison, worst):
+        sentences.append(
+            "The model is numerically unstable on these inputs: it turns rounding into an error "
+            "of that size, with this compiler or any other."
+        )
+    if comparison.reference.shares_draws:
+        sentences.append("Both runs had the compiled run's own random numbers.")
+    return sentences
+
+
+def is_unstable(comparison: Comparison, found: Difference) -> bool:
+    return found.error > max(_LARGE_ERROR, _MANY_ROUNDINGS * comparison.roundoff(found))
+
+
+def _better_error(comparison: Comparison, found: Difference) -> float | None:
+    """The compiled result's error, where the difference is the reference's own."""
+    values = comparison.actual[found.name], comparison.expected[found.name]
+    exact = results.in_float64(found.name, values[1], comparison.exact)
+    if exact is None:
+        return None
+    compiled, reference = (measure.relative_error(value, exact) for value in values)
+    return compiled if reference > _MUCH_NEARER * compiled else None
+
+
+def growths(found: Sequence[Growth]) -> Iterator[str]:
+    """A sentence for each, the largest first."""
+    for rank, growth in enumerate(found):
+        op = growth.operation
+        details = [f"step {growth.step.index}", growth.step.name] if growth.step else []
+        details += map(str, op.lines[:1]) if op and rank else ()  # the first is in the headline
+        where = (op.kind if op else "one step") + (f" ({', '.join(details)})" if details else "")
+        change = f"and the relative error goes from {growth.before:.2g} to {growth.after:.2g}"
+        grows = "also grows" if rank else "grows most"
+        yield _GROWS_BECAUSE[growth.cause].format(op=where, change=change, grows=grows)
 
 
 def coverage(found: Coverage) -> str:
@@ -90,7 +157,7 @@ def other_findings(findings: Iterable[Finding], culprit_found: bool) -> list[str
         if finding.mismatch.severity > Severity.FAINT:
             blamed = culprit(finding)
             where = blamed.lines[0] if blamed.lines else listing(blamed.values, most=3)
-            warnings.append(f"{where}: {fault(finding)}{ending}")
+            warnings.append(f"{where}: {fault(finding)}{ending}" if where else fault(finding))
     return warnings
 
 

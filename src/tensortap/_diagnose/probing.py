@@ -10,7 +10,8 @@ from tensortap._core.errors import first_line
 from tensortap._core.findings import Finding
 from tensortap._core.progress import Budget, OutOfBudget
 from tensortap._core.records import Line
-from tensortap._core.subject import Results, Subject
+from tensortap._core.results import Results
+from tensortap._core.subject import Subject
 from tensortap._diagnose.narrow import Failure, Narrowing, likeliest_first
 from tensortap._report.report import Workaround
 

@@ -1,59 +1,165 @@
-"""Deciding what a difference in the results comes from."""
+"""The verdict on a compiled run. `docs/judging.md` has the same rule as a table."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
-from tensortap._core.findings import Audit, Cause, Finding, Growth, Severity
+from tensortap._core.errors import first_line
+from tensortap._core.findings import Audit, Cause, Drift, Finding, Growth, Severity
+from tensortap._core.progress import announce
+from tensortap._diagnose import explain
+from tensortap._numerics.comparison import AS_GOOD_AS_REFERENCE, Comparison
+from tensortap._numerics.difference import Difference
 
-# In multiples of the reference's own distance from float64.
-AS_GOOD_AS_REFERENCE = 2.0
-PLAUSIBLE_ROUNDING = 32.0
-# The steps must have been seen to build up this share of the difference, to be its explanation.
+# The steps must have been seen to build up this share of a difference, to be its explanation.
 _EXPLAINED_SHARE = 0.02
+_MOST_AMPLIFIERS = 3
+_SPRINGS = 32.0  # the factor by which a difference grows where it springs from a step
+_MOST_AFTER_CURE = 32.0  # times the reference's distance from float64, for an error cut tenfold
+
+# Judges the stages before the kernels, earliest first, by the results of these names.
+EarlierStages = Callable[[Collection[str]], Iterable[Audit]]
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A verdict, and the sentences that give its reason."""
+
     verdict: Literal["match", "benign", "fault", "inconclusive"]
+    sentences: Sequence[str] = ()
     cause: Cause | None = None
     finding: Finding | None = None
-    growth: Growth | None = None
+    growths: Sequence[Growth] = ()  # of a harmless difference, largest first
+    earlier: Sequence[Audit] = field(default=(), compare=False)  # the stages that were judged
 
 
-def decide(audits: Sequence[Audit], excess: float, error: float) -> Decision:
-    """Explain results that differ by the relative `error`, which is `excess` times the reference's.
+def decide(comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStages) -> Decision:
+    """Nothing is cleared by default: each result must agree, or have its difference explained."""
+    if comparison.is_empty:
+        return not_compared("the model returns and changes no tensor with a right value", kernels)
+    if not comparison.differing:
+        cause: Cause | None = "randomness" if comparison.reference.shares_draws else None
+        return Decision("benign" if cause else "match", [explain.agreement(comparison)], cause)
+    doubtful = comparison.beyond(AS_GOOD_AS_REFERENCE)
+    if not doubtful:
+        # Float64 can vouch for a large difference only if the reference repeats.
+        large = list(filter(comparison.is_large, comparison.differences))
+        if large and comparison.doubt:
+            return Decision("inconclusive", [explain.unexplained(comparison, large)])
+        return _benign(comparison, kernels, ())
+    announce("checking the stages before the kernels")
+    earlier = _collected(stages, [found.name for found in doubtful])
+    decision = _explained(comparison, kernels, earlier)
+    if decision.finding and all(found.is_nearer for found in doubtful):
+        sentences = [explain.differs(comparison, doubtful[0]), explain.NEARER_THOUGH_OFF]
+        return Decision("inconclusive", sentences, earlier=earlier)
+    return decision
 
-    `audits` come earliest stage first.
-    """
-    growths = [audit.growth for audit in audits if audit.growth]
-    # A stage whose differences stay tiny cannot be where those of the results grow.
-    large = [growth for growth in growths if growth.after >= _EXPLAINED_SHARE * error]
-    growth = max(large or growths, key=lambda growth: growth.weight, default=None)
-    cause = growth.cause if growth else "rounding"
-    if excess <= AS_GOOD_AS_REFERENCE:
-        return Decision("benign", cause, growth=growth)
 
-    findings = [finding for audit in audits for finding in audit.findings]
-    if major := _first(findings, Severity.MAJOR):
+def not_compared(reason: str, kernels: Sequence[Audit] = ()) -> Decision:
+    """For a run without a reference. A step has one of its own, and may still be found wrong."""
+    if major := _first(kernels, Severity.MAJOR):
         return Decision("fault", finding=major)
-    blind = any(audit.blind_spots for audit in audits)
-    if any(audit.random for audit in audits):
-        return Decision("inconclusive") if blind else Decision("benign", "randomness")
-    if excess <= PLAUSIBLE_ROUNDING:
-        return Decision("benign", cause, growth=growth)
-
-    # A small error is the culprit only where the difference is seen to spring from it.
-    if growth and growth.fed_by and cause == "rounding" and growth.factor > PLAUSIBLE_ROUNDING:
-        return Decision("fault", finding=growth.fed_by[0])
-    if not blind and error and max(a.accumulated for a in audits) >= _EXPLAINED_SHARE * error:
-        return Decision("benign", cause, growth=growth)
-    if mistyped := _first(findings, Severity.DTYPE):
-        return Decision("fault", finding=mistyped)
-    return Decision("inconclusive")
+    return Decision("inconclusive", [f"The results were not compared, since {reason}."])
 
 
-def _first(findings: Sequence[Finding], severity: Severity) -> Finding | None:
+def is_cure(fixed: Comparison, faulty: Comparison) -> bool:
+    """Whether the results with a workaround are as good as the reference's."""
+    if not fixed.beyond(AS_GOOD_AS_REFERENCE):
+        return not fixed.is_empty
+    before, after = (max(x.error for x in run.differences) for run in (faulty, fixed))
+    return not fixed.beyond(_MOST_AFTER_CURE) and after < before / 10
+
+
+def _explained(
+    comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[Audit]
+) -> Decision:
+    def fault(finding: Finding) -> Decision:
+        return Decision("fault", finding=finding, earlier=earlier)
+
+    audits, far = [*earlier, *kernels], comparison.far
+    if major := _first(audits, Severity.MAJOR):
+        return fault(major)
+    if not far:
+        return _benign(comparison, kernels, earlier)
+    if comparison.doubt:
+        unexplained = far
+    else:
+        if source := _small_source(far[0], audits):
+            return fault(source)
+        is_blind = any(audit.blind_spots for audit in audits)
+        unexplained = [found for found in far if is_blind or not _is_built_up(found, audits)]
+        if not unexplained:
+            return _benign(comparison, kernels, earlier)
+        if mistyped := _first(audits, Severity.DTYPE):
+            return fault(mistyped)
+    for found in comparison.malformed():
+        if found in unexplained:
+            return fault(Finding(None, comparison.mismatch(found), (), result=found.name))
+    return Decision("inconclusive", [explain.unexplained(comparison, unexplained)], earlier=earlier)
+
+
+def _benign(comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[Audit]) -> Decision:
+    worst = max(comparison.differences, key=lambda found: found.error)
+    growths = [growth for _, growth in _growths(worst, [*earlier, *kernels])]
+    overflow = next(filter(None, (audit.overflow for audit in kernels)), None)
+    sentences = explain.harmless(comparison, worst, overflow)
+    cause = growths[0].cause if growths else "rounding"
+    if explain.is_unstable(comparison, worst):
+        return Decision("benign", sentences, cause, None, growths[:_MOST_AMPLIFIERS], earlier)
+    if comparison.reference.shares_draws:  # beside which the rest is not what a user sees
+        return Decision("benign", sentences, "randomness", earlier=earlier)
+    return Decision("benign", sentences, cause, None, growths[:1], earlier)
+
+
+def _collected(stages: EarlierStages, wrong: Collection[str]) -> list[Audit]:
+    audits: list[Audit] = []
+    try:
+        for audit in stages(wrong):
+            audits.append(audit)  # one by one, to keep those before a failure
+    except Exception as error:
+        audits.append(Audit(blind_spots=[f"the stages before the kernels: {first_line(error)}"]))
+    return audits
+
+
+def _first(audits: Sequence[Audit], severity: Severity) -> Finding | None:
+    findings = (finding for audit in audits for finding in audit.findings)
     return next((finding for finding in findings if finding.mismatch.severity == severity), None)
+
+
+def _drifts(found: Difference, audit: Audit) -> list[Drift]:
+    """Those of the values that may be this result. Code outside the steps can change its size."""
+    if found.as_whole is None:
+        return []
+    alike = [drift for drift in audit.drifts if drift.size in (found.as_whole[0], None)]
+    return alike or audit.drifts
+
+
+def _is_built_up(found: Difference, audits: Sequence[Audit]) -> bool:
+    least = _EXPLAINED_SHARE * found.as_whole[1] if found.as_whole else math.inf
+    return any(drift.error >= least > 0 for audit in audits for drift in _drifts(found, audit))
+
+
+def _growths(found: Difference, audits: Sequence[Audit]) -> list[tuple[Audit, Growth]]:
+    """Where the difference grew on its way to this result, largest first."""
+    error = found.as_whole[1] if found.as_whole else 0.0
+    growths: list[tuple[Audit, Growth]] = []
+    for audit in audits:
+        drifts = [drift for drift in reversed(_drifts(found, audit)) if drift.error and error]
+        nearest = min(drifts, key=lambda x: abs(math.log(x.error / error)), default=Drift(0))
+        growths += [(audit, growth) for growth in nearest.growths]
+    # A place where the difference is still tiny cannot be what made it large.
+    return sorted(
+        growths, key=lambda x: (x[1].after >= _EXPLAINED_SHARE * error, x[1].weight), reverse=True
+    )
+
+
+def _small_source(found: Difference, audits: Sequence[Audit]) -> Finding | None:
+    """A slightly wrong step is the culprit only where the difference is seen to spring from it."""
+    for audit, growth in _growths(found, audits)[:1]:
+        if growth.fed_by and growth.cause == "rounding" and growth.factor > _SPRINGS:
+            return audit.findings[growth.fed_by[0]]
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,14 +12,13 @@ from tensortap._core.arrays import Array
 from tensortap._core.findings import Mismatch, Severity
 from tensortap._core.records import Value
 from tensortap._numerics import measure
+from tensortap._numerics.bands import bands_of
 
 # A kernel computes a half type in float32 and rounds once, but its float32 library functions and
 # orders of summation are good only to a dozen or so roundings.
 _HALF_MARGIN, _FULL_MARGIN = 2.0, 32.0
 _HALF_ROUNDOFF = 1e-5
 _SPREAD_MARGIN = 2.0
-_MASK_BELOW = -9e3  # attention masks of -1e4 or -1e9 would drown a tensor's other values
-_GROSS_ERROR = 0.05  # a relative error that matters however small the values are
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,13 @@ def _by_elements(a: Array, n: Array, wrong: Array) -> Deviation:
     return Deviation(measure.relative_error(a, n), 0.0, mismatch, int(wrong.sum()))
 
 
-def _continuous(
-    actual: Array, native: Array, exact: Array, spread: Array | None, coarsest: float
-) -> Deviation:
-    dtype = native.dtype
-    given = (actual, native) if exact is native else (actual, native, exact)
-    a, n, *others = (x.ravel() for x in measure.for_subtraction(*given))
-    e = others[0] if others else n
-    moved = 0.0 if spread is None else _SPREAD_MARGIN * spread.ravel()
+def ordinary(
+    a: Array, n: Array, e: Array, dtype: np.dtype[Any]
+) -> tuple[Array, Array, Array, Array]:
+    """Where a NaN or an infinity of `a` is wrong, and the three with zeros in place of all such.
+
+    They are the flat elements of a value, of its reference, and of that in float64.
+    """
     a_class, n_class = measure.special_class(a, dtype), measure.special_class(n, dtype)
     e_class = n_class if e is n else measure.special_class(e, dtype)
     # Being finite where the reference overflows is fine. The reverse never is, even if float64
@@ -109,49 +108,81 @@ def _continuous(
     wrong_class = (a_class != n_class) & ((a_class != 0) | (e_class != 0))
     if (a_class | n_class | e_class).any():
         e = np.where(e_class == 0, e, n)
-        ordinary = (a_class == 0) & (measure.special_class(e, dtype) == 0)
+        is_ordinary = (a_class == 0) & (measure.special_class(e, dtype) == 0)
         n = np.where(n_class == 0, n, e)
-        a, n, e = (np.where(ordinary, x, 0.0) for x in (a, n, e))
+        a, n, e = (np.where(is_ordinary, x, 0.0) for x in (a, n, e))
+    return wrong_class, a, n, e
 
+
+def _continuous(
+    actual: Array, native: Array, exact: Array, spread: Array | None, coarsest: float
+) -> Deviation:
+    dtype = native.dtype
+    given = (actual, native) if exact is native else (actual, native, exact)
+    a, n, *others = (x.ravel() for x in measure.for_subtraction(*given))
+    wrong_class, a, n, e = ordinary(a, n, others[0] if others else n, dtype)
+    error, size = np.abs(a - e), np.abs(e)
+    own_error = None if e is n else np.abs(n - e)
+    moved = None if spread is None else _SPREAD_MARGIN * spread.ravel()
+    wrong, verdicts = wrong_class.copy(), []
+    for band in bands_of(e):
+        inside = band.holds(size)
+        own, noise = (0.0 if x is None else x[inside] for x in (own_error, moved))
+        wrong[inside], verdict = _band(error[inside], size[inside], own, noise, dtype, coarsest)
+        verdicts.append(verdict)
+    wrong |= wrong_class
+    worst = max(verdicts, key=lambda x: (x.severity, x.error / (x.allowance or 1.0)))
+    if not wrong.any():
+        return Deviation(worst.error, worst.allowance, _faint(actual, native, a, n, e))
+    if wrong_class.any():
+        worst = _Band(1.0, worst.allowance, Severity.MAJOR, worst.allowed)
+    position = wrong_class.argmax() if wrong_class.any() else np.where(wrong, error, -1).argmax()
+    text = _describe(actual, native, wrong, int(position))
+    mismatch = Mismatch(text, worst.severity, worst.allowed)
+    return Deviation(worst.error, worst.allowance, mismatch, int(wrong.sum()))
+
+
+class _Band(NamedTuple):
+    """The judgement of one band, as in `Deviation` and `Mismatch`."""
+
+    error: float
+    allowance: float
+    severity: Severity = Severity.FAINT
+    allowed: float = 0.0
+
+
+def _band(
+    error: Array,
+    size: Array,
+    own_error: Array | float,
+    moved: Array | float,
+    dtype: np.dtype[Any],
+    coarsest: float,
+) -> tuple[Array, _Band]:
+    """Judge elements of like size, and say which are wrong. A scalar zero stands for an array."""
     roundoff = measure.roundoff(dtype)
     margin = margin_for(max(roundoff, coarsest))
-    error, typical = np.abs(a - e), _without_masks(e)
-    own_error = 0.0 if e is n else np.abs(n - e)
-    size = measure.rms(e[typical])
+    typical, mean_error = measure.rms(size), measure.rms(error)
     step = float(arrays.float_info(dtype).smallest_subnormal)
-    floor = margin * (_rms_of(own_error, typical) + roundoff * size + step)
-    allowed = (margin * roundoff) * np.abs(e) + (margin * own_error + floor + moved)
-    wrong = wrong_class | (error > allowed)
+    floor = margin * (_rms_of(own_error) + roundoff * typical + step)
+    allowed = (margin * roundoff) * size + (margin * own_error + floor + moved)
+    wrong = error > allowed
 
     # A small bias in every element shows only in the mean.
-    mean_error = measure.rms(error[typical])
-    mean_allowed = floor + _rms_of(moved, typical)
+    mean_allowed = floor + _rms_of(moved)
     if not wrong.any() and mean_error > mean_allowed:
         wrong = error > mean_allowed
-    scale = size or max(mean_error, 1.0)
-    relative = 1.0 if wrong_class.any() else mean_error / scale
+    scale = typical or max(mean_error, mean_allowed)
     if not wrong.any():
-        return Deviation(relative, mean_allowed / scale, _faint(actual, native, a, n, e))
-
-    rtol, atol = measure.usual_tolerance(dtype)
-    visible = relative > _GROSS_ERROR or (wrong & (error > atol + rtol * np.abs(e))).any()
-    worst = int(wrong_class.argmax() if wrong_class.any() else np.where(wrong, error, -1).argmax())
-    severity = Severity.MAJOR if visible else Severity.MINOR
-    mismatch = Mismatch(_describe(actual, native, wrong, worst), severity, float(allowed[worst]))
-    return Deviation(relative, mean_allowed / scale, mismatch, int(wrong.sum()))
+        return wrong, _Band(mean_error / scale, mean_allowed / scale)
+    rtol, atol = measure.usual_tolerance(dtype, typical)
+    severity = Severity.MAJOR if (wrong & (error > atol + rtol * size)).any() else Severity.MINOR
+    at_worst = float(allowed[np.where(wrong, error, -1).argmax()])
+    return wrong, _Band(mean_error / scale, mean_allowed / scale, severity, at_worst)
 
 
-def _rms_of(numbers: Array | float, chosen: Array | slice) -> float:
-    """A scalar zero stands for an array of them."""
-    return 0.0 if isinstance(numbers, float) else measure.rms(numbers[chosen])
-
-
-def _without_masks(numbers: Array) -> Array | slice:
-    if numbers.size == 0 or numbers.min() > _MASK_BELOW:
-        return slice(None)
-    rest = numbers > _MASK_BELOW
-    apart = rest.any() and np.abs(numbers[rest]).max() < -numbers[~rest].max() / 20
-    return rest if apart else slice(None)
+def _rms_of(numbers: Array | float) -> float:
+    return 0.0 if isinstance(numbers, float) else measure.rms(numbers)
 
 
 def _faint(actual: Array, native: Array, a: Array, n: Array, e: Array) -> Mismatch | None:

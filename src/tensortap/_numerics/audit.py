@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from tensortap._core import arrays
-from tensortap._core.findings import Audit, Finding, Growth, Row, weight_of
-from tensortap._core.graph import Graph, Kernel, Operation, Source
+from tensortap._core.findings import Audit, Drift, Finding, Growth, Mismatch, Row
+from tensortap._core.graph import Graph, Kernel, Operation, Source, outside_inputs
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Stage, Step, Value
 from tensortap._core.replay import RANDOM, replay
@@ -19,35 +23,38 @@ from tensortap._observe.live import LiveValues
 from tensortap._observe.numbering import Labels, Numbering
 
 _COVERED_LATER = "holds no value of the model; its work is judged in the steps that use it"
+_NOT_AS_WRITTEN = Mismatch("in that the graph returns other numbers for it than were computed")
 
 
 class Auditor(Observer):
     """Fills `audit` for one call. Its findings are put down to `stage`."""
 
-    def __init__(self, stage: Stage = "codegen") -> None:
+    def __init__(self, stage: Stage | None = "codegen") -> None:
         self.audit = Audit()
-        self._stage: Stage = stage
+        self._stage: Stage | None = stage
         self._numbering = Numbering()
 
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
         live = LiveValues(graph, inputs, graph.kernels)
         labels = self._numbering.enter(graph)
-        return _AuditTap(self.audit, self._stage, labels, live, graph.stays_half)
+        return _AuditTap(self.audit, self._stage, labels, live, graph)
 
 
 class _AuditTap(Tap):
     def __init__(
-        self, audit: Audit, stage: Stage, labels: Labels, live: LiveValues, stays_half: bool
+        self, audit: Audit, stage: Stage | None, labels: Labels, live: LiveValues, graph: Graph
     ) -> None:
-        self._stays_half = stays_half
+        self._graph = graph
+        # For each returned value: its checksum as written, and the finding if that changes.
+        self._written: dict[str, tuple[object, Finding]] = {}
         self._audit = audit
-        self._stage: Stage = stage
+        self._stage: Stage | None = stage
         self._labels = labels
         self._live = live
         # What a reference run of the whole graph would hold, where that differs from the real run.
         self._shadow: dict[str, Value] = {}
-        self._accumulated: dict[str, float] = {}
-        self._findings: dict[str, Finding] = {}
+        self._drifts: dict[str, Drift] = {}
+        self._findings: dict[str, int] = {}  # by their positions in the audit
         # The rows of kernels that compute a part of an operation which is yet to be judged.
         self._parts: dict[Operation, list[int]] = {}
 
@@ -59,15 +66,32 @@ class _AuditTap(Tap):
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
         step = self._labels.next_step(kernel)
         inputs = self._live.inputs_of(kernel)
-        judgement = judge(kernel.operations, inputs, values, self._stays_half)
+        judgement = judge(kernel.operations, inputs, values, self._graph.stays_half)
         self._note_finding(kernel, step, judgement)
+        self._audit.overflow = self._audit.overflow or _overflow(kernel, judgement)
         accumulated = self._follow(kernel, step, inputs, values, judgement)
         self._audit.rows.append(self._row(kernel, step, values, judgement, accumulated))
         self._settle_parts(kernel)
+        self._note_returned(kernel, step, {**inputs, **values} if self._graph.returned else {})
         self._live.advance(kernel, values)
         for name in kernel.reads:
             if not self._live.is_needed(name):
                 self._shadow.pop(name, None)
+
+    def _note_returned(self, kernel: Kernel, step: Step, seen: Mapping[str, Value]) -> None:
+        if any(op.nature == "opaque" for op in kernel.operations):  # it may still be writing
+            return
+        for name in self._graph.returned & kernel.producers.keys() - self._written.keys():
+            views = () if name in seen else Source(kernel.operations).behind([name], seen)
+            if arrays.is_array(value := replay(views, seen, {}).values.get(name)):
+                suspects = tuple(reversed(views)) or (kernel.producers[name],)
+                finding = Finding(self._stage, _NOT_AS_WRITTEN, suspects, step.phase, step)
+                self._written[name] = _checksum(value), finding
+
+    def leave(self, outputs: Mapping[str, Value]) -> None:
+        for name, (checksum, finding) in self._written.items():
+            if name in outputs and _checksum(outputs[name]) != checksum:
+                self._audit.findings.append(finding)
 
     def _settle_parts(self, kernel: Kernel) -> None:
         rows = self._audit.rows
@@ -90,8 +114,8 @@ class _AuditTap(Tap):
         suspects = tuple(op for op in ranked if op.inputs) or tuple(ranked)
         phase = step.phase if step.phase == "backward" else suspects[0].phase
         finding = Finding(self._stage, off[name], suspects, phase, step, detail=kernel)
+        self._findings.update(dict.fromkeys(off, len(self._audit.findings)))
         self._audit.findings.append(finding)
-        self._findings.update(dict.fromkeys(off, finding))
 
     def _follow(
         self,
@@ -113,34 +137,39 @@ class _AuditTap(Tap):
         }
         if not errors:
             return None
-        self._accumulated.update(errors)
         for name, error in errors.items():
             if self._live.is_needed(name) and (error or name in self._findings):
                 self._shadow[name] = arrays.copy(shadow.values[name])
 
-        name = max(errors, key=errors.__getitem__)
-        self._audit.accumulated = max(self._audit.accumulated, errors[name])
-        before = max((self._accumulated.get(read, 0.0) for read in kernel.reads), default=0.0)
-        roundoff = measure.roundoff(arrays.to_numpy(values[name]).dtype) or measure.FLOAT32_ROUNDOFF
-        factor = errors[name] / max(before, roundoff)
-        so_far = self._audit.growth.weight if self._audit.growth else 0.0
-        if weight_of(before, errors[name], factor) > so_far:
-            flipped = judgement.flipped
-            if drifted:
-                flipped = flipped or first_flip(
-                    kernel.operations, judgement.native.values, shadow.values
+        flipped = functools.cache(
+            lambda: (
+                judgement.flipped
+                or first_flip(
+                    kernel.operations, judgement.native.values, shadow.values if drifted else {}
                 )
-            near = (self._findings.get(other) for other in (*kernel.reads, *kernel.holds))
-            self._audit.growth = Growth(
-                cause_of(flipped),
-                before,
-                errors[name],
-                factor,
-                flipped or _amplifier(kernel, name),
-                step,
-                tuple(finding for finding in near if finding),
             )
-        return errors[name]
+        )
+        source = Source(kernel.operations)
+        for name, error in errors.items():
+            behind = source.behind([name])
+            reads = outside_inputs(behind)
+            before = max(
+                (self._drifts[read] for read in reads if read in self._drifts),
+                key=lambda drift: drift.error,
+                default=Drift(0),
+            )
+            array = arrays.to_numpy(values[name])
+            roundoff = measure.roundoff(array.dtype) or measure.FLOAT32_ROUNDOFF
+            factor = error / max(before.error, roundoff)
+            # What is too small to measure can make a difference grow only in a later step.
+            own = [x for x, found in judgement.deviations.items() if found.is_wrong]
+            near = tuple(self._findings[x] for x in (*reads, *own) if x in self._findings)
+            growth = Growth("rounding", before.error, error, factor, _amplifier(behind), step, near)
+            if growth in before.through(growth, 0).growths and (op := flipped()) in behind:
+                growth = dataclasses.replace(growth, cause=cause_of(op), operation=op)
+            self._drifts[name] = before.through(growth, array.size)
+            self._audit.drifts.append(self._drifts[name])
+        return max(errors.values())
 
     def _row(
         self,
@@ -171,7 +200,6 @@ class _AuditTap(Tap):
     def _unchecked(self, kernel: Kernel, step: Step, judgement: Judgement) -> str | None:
         gaps = judgement.native.gaps
         reasons = list(dict.fromkeys(gaps[name] for name in kernel.holds if name in gaps))
-        self._audit.random |= RANDOM in reasons
         self._audit.blind_spots.extend(f"{step.name}: {why}" for why in reasons if why != RANDOM)
         return "; ".join(reasons) or None
 
@@ -181,7 +209,23 @@ def _badness(item: tuple[str, Deviation]) -> tuple[bool, float]:
     return found.is_wrong, found.error / (found.allowance or measure.FLOAT32_ROUNDOFF)
 
 
-def _amplifier(kernel: Kernel, name: str) -> Operation:
+def _checksum(value: Value) -> object:
+    array = arrays.to_numpy(value)
+    return array.shape, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _overflow(kernel: Kernel, judgement: Judgement) -> Operation | None:
+    def is_too_large(name: str) -> bool:
+        value = judgement.native.values.get(name)
+        is_half = arrays.is_array(value) and arrays.dtype_name(value) == "float16"
+        return is_half and bool(np.isposinf(arrays.to_numpy(value)).any())
+
+    overflowing = (op for op in kernel.operations if any(map(is_too_large, op.outputs)))
+    return next(
+        (op for op in overflowing if op.inputs and not any(map(is_too_large, op.inputs))), None
+    )
+
+
+def _amplifier(behind: Sequence[Operation]) -> Operation:
     """The operation likeliest to have magnified a difference on the way to a value."""
-    behind = Source(kernel.operations).behind([name])
     return next((op for op in reversed(behind) if op.sums), behind[-1])

@@ -10,7 +10,7 @@ import numpy as np
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.findings import Cause
-from tensortap._core.graph import Operation
+from tensortap._core.graph import Operation, Source
 from tensortap._core.records import Value
 from tensortap._core.replay import Replay, replay
 from tensortap._numerics import measure, noise
@@ -43,6 +43,8 @@ def judge(
     native = replay(operations, inputs, observed)
     made = [name for op in operations for name in op.outputs]
     names = [name for name in made if name in observed and native.computed(name)]
+    if any(op.nature == "unwritten" for op in operations):
+        observed = {**observed, **_as_written(operations, inputs, observed, native, names)}
     deviations = {name: deviation(observed[name], native.values[name]) for name in names}
     doubted = _still_wrong(deviations, names)
     if not doubted:
@@ -78,7 +80,47 @@ def judge(
         patience = _MOST_TRIALS // 2 if flipped else 0
         if trials >= patience and _wrong_elements(deviations) > 0.9 * before:
             break
+    for name in doubted:
+        if reason := _out_of_range(Source(operations).behind([name]), inputs):
+            native.gaps[name] = reason
+            del deviations[name]
     return Judgement(native, deviations, flipped)
+
+
+def _as_written(
+    operations: Sequence[Operation],
+    inputs: Mapping[str, Value],
+    observed: Mapping[str, Value],
+    native: Replay,
+    names: Sequence[str],
+) -> dict[str, Value]:
+    """Observed values, with the replay's elements wherever those come from fresh memory."""
+
+    def with_ones(op: Operation, given: Sequence[Value]) -> Sequence[Value]:
+        outputs = op.evaluate(given, False)
+        return [
+            arrays.like(np.ones_like(arrays.to_numpy(x)), x) if op.nature == "unwritten" else x
+            for x in outputs
+        ]
+
+    other, found = replay(operations, inputs, observed, with_ones), {}
+    for name in filter(other.computed, names):
+        seen, zeros, ones = (
+            arrays.to_numpy(x[name]) for x in (observed, native.values, other.values)
+        )
+        if seen.shape == zeros.shape == ones.shape and seen.dtype == zeros.dtype:
+            is_fresh = (zeros != ones) & (zeros == zeros)
+            found[name] = arrays.like(np.where(is_fresh, zeros, seen), observed[name])
+    return found
+
+
+def _out_of_range(operations: Sequence[Operation], inputs: Mapping[str, Value]) -> str | None:
+    """An infinity in an input that is shown in a narrower dtype may be finite to the kernel."""
+    shown = (name for op in operations if op.nature == "unrounded" for name in op.inputs)
+    for name in shown:
+        if arrays.is_inexact(inputs.get(name)) and np.isposinf(inputs[name]).any():
+            return f"{name} overflows {arrays.dtype_name(inputs[name])}, but is read as float32"
+    return None
 
 
 def first_flip(

@@ -31,8 +31,10 @@ def roundoff(dtype: np.dtype[Any]) -> float:
     return 0.0 if info is None else float(info.eps) / 2
 
 
-def usual_tolerance(dtype: np.dtype[Any]) -> tuple[float, float]:
-    return _USUAL_TOLERANCES.get(dtype.name, (0.0, 0.0))
+def usual_tolerance(dtype: np.dtype[Any], scale: float = 1.0) -> tuple[float, float]:
+    """Relative and absolute. The absolute one is meant for values near 1, and shrinks below."""
+    relative, absolute = _USUAL_TOLERANCES.get(dtype.name, (0.0, 0.0))
+    return relative, absolute * min(scale, 1.0)
 
 
 def is_numeric(array: Array) -> bool:
@@ -93,23 +95,11 @@ def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:
     return codes
 
 
-def chunks(*values: Array) -> Iterator[list[Array]]:
-    """Arrays of one shape, side by side in flat float64 pieces."""
+def chunks(*values: Array, widened: bool = True) -> Iterator[list[Array]]:
+    """Arrays of one shape, side by side in flat pieces, by default of float64."""
     flat = [value.reshape(-1) for value in values]
     for piece in _pieces(flat[0].size):
-        yield [as_real(value[piece]).ravel() for value in flat]
-
-
-def within_usual_tolerance(actual: Value, expected: Value) -> bool:
-    a, e = arrays.to_numpy(actual), arrays.to_numpy(expected)
-    if not (is_numeric(a) and is_numeric(e)):
-        return bool(np.array_equal(a, e))
-    if a.shape != e.shape or a.dtype != e.dtype:
-        return False
-    if arrays.float_info(e.dtype) is None:
-        return bool(np.array_equal(a, e))
-    relative, absolute = usual_tolerance(e.dtype)
-    return all(np.allclose(x, y, relative, absolute, equal_nan=True) for x, y in chunks(a, e))
+        yield [(as_real(x[piece]) if widened else x[piece]).ravel() for x in flat]
 
 
 def distance(actual: Array, expected: Array, dtype: np.dtype[Any]) -> tuple[float, float]:

@@ -72,7 +72,10 @@ class Noisy(Precise):
             for value, name in zip(inputs, op.inputs, strict=True)
         ]
         outputs = zip(super().__call__(op, shaken), op.outputs, strict=True)
-        return [self._shake(value, name, terms * _BIASED_SHARE) for value, name in outputs]
+        results = [self._shake(value, name, terms * _BIASED_SHARE) for value, name in outputs]
+        if op.nature == "saturates" and _shape(results[0]) == _shape(inputs[0]):
+            results[0] = results[0] + (shaken[0] - inputs[0])
+        return results
 
     def _shake(self, value: Value, name: str, roundings: float) -> Value:
         if not (arrays.is_inexact(value) and arrays.is_inexact(self.native[name])):

@@ -1,63 +1,82 @@
-"""Comparing the results of whole runs."""
+"""Comparing the results of whole runs, as an ordinary test would but each at its own scale."""
 
 from __future__ import annotations
 
-import math
+import numpy as np
 
 from tensortap._core import arrays
 from tensortap._core.findings import Mismatch
 from tensortap._core.records import Value
-from tensortap._core.subject import Results
+from tensortap._core.results import Fact, Results
 from tensortap._numerics import measure
-from tensortap._numerics.allowance import deviation, margin_for
-
-_MOST_ROUNDINGS = 8  # in margins: how far a whole model's reference may be from float64
+from tensortap._numerics.allowance import deviation
+from tensortap._numerics.bands import bands_of
 
 
 def identical(first: Results, second: Results) -> bool:
+    first, second = deciding(first), deciding(second)
     return first.keys() == second.keys() and all(
-        arrays.same_bits(first[name], second[name]) for name in first
+        first[name] == value
+        if has_fact(first[name], value)
+        else arrays.same_bits(first[name], value)
+        for name, value in second.items()
     )
 
 
+def deciding(results: Results) -> Results:
+    """Without the minor facts."""
+    return {name: x for name, x in results.items() if not (isinstance(x, Fact) and x.is_minor)}
+
+
+def has_fact(*values: Value) -> bool:
+    return any(isinstance(value, Fact) for value in values)
+
+
 def differing(actual: Results, expected: Results) -> list[str]:
-    """The results that an ordinary test would reject, those on one side only among them."""
+    """The results that do not `agree`, those on one side only among them."""
+    actual, expected = deciding(actual), deciding(expected)
     return [
         name
         for name in {**expected, **actual}
-        if name not in actual
-        or name not in expected
-        or not measure.within_usual_tolerance(actual[name], expected[name])
+        if name not in actual or name not in expected or not agree(actual[name], expected[name])
     ]
 
 
-def excess(actual: Results, native: Results, exact: Results | None) -> float:
-    """How many times further from float64 the worst result is than the reference itself."""
-    worst = 0.0
-    for name in differing(actual, native):
-        if name not in actual or name not in native:
-            return math.inf
-        worst = max(worst, _excess(actual[name], native[name], (exact or {}).get(name)))
-    return worst
+def agree(actual: Value, expected: Value) -> bool:
+    """The test of `torch.testing.assert_close`, whose absolute part shrinks for small values."""
+    if has_fact(actual, expected):
+        return type(actual) is type(expected) and actual == expected
+    if arrays.same_bits(actual, expected):
+        return True
+    a, e = arrays.to_numpy(actual), arrays.to_numpy(expected)
+    if not (measure.is_numeric(a) and measure.is_numeric(e)):
+        return bool(np.array_equal(a, e))
+    if a.shape != e.shape or a.dtype != e.dtype or arrays.float_info(e.dtype) is None:
+        return False
+    bands = bands_of(e)
+    for x, y in measure.chunks(a, e):
+        magnitudes = np.nan_to_num(np.abs(y))
+        for band in bands:
+            inside = band.holds(magnitudes)
+            tolerances = measure.usual_tolerance(e.dtype, band.scale)
+            if not np.allclose(x[inside], y[inside], *tolerances, equal_nan=True):
+                return False
+    return True
 
 
-def _excess(actual: Value, native: Value, exact: Value | None) -> float:
-    a, n = arrays.to_numpy(actual), arrays.to_numpy(native)
-    if a.shape != n.shape or a.dtype != n.dtype or arrays.float_info(n.dtype) is None:
-        return math.inf
-    roundoff = measure.roundoff(n.dtype)
-    e = n if exact is None or _shape(exact) != n.shape else arrays.to_numpy(exact)
-    # Where the reference is far from float64, the two took different paths. That excuses nothing.
-    most = _MOST_ROUNDINGS * margin_for(roundoff) * roundoff
-    own = measure.distance(n, e, n.dtype)
-    own_errors = zip(own, measure.magnitude(n, n.dtype), strict=True)
-    floors = [min(error, most * size) + roundoff * size for error, size in own_errors]
-
-    def against(reference: arrays.Array) -> float:
-        errors = zip(measure.distance(a, reference, n.dtype), floors, strict=True)
-        return max(error / floor if floor else math.inf for error, floor in errors)
-
-    return against(e if own[0] <= floors[0] else n)
+def mismatch_of(
+    name: str, actual: Results, native: Results, exact: Results | None = None
+) -> Mismatch | None:
+    """How one result is wrong, if it is by more than the reference's own rounding."""
+    got, want = actual.get(name), native.get(name)
+    if has_fact(got, want):
+        return Mismatch(f"in that {contrast(name, got, want)}")
+    if got is None:
+        return Mismatch(f"in that it does not produce or change {name}")
+    if want is None:
+        return Mismatch(f"in that it produces or changes {name}, and should not")
+    found = deviation(got, want, in_float64(name, want, exact or {}))
+    return found.mismatch if found.is_wrong else None
 
 
 def first_mismatch(
@@ -65,29 +84,23 @@ def first_mismatch(
 ) -> tuple[str, Mismatch] | None:
     """The first result that fails an ordinary test by more than the reference's own rounding."""
     for name in differing(actual, native):
-        if name not in actual:
-            return name, Mismatch(f"in that it does not produce or change {name}")
-        if name not in native:
-            return name, Mismatch(f"in that it produces or changes {name}, and should not")
-        precise = (exact or {}).get(name)
-        if precise is not None and _shape(precise) != _shape(native[name]):
-            precise = None
-        found = deviation(actual[name], native[name], precise)
-        if found.is_wrong and found.mismatch:
-            return name, found.mismatch
+        if mismatch := mismatch_of(name, actual, native, exact):
+            return name, mismatch
     return None
 
 
-def largest_error(actual: Results, expected: Results) -> tuple[str, float]:
-    """The differing result with the largest relative error, and that error."""
-    errors = {
-        name: measure.relative_error(actual[name], expected[name])
-        if name in actual and name in expected
-        else 1.0
-        for name in differing(actual, expected)
-    }
-    return max(errors.items(), key=lambda item: item[1], default=("", 0.0))
+def in_float64(name: str, native: Value, exact: Results) -> Value | None:
+    """The counterpart of a result, unless the float64 run went another way and has none."""
+    value = exact.get(name)
+    return value if getattr(value, "shape", None) == native.shape else None
 
 
-def _shape(value: Value) -> tuple[int, ...]:
-    return arrays.to_numpy(value).shape
+def contrast(name: str, got: Value | None, want: Value | None) -> str:
+    """As in `the type of output is list, should be tuple`. One of the two is a fact."""
+
+    def text(value: Value | None) -> str:
+        if value is None:
+            return "absent"
+        return value.text if isinstance(value, Fact) else arrays.describe(value)
+
+    return f"{name} is {text(got)}, should be {text(want)}"

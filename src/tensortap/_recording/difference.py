@@ -9,7 +9,7 @@ import numpy as np
 
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._numerics import measure
+from tensortap._numerics import measure, results
 from tensortap._observe.statistics import Statistics
 from tensortap._recording.part import RecordedEvent
 from tensortap._recording.tensors import known_dtype
@@ -33,7 +33,7 @@ def difference(a: RecordedEvent, b: RecordedEvent, any_shape: bool = False) -> D
         return by_statistics(a.statistics, b.statistics, any_shape)
     first, second = np.ravel(arrays.to_numpy(a.value)), np.ravel(arrays.to_numpy(b.value))
     roundoff = _roundoff(a.statistics, b.statistics)
-    same = measure.within_usual_tolerance(second, first)
+    same = results.agree(second, first)
     if not (measure.is_numeric(first) and measure.is_numeric(second)):
         return Difference(0.0 if same else math.inf, 0.0, same, True, roundoff)
     if not roundoff:

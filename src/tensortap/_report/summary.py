@@ -67,8 +67,10 @@ class Summary:
 
     @property
     def cleared(self) -> list[str]:
-        number = sum(not finding.is_alarm for finding in self.findings)
-        return [f"{counted(number, 'check')} found nothing wrong."] if number else []
+        undecided = sum(finding.report.verdict == "inconclusive" for finding in self.findings)
+        number = undecided + sum(not finding.is_alarm for finding in self.findings)
+        but = f", but {undecided:,} of them could not clear the call" if undecided else ""
+        return [f"{counted(number, 'check')} found nothing wrong{but}."] if number else []
 
 
 def render(summary: Summary, width: int | None = None) -> Iterator[Text]:

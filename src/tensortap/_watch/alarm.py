@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from tensortap._core import lines
 from tensortap._core.errors import Error
 from tensortap._core.records import Value
+from tensortap._nonfinite import kinds
+from tensortap._nonfinite.kinds import Kind
+from tensortap._nonfinite.trail import Birth, Origin, Trail
 from tensortap._report.report import Culprit, Evidence, Report
-from tensortap._watch import nonfinite
-from tensortap._watch.nonfinite import Kind
-from tensortap._watch.trail import Birth, Origin, Trail
 
 _MOST_OPERANDS = 4
 _BORN = {
@@ -58,7 +58,7 @@ def report_on(result: str, value: Value, trail: Trail) -> Report:
         lines.merge([birth.lines, *(op.lines for op in suspects)]),
         next((op.module for op in suspects), None),
     )
-    reached = f"It reaches {result}: {nonfinite.summary(value)}."
+    reached = f"It reaches {result}: {kinds.summary(value)}."
     evidence = Evidence(
         findings=(*_birth(birth), *_since(trail), reached, *_in_eager(birth)),
         scope=("Iterations are counted from 0.",),
@@ -66,7 +66,7 @@ def report_on(result: str, value: Value, trail: Trail) -> Report:
         module=culprit.module,
         code=tuple(dict.fromkeys(op.code() for op in suspects)),
         step=birth.step,
-        headline="NaN" if nonfinite.kind_of(value) is Kind.NAN else "INFINITY",
+        headline="NaN" if kinds.kind_of(value) is Kind.NAN else "INFINITY",
     )
     return Report("fault", culprit=culprit, _evidence=evidence)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensortap._core.observer import Observer, Together
+from tensortap._core.outline import Moment
 from tensortap._core.records import Phase, Value
+from tensortap._nonfinite import kinds
 from tensortap._report.report import Report
-from tensortap._watch import alarm, nonfinite
-from tensortap._watch.execution import Execution, Moment
+from tensortap._watch import alarm
+from tensortap._watch.execution import Execution
 from tensortap._watch.judging import Judging
 from tensortap._watch.search import Search
 
@@ -47,8 +49,8 @@ class WatchedCall:
         if search or judging:
             execution.keep_inputs()
         results = execution.run(_as_one(observers))
-        if judging and may_overflow and nonfinite.kinds_in(results):
-            judging.excuse(_OVERFLOWED)
+        if judging and may_overflow and kinds.kinds_in(results):
+            judging.excuse(outline, _OVERFLOWED)
         elif judging:
             judging.conclude(execution, results)
         is_suspect = search is not None and search.examine(execution, results, first_step, live)

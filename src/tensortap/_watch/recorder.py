@@ -8,12 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensortap._core.observer import Observer, Together
+from tensortap._core.outline import Moment
 from tensortap._core.records import Event
 from tensortap._observe.select import Candidate
 from tensortap._observe.stream import Stream
 from tensortap._recording.writer import Writer, require_unused
 from tensortap._report.report import Report
-from tensortap._watch.execution import Moment
 
 
 class Recorder:

@@ -12,13 +12,14 @@ import weakref
 from collections.abc import Callable, Mapping
 
 from tensortap._core import arrays
+from tensortap._core.outline import Input, Moment, Outline
 from tensortap._core.records import Phase, Value
-from tensortap._core.subject import Results
-from tensortap._watch import nonfinite
-from tensortap._watch.execution import Execution, Input, Moment, NoReference, Outline
-from tensortap._watch.nonfinite import Kind
-from tensortap._watch.tracer import Tracer
-from tensortap._watch.trail import Birth, Origin, Trail
+from tensortap._core.results import Results
+from tensortap._nonfinite import kinds
+from tensortap._nonfinite.kinds import Kind
+from tensortap._nonfinite.tracer import Tracer
+from tensortap._nonfinite.trail import Birth, Origin, Trail
+from tensortap._watch.execution import Execution, NoReference
 
 # Gives an object that lives as long as a value's memory and is shared by its views, or None.
 MemoryOf = Callable[[Value], object]
@@ -67,10 +68,10 @@ class Search:
 
     def _trail_of(self, value: Value, phase: Phase, may_guess: bool) -> Trail | None:
         trail = self._ledger.get(value)
-        if trail and (not trail.birth.is_mask or nonfinite.kind_of(value) is not Kind.NAN):
+        if trail and (not trail.birth.is_mask or kinds.kind_of(value) is not Kind.NAN):
             return trail
         latest = self._latest.get(phase)
-        if not (latest and may_guess) or nonfinite.kind_of(value) is Kind.MINUS_INFINITY:
+        if not (latest and may_guess) or kinds.kind_of(value) is Kind.MINUS_INFINITY:
             return None
         return dataclasses.replace(latest, is_guess=True, is_unused=False)
 
@@ -78,7 +79,7 @@ class Search:
         self, execution: Execution, results: Results, first_step: int, live: Tracer | None
     ) -> bool:
         """Trace each non-finite result of a graph that has just run. Says if there was any."""
-        found = nonfinite.kinds_in(results)
+        found = kinds.kinds_in(results)
         if not found:
             return False
         outline = execution.outline
@@ -110,19 +111,20 @@ class Search:
             if trail.birth.origin in asked and trail.birth.finite_in_eager is None
         }
         try:
-            reference = execution.reference() if unknown else {}
+            reference = execution.reference().results if unknown else {}
         except NoReference:  # the report then speaks only of the operands
             return
         for name, birth in unknown.items():
-            if name in reference and birth.finite_in_eager is not False:
-                birth.finite_in_eager = not nonfinite.kind_of(reference[name])
+            title = execution.outline.title(name)
+            if title in reference and birth.finite_in_eager is not False:
+                birth.finite_in_eager = not kinds.kind_of(reference[title])
 
     def first_alarm(
         self, results: Mapping[str, Value], phase: Phase
     ) -> tuple[str, Value, Trail] | None:
         """Of the results of a call that matter, the one whose trail starts earliest."""
         alarms = []
-        for name, kind in nonfinite.kinds_in(results).items():
+        for name, kind in kinds.kinds_in(results).items():
             unseen = Birth(Origin.ELSEWHERE, kind, self._moment, phase)
             unseen.is_mask = kind is Kind.MINUS_INFINITY
             trail = self._trail_of(results[name], phase, may_guess=True) or Trail(unseen)
@@ -141,4 +143,4 @@ def _matters(trail: Trail, value: Value) -> bool:
     if trail.is_unused:
         return False
     is_many = arrays.is_array(value) and math.prod(value.shape) > 1
-    return not (trail.birth.is_mask and is_many and nonfinite.kind_of(value) is Kind.MINUS_INFINITY)
+    return not (trail.birth.is_mask and is_many and kinds.kind_of(value) is Kind.MINUS_INFINITY)

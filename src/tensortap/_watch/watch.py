@@ -13,6 +13,7 @@ from typing import NoReturn, Protocol
 
 from tensortap._core.errors import Error
 from tensortap._core.observer import Observer
+from tensortap._core.outline import Moment, Outline
 from tensortap._core.records import Event, Value
 from tensortap._core.text import counted
 from tensortap._observe.catalog import Catalog
@@ -21,7 +22,6 @@ from tensortap._observe.select import Selection
 from tensortap._observe.subscription import Subscription
 from tensortap._report.report import Report
 from tensortap._watch.call import WatchedCall
-from tensortap._watch.execution import Moment, Outline
 from tensortap._watch.judging import Judging
 from tensortap._watch.recorder import Recorder
 from tensortap._watch.search import Ledger, MemoryOf, Search

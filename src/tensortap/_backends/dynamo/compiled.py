@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +12,8 @@ import torch
 
 from tensortap._backends.dynamo.redirect import Backend, Redirect, is_inductor
 from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.run import Run
 from tensortap._core.errors import Error, first_line
-from tensortap._core.records import Value
 
 # Makes a back end from the Inductor settings that a compiled function asks for.
 MakeBackend = Callable[[Mapping[str, Any]], Backend]
@@ -29,8 +31,11 @@ class Compiled:
         self._redirect = Redirect(in_place_of, apart=True)
         # torch.compile takes entries out of the options that it is given.
         keywords = {key: dict(x) if isinstance(x, dict) else x for key, x in keywords.items()}
+        function = model.function
+        if getattr(function, "_torchdynamo_disable", False) and inspect.isfunction(function):
+            function = functools.partial(function)  # torch.compile would take the mark off
         try:
-            self._function = torch.compile(model.function, backend="inductor", **keywords)
+            self._function = torch.compile(function, backend="inductor", **keywords)
         except (TypeError, RuntimeError, AssertionError) as error:
             reason = first_line(error).partition(", known options")[0]
             raise Error(
@@ -42,20 +47,13 @@ class Compiled:
         with self._redirect.active():
             return self._function(*args, **kwargs)
 
-    def results(
-        self, around: contextlib.AbstractContextManager[Any] | None = None
-    ) -> dict[str, Value]:
-        return self._model.results(self, "fails at run time once compiled", around)
+    def results(self) -> Run:
+        return self._model.results(self, "fails at run time once compiled")
 
     def close(self) -> None:
         self._redirect.close()
 
 
-def run_once(
-    model: TorchModel,
-    keywords: Mapping[str, Any],
-    make: MakeBackend,
-    around: contextlib.AbstractContextManager[Any] | None = None,
-) -> dict[str, Value]:
+def run_once(model: TorchModel, keywords: Mapping[str, Any], make: MakeBackend) -> Run:
     with contextlib.closing(Compiled(model, keywords, make)) as compiled:
-        return compiled.results(around)
+        return compiled.results()

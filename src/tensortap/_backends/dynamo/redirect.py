@@ -7,7 +7,6 @@ import contextlib
 import copy
 import inspect
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -47,30 +46,6 @@ _current: ContextVar[Router | None] = ContextVar("router", default=None)
 _by_default: list[Router] = []  # for the threads that have none of their own
 
 
-class Shared:
-    """Patches that stay in place for as long as any thread is inside a `with` of this."""
-
-    def __init__(self, patch: Callable[[contextlib.ExitStack], None]) -> None:
-        self._patch = patch
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._users == 0:
-                with contextlib.ExitStack() as stack:
-                    self._patch(stack)
-                    self._undo = stack.pop_all()
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._undo.close()
-
-
 def _routing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Dynamo asks `_callback_from_stance` at each call of a compiled function. So do we."""
 
@@ -89,7 +64,7 @@ def _routing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return callback_from_stance
 
 
-_hook = Shared(
+_hook = support.Shared(
     lambda stack: stack.enter_context(
         support.patched(eval_frame, "_callback_from_stance", _routing)
     )

@@ -14,7 +14,8 @@ from tensortap._backends.pytorch import code, rewrite
 from tensortap._backends.pytorch.model import TorchModel
 from tensortap._core import lines
 from tensortap._core.findings import Finding
-from tensortap._core.subject import Remedy, Results
+from tensortap._core.results import Results
+from tensortap._core.subject import Remedy
 
 _MOST_EDITS = 4
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,15 +15,17 @@ from tensortap._backends.dynamo.compiled import Compiled, MakeBackend, run_once
 from tensortap._backends.dynamo.observing import Audience, Witness
 from tensortap._backends.dynamo.pieces import graphs, statements
 from tensortap._backends.dynamo.pieces.piece import Bench
-from tensortap._backends.dynamo.redirect import keywords_of
+from tensortap._backends.dynamo.redirect import Backend, keywords_of
 from tensortap._backends.dynamo.stages.ladder import DYNAMO, Ladder, Rung
-from tensortap._backends.pytorch import failures, support
+from tensortap._backends.pytorch import failures, reference, support
 from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.origins import ModulePaths
+from tensortap._backends.pytorch.reference import EagerReference
 from tensortap._core.errors import Error
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
-from tensortap._core.subject import Call, Fragments, Remedy, Results, Subject
-from tensortap._numerics import results
+from tensortap._core.results import Drawn, Reference, Results
+from tensortap._core.subject import Call, Fragments, Remedy, Subject
 
 _NOTHING_COMPILED = (
     "torch.compile captured no graph, so all of the model ran in eager. "
@@ -32,7 +34,8 @@ _NOTHING_COMPILED = (
 
 
 class DynamoSubject(Subject):
-    reference_name = "eager PyTorch"
+    reference_name = reference.NAME
+    kernel_stage = "codegen"  # a kernel is held to the graph that all passes have been through
     rungs: Sequence[Rung] = (DYNAMO,)
     lower_backends: Sequence[str] = ()
     # The back end that a user would name, and its like that we may call.
@@ -43,10 +46,11 @@ class DynamoSubject(Subject):
         if options.get("backend", "inductor") != "inductor":
             raise Error("Choose the back end with the backend argument, not among the options.")
         self.keywords = {k: v for k, v in (options or keywords_of(model)).items() if k != "backend"}
-        self.model = TorchModel(model, call, backward)
+        self.model = TorchModel(model, call, backward, with_facts=True)
         self.audience = Audience()
         self.notes = support.caveats()
         self.instrumented: Callable[..., Any]
+        self.ladder: Ladder  # once the earlier stages have been asked for
 
     def run(self, call: Call | None, observer: Observer) -> Any:
         witness = Witness(observer)
@@ -73,12 +77,14 @@ class DynamoSubject(Subject):
     def plain(self) -> Results:
         return self._plain.results()
 
-    @functools.cached_property
-    def ladder(self) -> Ladder:
-        wrong = results.differing(self.plain(), self.reference())
-        return Ladder(self.model, self.keywords, wrong)
+    def reference_for(self, compiled: Results, own: Results) -> Reference:
+        assert isinstance(compiled, Drawn) and isinstance(own, Drawn)
+        return self.model.reference_for(compiled.draws, own)
 
-    def earlier_stages(self) -> Iterable[Audit]:
+    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterable[Audit]:
+        assert isinstance(reference, EagerReference)
+        run_with = functools.partial(run_once, self.model, self.keywords)
+        self.ladder = Ladder(reference, run_with, ModulePaths(self.model.function), wrong)
         yield self.ladder.earliest(self.rungs)
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
@@ -96,7 +102,11 @@ class DynamoSubject(Subject):
         yield Remedy("backend", "disable=True", self.reference)
 
     def afresh(self) -> Results:
-        return run_once(self.model, self.keywords, self.plain_backend)
+        return run_once(self.model, self.keywords, self.recording_backend)
+
+    def recording_backend(self, settings: Mapping[str, Any]) -> Backend:
+        """Like `plain_backend`, but its runs record the random numbers that they draw."""
+        return self.plain_backend(settings)
 
     def close(self) -> None:
         for compiled in (vars(self).get("_plain"), self.instrumented):
@@ -113,7 +123,8 @@ class DynamoSubject(Subject):
                 raise
             raise witness.raised from None  # it is no failure of the model's
         _require_graph(witness)
-        if witness.graphs == 0 and _NOTHING_COMPILED not in self.notes:
+        if witness.graphs == 0:
+            self.why_uncompiled = "nothing was compiled"
             self.notes = [*self.notes, _NOTHING_COMPILED]
         return found
 

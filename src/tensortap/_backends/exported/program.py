@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 
 from tensortap._backends.exported.export import export
 from tensortap._backends.pytorch import objects
-from tensortap._backends.pytorch.model import TorchModel, named_outputs
+from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.run import named_outputs
 from tensortap._backends.pytorch.translation import Translation
 from tensortap._core import arrays
 from tensortap._core.arrays import Array

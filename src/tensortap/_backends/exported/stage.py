@@ -11,8 +11,7 @@ import torch
 from tensortap._backends.exported.program import Exported
 from tensortap._core.findings import Audit, Finding, Mismatch
 from tensortap._core.graph import Graph, Kernel
-from tensortap._core.replay import RANDOM
-from tensortap._core.subject import Results
+from tensortap._core.results import Results
 from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 
@@ -24,12 +23,13 @@ def audit_export(exported: Exported) -> Audit:
     """
     gaps = [exported.replayed.gaps.get(name) for name in _result_values(exported)]
     if reasons := list(dict.fromkeys(filter(None, gaps))):
-        blind = [f"the exported program: {reason}" for reason in reasons if reason != RANDOM]
-        return Audit(random=RANDOM in reasons, blind_spots=blind)
+        return Audit(blind_spots=[f"the exported program: {reason}" for reason in reasons])
     reference = exported.model.reference()
     wrong = _first_wrong(exported, reference)
     if wrong is None:
         return Audit()
+    if results.differing(exported.model.reference(), reference):
+        return Audit(blind_spots=["the exported program: the model does not repeat"])
     captured = exported.captured
     if not captured.replayed.gaps and (wrong := _first_wrong(captured, reference)):
         return Audit(findings=[_wrong_capture(captured, *wrong)])

@@ -21,7 +21,8 @@ from tensortap._backends.pytorch.interpreter import interpret
 from tensortap._backends.pytorch.origins import ModulePaths
 from tensortap._backends.pytorch.translation import Labelling
 from tensortap._core.observer import Observer
-from tensortap._core.subject import Call, Results, Subject
+from tensortap._core.results import Results
+from tensortap._core.subject import Call, Subject
 
 
 def open_subject(model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> Subject:

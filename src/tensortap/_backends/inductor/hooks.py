@@ -13,11 +13,11 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import BaseSchedulerNode, ExternKernelSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 
-from tensortap._backends.inductor import patterns, runtime
+from tensortap._backends.inductor import draws, patterns, runtime
 from tensortap._backends.inductor.buffers import Sightings
 from tensortap._backends.inductor.naming import Provenance
 from tensortap._backends.inductor.steps import Steps
-from tensortap._backends.pytorch import support
+from tensortap._backends.pytorch import support, traits
 from tensortap._backends.pytorch.translation import Translation
 from tensortap._core.graph import Graph
 
@@ -79,6 +79,8 @@ class Instrumentation:
             if node.target in self._lowering.mutated_inputs
             or node.target in self._lowering.mutated_buffers
             or isinstance(originals.get(node.target), ir.DonatedBuffer)
+            # A subgraph takes the positions of the graph's donated buffers for its own.
+            or (self._lowering.is_backward and any(map(traits.subgraphs, node.users)))
         )
         return self._steps.graph(overwritten)
 
@@ -89,6 +91,7 @@ class Instrumentation:
         def run_node(lowering: Any, node: torch.fx.Node) -> Any:
             if self._lowering is None and self._is_top_level(lowering):
                 self._lowering = lowering
+                draws.give_references(node.graph, draws.as_inductor_draws)
                 self.translation = Translation(node.graph, self._provenance.labelling(node.graph))
                 self._sightings = Sightings(lowering, self.translation)
             if lowering is not self._lowering:

@@ -16,8 +16,8 @@ from torch.fx.passes.graph_transform_observer import GraphTransformObserver
 
 from tensortap._backends.dynamo.redirect import Backend
 from tensortap._backends.dynamo.stages.ladder import DYNAMO, Rung
-from tensortap._backends.dynamo.stages.pool import Pool
-from tensortap._backends.inductor import patterns
+from tensortap._backends.dynamo.stages.pool import runner
+from tensortap._backends.inductor import draws, patterns
 from tensortap._backends.inductor.compiler import PlainInductor, without_autograd_cache
 from tensortap._backends.pytorch import support
 
@@ -30,9 +30,9 @@ GROUPS_OF_PASSES = {
 }
 
 
-def _traced(pool: Pool, settings: Mapping[str, Any]) -> Backend:
+def _traced(settings: Mapping[str, Any]) -> Backend:
     trace = aot_autograd(
-        fw_compiler=lambda module, examples: pool.runner(module),
+        fw_compiler=lambda module, examples: runner(module),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
@@ -44,9 +44,8 @@ def _traced(pool: Pool, settings: Mapping[str, Any]) -> Backend:
     return backend
 
 
-def _optimized(changes: Mapping[str, Any], pool: Pool, settings: Mapping[str, Any]) -> Backend:
-    # With eager's random numbers, what follows a draw can be compared too.
-    inductor = PlainInductor({**settings, **changes, "fallback_random": True})
+def _optimized(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> Backend:
+    inductor = PlainInductor({**settings, **changes})
 
     def run_passes(module: torch.fx.GraphModule, examples: Sequence[Any], **keywords: Any) -> Any:
         compile_fx.view_to_reshape(module)
@@ -54,7 +53,8 @@ def _optimized(changes: Mapping[str, Any], pool: Pool, settings: Mapping[str, An
             fake_mode = compile_fx.fake_tensor_prop(module, examples)
         with V.set_fake_mode(fake_mode), patterns.left_alone():
             compile_fx._recursive_post_grad_passes(module, keywords.get("is_inference", False))
-        return pool.runner(module)
+        draws.give_references(module.graph, draws.as_eager_draws)
+        return runner(module)
 
     return lambda module, examples: inductor.compile(module, examples, run_passes)
 

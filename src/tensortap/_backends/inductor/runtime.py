@@ -8,9 +8,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from tensortap._backends.dynamo import redirect
+from tensortap._backends.inductor.draws import Sites
+from tensortap._backends.pytorch.draws import recording
 from tensortap._backends.pytorch.translation import Translation
 from tensortap._core.graph import Graph
-from tensortap._core.observer import Observer, Tap
+from tensortap._core.observer import Observer, Tap, Together
 
 IMPORT = f"from {__name__} import report_step"
 
@@ -50,6 +52,7 @@ class ObservedCall:
         self.translation = translation
         self._call = call
         self._observer = observer
+        self._sites = Sites(graph, translation)
 
     def __call__(self, arguments: list[Any]) -> Any:
         observer = self._observer()
@@ -60,6 +63,13 @@ class ObservedCall:
 
     def run(self, arguments: list[Any], observer: Observer | None) -> Any:
         """The wrapper code empties `arguments`, to free each as early as it can."""
+        record = recording.get() if self._sites else None
+        if record is None:
+            return self._run(arguments, observer)
+        with self._sites.recorded(record) as recorder:
+            return self._run(arguments, Together(recorder, observer) if observer else recorder)
+
+    def _run(self, arguments: list[Any], observer: Observer | None) -> Any:
         inputs, outputs = self.translation.inputs, self.translation.outputs
         tap = observer and observer.enter(self.graph, dict(zip(inputs, arguments, strict=True)))
         token = _running.set((self.graph, tap) if tap else None)

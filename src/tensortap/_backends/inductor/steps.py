@@ -10,7 +10,7 @@ from torch._inductor import ir
 
 from tensortap._backends.inductor import buffers
 from tensortap._backends.inductor.buffers import Holding, Sightings
-from tensortap._backends.pytorch.translation import Translation
+from tensortap._backends.pytorch.translation import Translation, view_chain
 from tensortap._core.graph import Graph, Kernel, Operation
 
 
@@ -61,15 +61,19 @@ class Steps:
     def graph(self, overwritten: frozenset[str]) -> Graph:
         """The kernels, with each output that is only a view of a buffer added to its writer."""
         holder = {name: at for at, kernel in enumerate(self.kernels) for name in kernel.holds}
+        returned = set()
         for name in filter(None, self._translation.outputs):
             views = () if name in self._held else self._source.behind([name], self._held)
+            nodes = [self._translation.nodes[op] for op in views]
+            if all(len(view_chain(node)) > 1 for node in nodes):
+                returned.add(name)
             at = max((holder.get(read, -1) for op in views for read in op.inputs), default=-1)
             if at >= 0:
                 kernel = self.kernels[at]
                 extra = tuple(op for op in views if op not in kernel.operations)
                 self.kernels[at] = dataclasses.replace(kernel, operations=kernel.operations + extra)
         phase = "backward" if self._lowering.is_backward else "forward"
-        return Graph(tuple(self.kernels), phase, overwritten)  # type: ignore[arg-type]
+        return Graph(tuple(self.kernels), phase, overwritten, returned=frozenset(returned))  # type: ignore[arg-type]
 
     def _values(self, operations: Sequence[Any]) -> Iterator[tuple[Holding, str]]:
         """For each buffer, its first value, and the first that the user has a name for."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from tensortap._backends.dynamo.compiled import Compiled, run_once
+from tensortap._backends.dynamo.redirect import Backend
 from tensortap._backends.dynamo.subject import DynamoSubject
 from tensortap._backends.inductor import rungs
 from tensortap._backends.inductor.compiler import (
@@ -18,12 +19,9 @@ from tensortap._backends.inductor.compiler import (
     refuse_unobservable,
 )
 from tensortap._core.errors import Error
-from tensortap._core.findings import Audit, Finding
+from tensortap._core.findings import Finding
 from tensortap._core.progress import Budget
 from tensortap._core.subject import Call, Remedy, Subject
-from tensortap._numerics.audit import Auditor
-
-_EAGERS_DRAWS = {"fallback_random": True}
 
 
 def open_subject(model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> Subject:
@@ -38,25 +36,14 @@ class _InductorSubject(DynamoSubject):
 
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
-        self.instrumented = self._observed_with({})
+        self.instrumented = Compiled(self.model, self.keywords, self._observed_backend)
         refuse_unobservable(self.keywords.get("options") or {})
 
-    def _observed_with(self, changes: Mapping[str, Any]) -> Compiled:
-        observer, root = self.audience.current, self.model.function
-        return Compiled(
-            self.model,
-            self.keywords,
-            lambda own: ObservedInductor({**own, **changes}, observer, root),
-        )
+    def _observed_backend(self, settings: Mapping[str, Any]) -> Backend:
+        return ObservedInductor(settings, self.audience.current, self.model.function)
 
-    def earlier_stages(self) -> Iterable[Audit]:
-        yield from super().earlier_stages()
-        if self.model.draws_random_numbers:
-            # Inductor fuses its own draws into kernels, which then cannot be replayed.
-            auditor = Auditor()
-            with self.audience.of(auditor), closing(self._observed_with(_EAGERS_DRAWS)) as compiled:
-                compiled.results()
-            yield auditor.audit
+    def recording_backend(self, settings: Mapping[str, Any]) -> Backend:
+        return (self._observed_backend if self.model.surveyed.draws else PlainInductor)(settings)
 
     def blame(self, finding: Finding, budget: Budget) -> Finding:
         if finding.stage != "graph-pass":
@@ -75,7 +62,7 @@ class _InductorSubject(DynamoSubject):
     def remedies(self, finding: Finding) -> Iterable[Remedy]:
         if finding.pass_name:
             yield self._setting(self._without(finding.pass_name))
-        if finding.stage == "codegen" and self.model.uses_half_precision:
+        if finding.stage == "codegen" and self.model.surveyed.coarsest:
             yield self._setting({"emulate_precision_casts": True})
         yield from super().remedies(finding)
 
@@ -96,5 +83,7 @@ class _InductorSubject(DynamoSubject):
         keywords = {**self.keywords, "mode": None, "options": options}
         shown = {key: x for key, x in options.items() if not callable(x)}
         return Remedy(
-            "pass", f"options={shown}", lambda: run_once(self.model, keywords, PlainInductor)
+            "pass",
+            f"options={shown}",
+            lambda: run_once(self.model, keywords, self.recording_backend),
         )

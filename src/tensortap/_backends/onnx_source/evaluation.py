@@ -56,9 +56,9 @@ class NodeEvaluator:
                 raise Error("onnx.reference does not compute all of its outputs")
         except Exception:
             # The first opinion's failure says more than the second's.
-            if precise or (second := self._second_opinion(given)) is None:
+            if (second := self._second_opinion(_narrowed(given) if precise else given)) is None:
                 raise
-            return second
+            results = second
         return [arrays.widen(value) for value in results] if precise else results
 
     def _rounded_once(self, given: Mapping[str, Value], precise: bool) -> list[Value]:
@@ -140,6 +140,12 @@ class NodeEvaluator:
             return None
         self._specification.borrowed[self._node.op_type] = None
         return results
+
+
+def _narrowed(given: Mapping[str, Value]) -> dict[str, Value]:
+    """An operator without a float64 form rounds once, and the rest of a precise run goes on."""
+    is_wide = {name: getattr(x, "dtype", None) == np.float64 for name, x in given.items()}
+    return {name: x.astype(np.float32) if is_wide[name] else x for name, x in given.items()}
 
 
 def _is_half(value: Value) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias
 
 from tensortap._backends.onnx_source import nodes
 from tensortap._backends.onnx_source.nodes import Node
+from tensortap._core.graph import Nature
 
 Sums: TypeAlias = Literal["reduction", "product", "axis"]
 
@@ -28,17 +29,25 @@ WIDENED = frozenset([*_SUMS, *_COMPOUND.split()])
 _RANDOM = {"Bernoulli", "Multinomial"}
 _RANDOM.update(f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like"))
 _QUANTIZING = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
+_SATURATING = {"Gelu", "Mish", "Sigmoid", "Softplus", "Swish"}
 
 
 def sums(node: Node) -> Sums | None:
     return next(filter(None, (_SUMS.get(inner.op_type) for inner in nodes.walk([node]))), None)
 
 
-def nature(node: Node, is_zero: Callable[[str], bool]) -> Literal["random", "quantizes"] | None:
+def draws(members: Iterable[Node]) -> bool:
+    """Whether one of these nodes has a generator of its own in a session."""
+    return any(inner.op_type in _RANDOM for inner in nodes.walk(list(members)))
+
+
+def nature(node: Node, is_zero: Callable[[str], bool]) -> Nature | None:
     """`is_zero` tells whether a name is that of a constant zero or false."""
     for inner in nodes.walk([node]):
         switches = inner.input[1:] if inner.op_type == "Dropout" else []
         drops = len(switches) == 2 and switches[1] and not any(map(is_zero, switches))
         if inner.op_type in _RANDOM or drops:
             return "random"
+    if node.op_type in _SATURATING:
+        return "saturates"
     return "quantizes" if node.op_type in _QUANTIZING else None

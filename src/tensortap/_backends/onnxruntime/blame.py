@@ -38,12 +38,16 @@ class Blame:
         self._feed = feed
         self._options = options
         self._finding = finding
-        self._cures: dict[Options, bool] = {}
+        self._cures: dict[Options, bool | None] = {}
         self._faulty = results_of(run_plainly(model, options, feed))
 
     def settle(self, budget: Budget) -> Finding:
-        if not self._is_cure(self._options.at_level(UNOPTIMIZED), budget):
-            return self._finding
+        is_cure = self._is_cure(self._options.at_level(UNOPTIMIZED), budget)
+        if not is_cure:
+            is_kernels = is_cure is False and self._finding.stage is None
+            return (
+                dataclasses.replace(self._finding, stage="codegen") if is_kernels else self._finding
+            )
         names = self._passes(budget)
         return dataclasses.replace(
             self._finding,
@@ -56,7 +60,7 @@ class Blame:
         """Those after which the fault first shows. An earlier one may only have paved the way."""
 
         def cured_without(names: Sequence[str]) -> bool:
-            return self._is_cure(self._options.without(names), budget)
+            return bool(self._is_cure(self._options.without(names), budget))
 
         order = optimizers.IN_ORDER
         found: list[str] = []
@@ -72,14 +76,15 @@ class Blame:
             found.append(order[last])
         return found
 
-    def _is_cure(self, options: Options, budget: Budget) -> bool:
+    def _is_cure(self, options: Options, budget: Budget) -> bool | None:
+        """None where the model does not run with these options."""
         key = dataclasses.replace(options, providers=())
         if key not in self._cures:
             budget.spend_on("naming the pass: running with some optimizers off")
             try:
                 self._cures[key] = self._changes_results(options) and self._is_right_there(options)
             except Error:  # some models run only once they are optimized
-                self._cures[key] = False
+                self._cures[key] = None
         return self._cures[key]
 
     def _changes_results(self, options: Options) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 import onnx
 
+from tensortap._backends.onnx_source import nodes, traits
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Proto
 from tensortap._backends.onnxruntime import kernels
@@ -64,11 +65,30 @@ class Compiled:
         self._folder = Path(tempfile.mkdtemp(prefix="tensortap-"))
         self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.optimized = self._optimize()
+        self.keeps_draws = True  # it draws the numbers that a plain session does
         meanings = Meanings(model, self.optimized)
-        self._segments = Segments(self.optimized, meanings.blocked(), options, self._folder)
+        self._segments = Segments(
+            self.optimized, meanings.blocked(), self._indices(), options, self._folder
+        )
         types = {name: text for part in self._segments.all for name, text in part.types.items()}
         self._placed = kernels.place(meanings, types)
         self.graph = Graph(tuple(placed.kernel for placed in self._placed))
+
+    def _indices(self) -> dict[int, int]:
+        """For the position of each random node, its index in a plain session, if known."""
+        given = (node for node in self._model.proto.graph.node if node.op_type != "Constant")
+        own = {(node.op_type, *node.output): index for index, node in enumerate(given)}
+        found = {}
+        for position, node in enumerate(self.optimized.nodes):
+            if not traits.draws([node]) or "seed" in nodes.attributes(node):
+                continue
+            index = own.get((node.op_type, *node.output))
+            # The runtime numbers the nodes of a function as it inlines them.
+            if index is None or self._model.had_functions:
+                self.keeps_draws = False
+            else:
+                found[position] = index
+        return found
 
     def _optimize(self) -> OnnxModel:
         path = self._folder / "optimized.onnx"
@@ -103,7 +123,10 @@ class Compiled:
                 reached.update(placed.node.output)
         return self._placed[position].kernel
 
-    def run(self, feed: Mapping[str, Value], observer: Observer) -> dict[str, Value]:
+    def run(
+        self, feed: Mapping[str, Value], observer: Observer, afresh: bool = True
+    ) -> dict[str, Value]:
+        """Without `afresh`, the random nodes go on from their last run, as in one session."""
         live = self._model.with_defaults(feed)
         tap = observer.enter(self.graph, dict(live))
         segments = self._segments.all
@@ -111,7 +134,7 @@ class Compiled:
             segments = self._segments.through(self.graph.kernels.index(tap.final))
         for segment in segments:
             given = {name: live[name] for name in segment.inputs}
-            live.update(segment.run(given))
+            live.update(segment.run(given, afresh))
             seconds = segment.seconds(given) if tap.timed else {}
             del given
             for position in segment.span:

@@ -96,7 +96,7 @@ class _Placer:
         return name
 
     def _as_run(self, op: Operation) -> Operation:
-        if op.nature is None and not self._unrounded.isdisjoint(op.inputs):
+        if op.nature in (None, "saturates") and not self._unrounded.isdisjoint(op.inputs):
             return dataclasses.replace(op, nature="unrounded")
         return op
 

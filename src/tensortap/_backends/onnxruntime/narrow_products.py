@@ -15,7 +15,7 @@ from tensortap._backends.onnx_source import nodes
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node
 from tensortap._core.arrays import Array
-from tensortap._core.findings import Audit, Growth
+from tensortap._core.findings import Audit, Drift, Growth
 from tensortap._core.graph import Kernel, Operation
 from tensortap._core.records import Value
 from tensortap._core.text import counted
@@ -66,4 +66,4 @@ def audit(model: OnnxModel, feed: Mapping[str, Value], kernels: Sequence[Kernel]
         "The session setting session.qdq_matmulnbits_accuracy_level=1 keeps them in float32."
     )
     growth = Growth("quantization", 0.0, error, error / measure.FLOAT32_ROUNDOFF, first)
-    return Audit(growth=growth, accumulated=error, warnings=[warning])
+    return Audit(drifts=[Drift(None, error, (growth,))], warnings=[warning])

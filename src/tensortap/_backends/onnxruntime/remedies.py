@@ -15,7 +15,8 @@ from tensortap._backends.onnxruntime.compiled import run_plainly
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._core.findings import Finding
 from tensortap._core.records import Value
-from tensortap._core.subject import Remedy, Results
+from tensortap._core.results import Results
+from tensortap._core.subject import Remedy
 
 _BY_REFERENCE = """\
 # `run(feed)` is like session.run(None, feed), with the faulty nodes left to onnx.reference.

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 
+from tensortap._backends.onnx_source.draws import Draws
 from tensortap._backends.onnx_source.fragments import Compiler, OnnxFragments
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnxruntime import narrow_products, sessions
@@ -15,9 +18,23 @@ from tensortap._backends.onnxruntime.options import Options
 from tensortap._backends.onnxruntime.remedies import Remedies
 from tensortap._backends.onnxruntime.stages import audit_values
 from tensortap._core.findings import Audit, Finding
+from tensortap._core.observer import Observer, Together
 from tensortap._core.progress import Budget
 from tensortap._core.records import Value
-from tensortap._core.subject import Fragments, Remedy, Results
+from tensortap._core.results import Results
+from tensortap._core.subject import Call, Fragments, Remedy
+
+_is_trial = ContextVar("is_trial", default=False)
+
+
+@contextlib.contextmanager
+def as_trial(call: Call | None) -> Iterator[Call | None]:
+    """The `preserving` of a subject. All that a run changes is where the random nodes are."""
+    token = _is_trial.set(True)
+    try:
+        yield call
+    finally:
+        _is_trial.reset(token)
 
 
 class Runtime:
@@ -25,13 +42,30 @@ class Runtime:
         self.model = model
         self.feed = feed
         self.options = options
+        self.draws: Draws  # once it has been observed
 
     @functools.cached_property
     def compiled(self) -> Compiled:
         return Compiled(self.model, self.options)
 
+    def run(self, feed: Mapping[str, Value], observer: Observer) -> dict[str, Value]:
+        return self.compiled.run(feed, observer, afresh=_is_trial.get())
+
     def plain(self) -> dict[str, Value]:
         return run_plainly(self.model, self.options, self.feed)
+
+    def observed(self, observer: Observer) -> dict[str, Value]:
+        """The outputs of a run, whose random numbers are then in `draws`."""
+        self.draws = Draws(self.model.source)
+        both = Together(self.draws, observer) if self.draws.operations else observer
+        return self.compiled.run(self.feed, both)
+
+    def why_unshared(self) -> str | None:
+        """Why a reference cannot have the random numbers of a plain run, if it cannot."""
+        for op in self.draws.operations:
+            if self.draws.drawn_by(op) is None or not self.compiled.keeps_draws:
+                return f"the random numbers of {op.kind} ({op.outputs[0]}) cannot be shared"
+        return None
 
     def earlier_stages(self) -> Iterator[Audit]:
         """Judge the precision that the optimizers gave up, and the outputs that they computed."""

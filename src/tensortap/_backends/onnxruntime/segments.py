@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import json
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from tensortap._backends.onnx_source import nodes
+from tensortap._backends.onnx_source import nodes, traits
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnx_source.nodes import Node, Proto
 from tensortap._backends.onnxruntime.blocks import Blocked
@@ -48,6 +49,7 @@ class Segment:
         self._folder = folder
         self._blocked = blocked
         self._session = self._open(self._options.for_session())
+        self._draws = traits.draws(model.graph.node)
         self.types = self._session.output_types
         shapes = {output.name: output.shape for output in self._session.native.get_outputs()}
         self.inferred = {x.buffer: x.declared(shapes) for x in blocked}
@@ -58,8 +60,12 @@ class Segment:
         settings.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as they are listed
         return Session(self._model, self._options, settings, self._folder)
 
-    def run(self, feed: Mapping[str, Value]) -> dict[str, Value]:
-        values = dict(zip(self.outputs, self._session.run(feed), strict=True))
+    def run(self, feed: Mapping[str, Value], afresh: bool) -> dict[str, Value]:
+        """With `afresh` it draws what a new session would, and later runs do not notice."""
+        session = (
+            self._open(self._options.for_session()) if afresh and self._draws else self._session
+        )
+        values = dict(zip(self.outputs, session.run(feed), strict=True))
         return values | {x.unblocked: x.reshaped(values) for x in self._blocked}
 
     def seconds(self, feed: Mapping[str, Value]) -> dict[int, float]:
@@ -77,11 +83,22 @@ class Segment:
 
 
 class Segments:
-    """Sessions that together run the nodes of `model`, whose data lies in `folder`."""
+    """Sessions that together run the nodes of `model`, whose data lies in `folder`.
 
-    def __init__(self, model: OnnxModel, blocked: Set[str], options: Options, folder: Path) -> None:
+    The runtime seeds a random node by its index in the session. `indices` has the index that the
+    node at some positions must therefore keep.
+    """
+
+    def __init__(
+        self,
+        model: OnnxModel,
+        blocked: Set[str],
+        indices: Mapping[int, int],
+        options: Options,
+        folder: Path,
+    ) -> None:
         _keep_freed_memory()
-        cutter = _Cutter(model, blocked)
+        cutter = _Cutter(model, blocked, indices)
 
         def segment_of(span: range) -> Segment:
             return Segment(span, *cutter.part(span), options, folder)
@@ -89,7 +106,7 @@ class Segments:
         self._shortened = functools.lru_cache(1)(segment_of)
         self.all: list[Segment] = []
         last_use = {}
-        for span in _spans(len(model.nodes)):
+        for span in _spans(len(model.nodes), indices):
             self.all.append(segment := segment_of(span))
             cutter.learn_from(segment)
             last_use.update(dict.fromkeys([*segment.inputs, *segment.outputs], segment))
@@ -111,9 +128,11 @@ def _keep_freed_memory() -> None:
     np.empty(_LARGEST_HEEDED_BLOCK, np.uint8)
 
 
-def _spans(count: int) -> Iterator[range]:
+def _spans(count: int, starts: Iterable[int]) -> Iterator[range]:
     size = max(_FEWEST_NODES, math.ceil(count / _MOST_SEGMENTS))
-    return (range(start, min(start + size, count)) for start in range(0, count, size))
+    return itertools.starmap(
+        range, itertools.pairwise(sorted({*range(0, count, size), *starts, count}))
+    )
 
 
 def _node_name(position: int) -> str:
@@ -123,8 +142,9 @@ def _node_name(position: int) -> str:
 class _Cutter:
     """Makes models of consecutive nodes, once it has learned from the segments before them."""
 
-    def __init__(self, whole: OnnxModel, blocked: Set[str]) -> None:
+    def __init__(self, whole: OnnxModel, blocked: Set[str], indices: Mapping[int, int]) -> None:
         self._whole = whole
+        self._indices = indices
         self._blocked = blocked
         self._stored = nodes.stored(whole.proto.graph).keys() - whole.with_defaults({})
         self._types = {value.name: value.type for value in whole.proto.graph.input}
@@ -150,6 +170,8 @@ class _Cutter:
         entering = [name for name in _outside(members) if name in self._blocked]
         members[:0] = [Blocked(name).entering() for name in entering]
         read = _outside(members)
+        if span.start in self._indices:
+            members[:0] = _padding(self._indices[span.start] - len(entering))
         model = nodes.assemble(
             self._whole.proto,
             members,
@@ -161,6 +183,13 @@ class _Cutter:
         # The runtime writes in place only where it knows that the shapes agree.
         model.graph.value_info.extend(self._inferred[name] for name in entering)
         return model, leaving
+
+
+def _padding(count: int) -> list[Node]:
+    """Nodes that only take up indices. A Constant takes none."""
+    make, name = onnx.helper.make_node, "tensortap padding"
+    copies = [make("Identity", [name], [f"{name} {index}"]) for index in range(count)]
+    return [make("Constant", [], [name], value=onnx.numpy_helper.from_array(np.zeros(()))), *copies]
 
 
 def _outside(members: Sequence[Node]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,7 @@ class Session:
             )
         except Exception as error:
             raise Error(f"ONNX Runtime cannot load the model: {_cause(error)}") from error
+        _require_providers(options, self.native.get_providers())
         self.output_types: dict[str, str] = {o.name: o.type for o in self.native.get_outputs()}
         self._names = [output.name for output in self.native.get_outputs()]
         self._numpy_will_do = not any(map(_NOT_IN_NUMPY.search, self.output_types.values()))
@@ -71,6 +72,18 @@ class Session:
         except Exception as error:
             raise Error(f"The model fails in ONNX Runtime: {_cause(error)}") from error
         return outputs
+
+
+def _require_providers(options: Options, loaded: Sequence[str]) -> None:
+    """The runtime goes on without a provider that fails to load, and only logs it."""
+    for provider in options.providers:
+        name = provider[0] if isinstance(provider, tuple) else provider
+        if name not in loaded:
+            raise Error(
+                f"ONNX Runtime lists {name} but could not load it, and would run the model with "
+                f"{loaded[0]} instead. Install the libraries that it needs, or leave it out of "
+                "the providers."
+            )
 
 
 def parse_type(text: str) -> Proto:

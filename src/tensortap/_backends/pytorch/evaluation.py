@@ -53,7 +53,7 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
     """Run a node for comparison, leaving the random state and the model's buffers alone."""
     if any(word in kind_of(node) for word in _LAYOUT_MATTERS):
         values = {source: _laid_out(value, example_of(source)) for source, value in values.items()}
-    state = RandomState() if traits.may_draw(node) else None
+    state = RandomState() if traits.may_draw(node.target) else None
     with torch.no_grad(), InFloat64() if precise else contextlib.nullcontext():
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "call_module":
@@ -65,7 +65,7 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
             result = _chosen(*args)
         else:
             result = execute(node, values)
-        if kind_of(node).startswith(("empty", "new_empty")):
+        if traits.is_allocating(kind_of(node)):
             result.zero_()
     if state and state.has_moved():
         state.restore()

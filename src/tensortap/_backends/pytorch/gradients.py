@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from tensortap._backends.pytorch.objects import is_wrapper
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.records import Value
@@ -19,6 +21,27 @@ def require_for_inputs(call: Call) -> None:
             leaf.requires_grad_()
 
 
+class Computed(torch.autograd.Function):  # type: ignore[misc]
+    """Gives a leaf a history, as the result of an operation has. Its strides stay as they are."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        ctx.leaf = leaf
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def leaves_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those that can get a gradient, and the leaves behind those that are `Computed`."""
+    behind = {path: getattr(tensor.grad_fn, "leaf", tensor) for path, tensor in tensors.items()}
+    return {
+        path: tensor for path, tensor in behind.items() if tensor.is_leaf and tensor.requires_grad
+    }
+
+
 def seed_for(output: torch.Tensor, position: int) -> torch.Tensor:
     """A random gradient that is the same in every run. Ones would cancel in a softmax or a norm."""
     generator = torch.Generator().manual_seed(position)
@@ -28,11 +51,12 @@ def seed_for(output: torch.Tensor, position: int) -> torch.Tensor:
         # Multiples of 1/32 are exact in every dtype, so a float64 run gets the same gradient.
         parts = torch.view_as_real(noise) if output.is_complex() else noise
         parts.mul_(32).floor_().add_(0.5).div_(32)
-        return noise.to(output.device, output.dtype)
+        noise = noise.to(output.device, output.dtype)
+        return torch.zeros_like(output) + noise if is_wrapper(output) else noise
 
 
 def of(outputs: Mapping[str, Value], tensors: Mapping[str, torch.Tensor]) -> dict[str, Value]:
-    """Run the backward pass, and return the gradients of `tensors`, leaving each `grad` alone."""
+    """Run the backward pass, and return the gradients of some leaves, leaving each `grad` alone."""
     differentiable = {
         position: output
         for position, output in enumerate(outputs.values())
@@ -51,17 +75,23 @@ def of(outputs: Mapping[str, Value], tensors: Mapping[str, torch.Tensor]) -> dic
             leaf.grad = None
         # On this thread, so that an observer of the forward pass sees the backward pass too.
         with torch.autograd.set_multithreading_enabled(False):
-            torch.autograd.backward(roots, [seed_for(y, at) for at, y in differentiable.items()])
+            torch.autograd.backward(
+                edges(roots), [seed_for(y, at) for at, y in differentiable.items()]
+            )
         reached = {id(leaf) for leaf in leaves if leaf.grad is not None}
         # Whether a gradient of zero is computed or left out is the compiler's choice.
         return {
             f"{path}.grad": tensor.grad if id(tensor) in reached else _zeros(tensor)
             for path, tensor in tensors.items()
-            if tensor.is_leaf and tensor.requires_grad
         }
     finally:
         for leaf, grad in zip(leaves, before, strict=True):
             leaf.grad = grad
+
+
+def edges(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """Given tensors, autograd would leave the function modes, which a checkpoint's rerun needs."""
+    return [torch.autograd.graph.get_gradient_edge(tensor) for tensor in tensors]
 
 
 def _zeros(tensor: torch.Tensor) -> torch.Tensor:
@@ -69,7 +99,7 @@ def _zeros(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _leaves(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    pending = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    pending = [edge.node for edge in edges(roots)]
     seen = set()
     while pending:
         node = pending.pop()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import operator
+import random
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,24 +14,36 @@ import numpy as np
 import torch
 
 from tensortap._backends.pytorch import objects
+from tensortap._backends.pytorch.facts import text_of
+
+ByName = Callable[[Any], dict[str, Any]]
 
 _UNSET = object()
+_DATA = (
+    *(torch.Tensor, np.ndarray),
+    *(torch.Generator, random.Random, np.random.Generator, np.random.RandomState),
+)
 
 
 class Holdings:
-    """Finding them is slow, and telling whether they are `intact` is fast."""
+    """The Python objects that a model can reach, as they are now.
+
+    Finding them is slow, and telling whether they are `intact` is fast.
+    """
 
     def __init__(self, roots: Sequence[objects.Child]) -> None:
         self.roots = roots
         # The objects whose contents are numbers, by path.
         self.data: list[objects.Child] = []
         self._undo: list[Callable[[], object]] = []
+        # For each container, what reads its contents by name, and those contents as they were.
+        self._contents: list[tuple[ByName, Any, Any]] = []
         self._views: list[Collection[Any]] = []
         for path, value in objects.reachable(roots):
-            if isinstance(value, torch.Tensor | torch.Generator | np.ndarray):
+            if isinstance(value, _DATA) and not isinstance(value, random.SystemRandom):
                 self.data.append((path, value))
             else:
-                self._save(value)
+                self._save(path, value)
         self._lengths = list(map(len, self._views))
         self._filled = [view for view in self._views if len(view)]
         self._held = list(itertools.chain.from_iterable(self._filled))
@@ -45,21 +58,36 @@ class Holdings:
             for undo in self._undo:
                 undo()
 
-    def _save(self, value: Any) -> None:
+    def changes(self) -> Iterator[tuple[str, str]]:
+        """The names that hold another value than they did, each with that value as text."""
+        for by_name, now, saved in () if self.intact() else self._contents:
+            new, old = by_name(now), by_name(saved)
+            for name in {**old, **new}:
+                if new.get(name, _UNSET) is not old.get(name, _UNSET):
+                    texts = [text_of(x[name]) if name in x else "deleted" for x in (new, old)]
+                    if texts[0] != texts[1]:
+                        yield name, texts[0]
+
+    def _save(self, path: str, value: Any) -> None:
         if isinstance(value, dict):
-            self._save_dict(value)
+            self._save_dict(value, lambda x: dict(objects.items(path, x)))
         elif isinstance(value, list | set | collections.deque):
-            self._save_items(value)
+            self._save_items(value, lambda x: {path: set(x) if isinstance(value, set) else list(x)})
         elif isinstance(value, types.CellType):
-            self._save_attributes(value, ["cell_contents"])
+            self._save_attributes(
+                value, ["cell_contents"], lambda x: dict(zip([path], x, strict=True))
+            )
         elif isinstance(value, types.FunctionType):
             self._save_globals(value.__globals__, objects.global_names(value))
         if (fields := objects.attributes(value)) is not None:
-            self._save_dict(fields)
-        self._save_attributes(value, objects.slots(value))
+            self._save_dict(fields, lambda x: {objects.join(path, k): v for k, v in x.items()})
+        if slots := objects.slots(value):
+            paths = [objects.join(path, name) for name in slots]
+            self._save_attributes(value, slots, lambda x: dict(zip(paths, x, strict=True)))
 
-    def _save_dict(self, mapping: dict[Any, Any]) -> None:
+    def _save_dict(self, mapping: dict[Any, Any], by_name: ByName) -> None:
         keys, values = list(mapping), list(mapping.values())
+        self._contents.append((by_name, mapping, dict(zip(keys, values, strict=True))))
 
         def undo() -> None:
             if not (_holds(mapping, keys) and _holds(mapping.values(), values)):
@@ -70,8 +98,9 @@ class Holdings:
         self._views += [mapping, dict.values(mapping)] if keys else [mapping]
         self._undo.append(undo)
 
-    def _save_items(self, container: Any) -> None:
+    def _save_items(self, container: Any, by_name: ByName) -> None:
         items = list(container)
+        self._contents.append((by_name, container, items))
 
         def undo() -> None:
             if not _holds(container, items):
@@ -83,10 +112,11 @@ class Holdings:
 
     def _save_globals(self, variables: dict[str, Any], names: Sequence[str]) -> None:
         saved = {name: variables[name] for name in names}
-        self._views.append(_Named(variables.get, names))
+        self._views.append(view := _Named(variables.get, names))
+        self._contents.append((lambda x: dict(zip(names, x, strict=True)), view, list(view)))
         self._undo.append(lambda: variables.update(saved))
 
-    def _save_attributes(self, owner: Any, names: Sequence[str]) -> None:
+    def _save_attributes(self, owner: Any, names: Sequence[str], by_name: ByName) -> None:
         def read(name: str) -> Any:
             try:
                 return getattr(owner, name)
@@ -100,9 +130,10 @@ class Holdings:
                 elif read(name) is not _UNSET:
                     object.__delattr__(owner, name)
 
-        if saved := {name: read(name) for name in names}:
-            self._views.append(_Named(read, names))
-            self._undo.append(undo)
+        saved = {name: read(name) for name in names}
+        self._views.append(view := _Named(read, names))
+        self._contents.append((by_name, view, list(view)))
+        self._undo.append(undo)
 
 
 class _Named(Collection[Any]):

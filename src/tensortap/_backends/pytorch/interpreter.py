@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from tensortap._backends.pytorch.evaluation import execute
+from tensortap._backends.pytorch.places import running_node
 
 OnNode = Callable[[Node, Any], None]
 
@@ -27,7 +28,7 @@ def interpret(
     """
     values: dict[Node, Any] = {}
     users_left = {node: len(node.users) for node in graph.nodes}
-    given = iter(arguments)
+    given, outer = iter(arguments), running_node.get()
     try:
         for node in graph.nodes:
             if node.op == "placeholder":
@@ -37,6 +38,7 @@ def interpret(
             elif node.op == "output":
                 value = plain(torch.fx.node.map_arg(node.args[0], values.__getitem__))
             else:
+                running_node.set(node if "stack_trace" in node.meta else outer or node)
                 value = execute(node, values)
             values[node] = value
             on_node(node, values[node.args[0]] if node.target is operator.setitem else value)
@@ -50,6 +52,8 @@ def interpret(
             if isinstance(pending, torch.autocast | torch.inference_mode):
                 pending.__exit__(None, None, None)
         raise
+    finally:
+        running_node.set(outer)
     return value
 
 

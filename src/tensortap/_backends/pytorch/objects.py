@@ -20,6 +20,10 @@ from tensortap._core.records import Value
 
 MOST_NESTING = 200
 _ATOMS = (str, bytes, numbers.Number, type(None), type, types.ModuleType)
+_WITH_STATE = (
+    *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+    *(torch.amp.GradScaler, types.SimpleNamespace),
+)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 Child = tuple[str, Any]
@@ -39,9 +43,9 @@ def reachable(roots: Iterable[Child]) -> Iterator[Child]:
 
 def attributes(value: Any) -> dict[str, Any] | None:
     """The fields of a model's own object; None for those of Python and of the frameworks."""
-    if isinstance(value, torch.nn.Module | types.SimpleNamespace) or _has_own_class(value):
-        fields = getattr(value, "__dict__", None)
-        return fields if isinstance(fields, dict) else None
+    if isinstance(value, _WITH_STATE) or _has_own_class(value):
+        found = getattr(value, "__dict__", None)
+        return found if isinstance(found, dict) else None
     return None
 
 
@@ -78,14 +82,34 @@ def named_leaves(
     elif isinstance(value, numbers.Number | np.generic | str):
         yield path, np.asarray(value)
     elif id(value) not in _inside and not callable(value):
-        for child_path, child in _items(path, value) or _fields(path, value):
+        for child_path, child in items(path, value) or fields(path, value):
             yield from named_leaves(child, child_path, (*_inside, id(value)))
+
+
+def is_wrapper(value: Any) -> bool:
+    """Whether it is a tensor subclass that keeps its numbers in other tensors."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
+
+
+def parts_of(path: str, value: Any) -> Iterator[Child]:
+    """The inner tensors of such a subclass, and any other value as it is."""
+    if not is_wrapper(value):
+        yield path, value
+        return
+    for name in value.__tensor_flatten__()[0]:
+        if isinstance(inner := getattr(value, name), torch.Tensor):
+            yield from parts_of(join(path, name), inner)
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """A number that the views of one tensor share, for as long as that lives."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
 def _children(path: str, value: Any) -> Iterator[Child]:
     if isinstance(value, torch.Tensor | np.ndarray):
-        return
-    if isinstance(value, types.MethodType):
+        yield from parts_of(path, value) if is_wrapper(value) else ()
+    elif isinstance(value, types.MethodType):
         yield from [(path, value.__self__), (path, value.__func__)]
     elif isinstance(value, functools.partial):
         yield from [(path, value.func), (path, value.args), (path, value.keywords)]
@@ -96,9 +120,9 @@ def _children(path: str, value: Any) -> Iterator[Child]:
     else:
         if isinstance(value, torch.nn.Module):
             for table in _MODULE_TABLES:
-                yield from ((_join(path, k), v) for k, v in vars(value).get(table, {}).items())
-        yield from _items(path, value)
-        yield from _fields(path, value)
+                yield from ((join(path, k), v) for k, v in vars(value).get(table, {}).items())
+        yield from items(path, value)
+        yield from fields(path, value)
         yield from ((path, method) for method in _methods(type(value)))
 
 
@@ -110,21 +134,23 @@ def _used_by(function: types.FunctionType) -> Iterator[Child]:
     yield function.__name__, getattr(function, "__wrapped__", None)
 
 
-def _items(path: str, value: Any) -> list[Child]:
+def items(path: str, value: Any) -> list[Child]:
     if isinstance(value, Mapping) and (isinstance(value, dict) or attributes(value) is not None):
-        return [(f"{path}[{key!r}]", item) for key, item in value.items()]
+        # An optimizer keeps its state under the parameters themselves.
+        keys = [at if isinstance(key, torch.Tensor) else key for at, key in enumerate(value)]
+        return [(f"{path}[{key!r}]", item) for key, item in zip(keys, value.values(), strict=True)]
     if isinstance(value, list | tuple | collections.deque):
         return [(f"{path}[{index}]", item) for index, item in enumerate(value)]
     return []
 
 
-def _fields(path: str, value: Any) -> list[Child]:
-    fields = dict(attributes(value) or {})
-    fields.update((name, getattr(value, name)) for name in slots(value) if hasattr(value, name))
-    return [(_join(path, name), field) for name, field in fields.items()]
+def fields(path: str, value: Any) -> list[Child]:
+    found = dict(attributes(value) or {})
+    found.update((name, getattr(value, name)) for name in slots(value) if hasattr(value, name))
+    return [(join(path, name), field) for name, field in found.items()]
 
 
-def _join(path: str, name: str) -> str:
+def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 

@@ -17,6 +17,11 @@ def lines_of(node: torch.fx.Node) -> tuple[Line, ...]:
     return lines.parse_stack(node.meta.get("stack_trace"))
 
 
+def own_lines_of(node: torch.fx.Node) -> frozenset[Line]:
+    """Without PyTorch's own lines, which differ between eager's stack and the compiler's."""
+    return frozenset(line for line in lines_of(node) if not lines.is_plumbing(line.file))
+
+
 def phase_of(node: torch.fx.Node) -> Phase:
     return "backward" if node.meta.get("partitioner_tag") == "is_backward" else "forward"
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from tensortap._backends.pytorch import places
 from tensortap._core import arrays
 
 _WIDER = {
@@ -65,7 +66,11 @@ class _MatchingOperands(TorchFunctionMode):  # type: ignore[misc]
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         is_mixed = any(tensor.dtype in _WIDER.values() for tensor in tensors)
         is_mixed &= func is not torch.nn.functional.linear  # its product is widened in pieces
-        if is_mixed and not name.endswith(("_", "backward")) and "out" not in (kwargs or {}):
+        if (
+            is_mixed
+            and not name.endswith(("_", "backward", "grad"))
+            and "out" not in (kwargs or {})
+        ):
             args, kwargs = tree_map_only(torch.Tensor, _widen, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
@@ -86,8 +91,12 @@ def _product_in_pieces(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def _is_gradient_cast(op: Any) -> bool:
-    """Autograd casts each gradient to the dtype of its input, and checks that it was obeyed."""
-    return op is torch.ops.aten._to_copy.default and torch._C._current_autograd_node() is not None
+    """Autograd casts each gradient to the dtype of its input, and checks that it was obeyed.
+
+    What a checkpoint recomputes in the backward pass records gradients, and is no such cast.
+    """
+    is_backward = places.autograd_node() is not None and not torch.is_grad_enabled()
+    return op is torch.ops.aten._to_copy.default and is_backward
 
 
 def _widen(value: Any) -> Any:

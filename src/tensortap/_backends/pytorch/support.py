@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pkgutil
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -46,3 +47,27 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
         yield
     finally:
         setattr(owner, name, stored)
+
+
+class Shared:
+    """Patches that stay in place for as long as any thread is inside a `with` of this."""
+
+    def __init__(self, patch: Callable[[contextlib.ExitStack], None]) -> None:
+        self._patch = patch
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                with contextlib.ExitStack() as stack:
+                    self._patch(stack)
+                    self._undo = stack.pop_all()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from tensortap._backends.pytorch.code import kind_of
 from tensortap._backends.pytorch.origins import phase_of
+from tensortap._core.graph import Nature
 
 # Words in an operator's name, so that backward and private variants are covered too.
 _SUMMING_WORDS: dict[Literal["reduction", "product", "axis"], set[str]] = {
@@ -23,7 +24,8 @@ _SUMMING_WORDS: dict[Literal["reduction", "product", "axis"], set[str]] = {
     },
 }
 _NOT_TO_REPEAT = {"with_effects", "print", "triton_kernel_wrapper_mutation", "set_", "resize_"}
-_RANDOM_PRIMITIVES = ("inductor_seed", "inductor_lookup_seed", "inductor_rand", "philox")
+_RANDOM_PRIMITIVES = ("inductor_seed", "inductor_rand_eager", "philox")
+_SATURATING = {"gelu", "log_sigmoid", "mish", "sigmoid", "silu", "softplus"}
 
 
 def sums(kind: str) -> Literal["reduction", "product", "axis"] | None:
@@ -31,24 +33,37 @@ def sums(kind: str) -> Literal["reduction", "product", "axis"] | None:
     return next((how for how, known in _SUMMING_WORDS.items() if words & known), None)
 
 
-def nature(node: Node) -> Literal["random", "opaque", "quantizes", "pinned"] | None:
+def nature(node: Node) -> Nature | None:
     kind = kind_of(node)
     if not is_repeatable(node.target) or _has_effects_inside(node):
         return "opaque"
-    if kind.startswith(_RANDOM_PRIMITIVES) or node.kwargs.get("generator") is not None:
+    has_generator = node.kwargs.get("generator") is not None
+    if kind.startswith(_RANDOM_PRIMITIVES) or has_generator or draws_as_eager(node):
         return "random"
     if kind.startswith(("quantize", "fake_quantize")):
         return "quantizes"
+    if is_allocating(kind):
+        return "unwritten"
+    if kind in _SATURATING:
+        return "saturates"
     # A gradient formula finds the element that a maximum chose by comparing the two exactly.
     return "pinned" if phase_of(node) == "backward" and kind in ("eq", "ne") else None
 
 
-def may_draw(node: Node) -> bool:
+def draws_as_eager(node: Node) -> bool:
+    """Whether it is a draw of Inductor's that reads the generator's state in place of a seed."""
+    return "align_dtype" in node.kwargs
+
+
+def may_draw(target: object) -> bool:
     """Whether only running it tells if it uses random numbers."""
-    target = node.target
     if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
         return True
     return is_seeded(target)
+
+
+def is_allocating(kind: str) -> bool:
+    return kind.startswith(("empty", "new_empty"))
 
 
 def is_seeded(target: object) -> bool:
@@ -65,13 +80,16 @@ def is_collective(target: object) -> bool:
     return "c10d" in namespace or namespace in ("_dtensor", "symm_mem", "fsdp")
 
 
-def _has_effects_inside(node: Node) -> bool:
-    """Whether a subgraph that it calls, like a branch of `cond`, must not run twice."""
+def subgraphs(node: Node) -> list[torch.fx.Graph]:
+    """The graphs that a node calls, like the branches of a `cond`."""
     owner = node.graph.owning_module
     given = (x for x in node.all_input_nodes if x.op == "get_attr" and owner is not None)
     graphs = (getattr(getattr(owner, x.target, None), "graph", None) for x in given)
-    inner = (x for graph in graphs if isinstance(graph, torch.fx.Graph) for x in graph.nodes)
-    return any(nature(x) == "opaque" for x in inner)
+    return [graph for graph in graphs if isinstance(graph, torch.fx.Graph)]
+
+
+def _has_effects_inside(node: Node) -> bool:
+    return any(nature(x) == "opaque" for graph in subgraphs(node) for x in graph.nodes)
 
 
 def _has_effects(target: object) -> bool:

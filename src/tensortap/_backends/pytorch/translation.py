@@ -190,9 +190,19 @@ def _take_view(view: Node, values: Mapping[Node, Any]) -> Any:
 
 
 def _targets(node: Node) -> list[Node]:
-    if not isinstance(node.target, torch._ops.OpOverload):
+    """What a node writes to: by its schema, or inside a subgraph such as the body of a loop."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return written_arguments(node.target, node.args, node.kwargs)
+    if not isinstance(node.target, torch._ops.HigherOrderOperator):
         return []
-    return written_arguments(node.target, node.args, node.kwargs)
+    found = []
+    for graph in traits.subgraphs(node):
+        written = {view_chain(target)[0] for inner in graph.nodes for target in _targets(inner)}
+        # The last arguments of the call are those of the subgraph.
+        parameters = reversed(graph.find_nodes(op="placeholder"))
+        pairs = zip(reversed(pytree.tree_leaves(node.args)), parameters, strict=False)
+        found += [x for x, parameter in pairs if parameter in written and isinstance(x, Node)]
+    return list(dict.fromkeys(found))
 
 
 def _bound_for(node: Node, name: str) -> _Bound:

@@ -73,14 +73,14 @@ def name_the_pass(
         return next((name for name in passes if is_cured(compiler.without([name]), name)), None)
 
     compiler = machine.compiler
-    if finding.stage == "codegen" and is_cured(compiler.unoptimized(), "optimizations"):
+    if finding.stage in (None, "codegen") and is_cured(compiler.unoptimized(), "optimizations"):
         # Turning off an earlier pass may merely deny the faulty one its pattern.
         latest_first = dict.fromkeys(reversed(machine.compiled.passes))
         name = first_cure(name for name in latest_first if name not in _ESSENTIAL)
         return replace(finding, stage="graph-pass", pass_name=name)
     if is_cured(compiler.without(KERNEL_PASSES), "kernel optimizations"):
         return replace(finding, stage="codegen", pass_name=first_cure(KERNEL_PASSES))
-    return finding
+    return replace(finding, stage=finding.stage or "codegen")
 
 
 def _is_serious(finding: Finding) -> bool:

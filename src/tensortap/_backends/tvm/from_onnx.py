@@ -21,7 +21,8 @@ from tensortap._core.errors import Error
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._core.subject import Call, Fragments, Results
+from tensortap._core.results import Results
+from tensortap._core.subject import Call, Fragments
 
 _IMPORTS = ("import tvm", "from tvm import relax", "from tvm.relax.frontend.onnx import from_onnx")
 _RUNNING = (

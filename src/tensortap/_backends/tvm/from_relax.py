@@ -25,7 +25,8 @@ from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._core.replay import replay
-from tensortap._core.subject import Call, Fragments, Results
+from tensortap._core.results import Results
+from tensortap._core.subject import Call, Fragments
 
 
 class RelaxFrontend(Frontend):

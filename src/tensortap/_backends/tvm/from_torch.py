@@ -14,6 +14,7 @@ from tvm.relax.frontend.torch import exported_program_translator
 from tensortap._backends.exported.export import decomposed, export
 from tensortap._backends.exported.piece import cut
 from tensortap._backends.exported.program import Exported
+from tensortap._backends.exported.reference import kept, reference_for
 from tensortap._backends.exported.stage import audit_export
 from tensortap._backends.pytorch.model import TorchModel
 from tensortap._backends.tvm import support, tensors, torch_remedies
@@ -26,7 +27,8 @@ from tensortap._core.errors import Error
 from tensortap._core.findings import Audit, Finding, Mismatch
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._core.subject import Call, Fragments, Results, Script
+from tensortap._core.results import Reference, Results
+from tensortap._core.subject import Call, Fragments, Script
 from tensortap._core.text import listing
 
 _IMPORTS = (
@@ -64,9 +66,11 @@ class TorchFrontend(Frontend):
 
     def reference(self, precise: bool) -> Results:
         found = self._model.reference(precise)
-        outputs = {name: value for name, value in found.items() if _is_output(name)}
-        self._uncompared = [name for name in found if name not in outputs]
-        return outputs
+        self._uncompared = [name for name in found if not _is_output(name)]
+        return kept(found, _is_output)
+
+    def reference_for(self, own: Results) -> Reference:
+        return reference_for(self._model, own, _is_output)
 
     def earlier_stages(self) -> Iterator[Audit]:
         yield audit_export(self._example.exported)

@@ -20,7 +20,8 @@ from tensortap._core.errors import Error, first_line
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._core.subject import Call, Fragments, Results
+from tensortap._core.results import Reference, Results
+from tensortap._core.subject import Call, Fragments
 from tensortap._core.text import printable
 
 
@@ -79,6 +80,9 @@ class Frontend(ABC):
 
     @abstractmethod
     def reference(self, precise: bool) -> Results: ...
+
+    def reference_for(self, own: Results) -> Reference:
+        return Reference(self.reference_name, own, self.reference)
 
     def earlier_stages(self) -> Iterable[Audit]:
         """Judge what happened to the model before TVM got it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensortap._backends import kind_of
@@ -19,7 +19,8 @@ from tensortap._core.graph import Operation
 from tensortap._core.observer import Observer
 from tensortap._core.progress import Budget
 from tensortap._core.records import Value
-from tensortap._core.subject import Call, Fragments, Remedy, Results, Subject
+from tensortap._core.results import Reference, Results
+from tensortap._core.subject import Call, Fragments, Remedy, Subject
 
 _MACHINES_KEPT = 8
 _SUSPECTS_TRIED_ALONE = 3
@@ -100,6 +101,9 @@ class TvmSubject(Subject):
     def reference(self, precise: bool = False) -> Results:
         return self._frontend.reference(precise)
 
+    def reference_for(self, compiled: Results, own: Results) -> Reference:
+        return self._frontend.reference_for(own)
+
     def plain(self) -> Results:
         machine, arguments = self._example
         return machine.conversion.results(machine.plain(arguments))
@@ -108,7 +112,7 @@ class TvmSubject(Subject):
         machine, arguments = self._example
         return machine.conversion.results(machine.observed(arguments, observer))
 
-    def earlier_stages(self) -> Iterator[Audit]:
+    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
         for audit in self._audits():
             self._faults += [f for f in audit.findings if f.mismatch.severity is Severity.MAJOR]
             yield audit

@@ -130,4 +130,4 @@ def _patch(stack: contextlib.ExitStack) -> None:
             stack.enter_context(support.patched(scaler, name, _noting_scale))
 
 
-_patches = redirect.Shared(_patch)
+_patches = support.Shared(_patch)

@@ -67,7 +67,7 @@ class _WatchedInductor:
         call = running_call.get()
         root = call and call.owner()
         root = root if isinstance(root, torch.nn.Module) else None
-        driver = Driver(Eager(Captured(module, root)))
+        driver = Driver(Eager(Captured(module, root), self._own.config))
         return ObservedInductor(self._own.config, lambda: driver, root)(module, examples)
 
     def reset(self) -> None:

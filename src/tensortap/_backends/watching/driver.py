@@ -11,7 +11,7 @@ import torch
 
 from tensortap._backends.inductor import runtime
 from tensortap._backends.watching import backward
-from tensortap._backends.watching.eager import Eager, Inputs
+from tensortap._backends.watching.eager import Eager, Given
 from tensortap._backends.watching.graph_run import GraphRun
 from tensortap._backends.watching.scope import Call, running_call
 from tensortap._backends.watching.wiring import Wiring, wiring_of
@@ -26,7 +26,7 @@ class _Link:
 
     call: Call
     wiring: Wiring
-    inputs: Inputs
+    given: Given | None
 
 
 class Driver(runtime.Driver):
@@ -46,29 +46,26 @@ class Driver(runtime.Driver):
             return self._forward(call, compiled, arguments)
         return compiled.run(arguments, None)
 
-    def _wiring(self, compiled: runtime.ObservedCall, forward: Wiring | None = None) -> Wiring:
-        if compiled not in self._wirings:
-            self._wirings[compiled] = wiring_of(compiled, forward)
-        return self._wirings[compiled]
-
     def _forward(self, call: Call, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
-        wiring = self._wiring(compiled)
-        run = GraphRun(compiled, wiring, arguments, self._eager)
         node = _node_being_built()
+        if compiled not in self._wirings:
+            self._wirings[compiled] = wiring_of(compiled, arguments, None, node is not None)
+        run = GraphRun(compiled, self._wirings[compiled], arguments, self._eager)
         call.run(run, is_differentiated=node is not None)
         call.note_finite(run.results)
         if node is not None:
-            setattr(node, _LINK, _Link(call, wiring, run.kept))
+            setattr(node, _LINK, _Link(call, self._wirings[compiled], run.kept))
             call.awaits_backward = True
         return run.outputs
 
     def _backward(self, link: _Link, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
-        forward = link.wiring, link.inputs
+        forward = link.given
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            link.inputs = {}  # the node lives on for as long as the loss does
-        wiring = self._wiring(compiled, link.wiring)
-        run = GraphRun(compiled, wiring, arguments, self._eager, forward)
-        backward.current_pass().run(link.call, run, forward[1])
+            link.given = None  # the node lives on for as long as the loss does
+        if compiled not in self._wirings:
+            self._wirings[compiled] = wiring_of(compiled, arguments, link.wiring, False)
+        run = GraphRun(compiled, self._wirings[compiled], arguments, self._eager, forward)
+        backward.current_pass().run(link.call, run, forward.inputs if forward else {})
         return run.outputs
 
 

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from tensortap._backends.dynamo.stages.ladder import Ladder
+from tensortap._backends.inductor.rungs import RUNGS
 from tensortap._backends.inductor.runtime import ObservedCall
+from tensortap._backends.pytorch.draws import Draws
+from tensortap._backends.pytorch.reference import EagerReference, sharing_draws
 from tensortap._backends.pytorch.state import RandomState
-from tensortap._backends.watching.eager import Eager, Inputs
+from tensortap._backends.pytorch.survey import Surveyed
+from tensortap._backends.watching.eager import NOT_TWICE, Eager, Given, memory_facts
 from tensortap._backends.watching.memory import exact_copy, is_readable
 from tensortap._backends.watching.wiring import Wiring
+from tensortap._core.findings import Audit
 from tensortap._core.observer import Observer
-from tensortap._core.subject import Results
+from tensortap._core.results import Reference, Results
 from tensortap._watch.execution import NoReference
 
 
 class GraphRun:
-    """`forward` is the graph and the kept inputs that a backward graph belongs to."""
+    """`forward` is what the forward graph ran on, where this is a backward graph."""
 
     def __init__(
         self,
@@ -23,11 +32,11 @@ class GraphRun:
         wiring: Wiring,
         arguments: list[Any],
         eager: Eager,
-        forward: tuple[Wiring, Inputs] | None = None,
+        forward: Given | None = None,
     ) -> None:
         self.outline = wiring.outline
-        self.forward = forward[0].outline if forward else None
-        self.kept: dict[str, Any] = {}
+        self.forward = forward.wiring.outline if forward else None
+        self.kept: Given | None = None
         self.outputs: Any = None
         self.results: Results = {}
         self._compiled = compiled
@@ -35,41 +44,68 @@ class GraphRun:
         self._arguments = arguments
         self._eager = eager
         self._forward = forward
-        self._random: RandomState | None = None
 
     def keep_inputs(self) -> None:
         if self.outline.repeatable:
-            self.kept = self._writable(self._named())
-            self._random = RandomState() if self._wiring.may_draw else None
+            self.kept = Given(self._wiring, self._writable(self._named()), Draws())
 
     def _named(self) -> dict[str, Any]:
         return dict(zip(self._compiled.translation.inputs, self._arguments, strict=True))
 
-    def _writable(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return inputs | {name: exact_copy(inputs[name]) for name in self._wiring.changed}
+    def _writable(self, inputs: Results) -> dict[str, Any]:
+        return {**inputs, **{name: exact_copy(inputs[name]) for name in self._wiring.changed}}
 
     def run(self, observer: Observer | None) -> Results:
         mutated = self.outline.mutated
         inputs = self._named() if mutated else {}
         results = {name: inputs[x] for name, x in mutated.items() if is_readable(inputs[x])}
         del inputs
-        self.outputs = self._compiled.run(self._arguments, observer)
+        if self.kept and self._wiring.may_draw:
+            with self.kept.draws.recorded():
+                self.outputs = self._compiled.run(self._arguments, observer)
+            self.kept.draws.end = RandomState()
+        else:
+            self.outputs = self._compiled.run(self._arguments, observer)
         self.results = {x.name: self.outputs[x.position] for x in self._wiring.outputs} | results
         return self.results
 
     def rerun(self, observer: Observer) -> None:
-        now = RandomState()
-        if self._random:
-            self._random.restore()
+        assert self.kept is not None
+        now = RandomState() if self._wiring.may_draw else None
+        if now:
+            self.kept.draws.start.restore()
         try:
-            self._compiled.run(list(self._writable(self.kept).values()), observer)
+            self._compiled.run(list(self._writable(self.kept.inputs).values()), observer)
         finally:
-            if self._random:
+            if now:
                 now.restore()
 
-    def reference(self, precise: bool = False) -> Results:
-        if self.outline.graph.phase == "forward":
-            return self._eager.forward(self._wiring, self.kept, precise)
-        if not self.outline.repeatable or self._forward is None:
-            raise NoReference("a collective or another effect must not be run twice")
-        return self._eager.backward(self._forward, self._wiring, self.kept, precise)
+    def facts(self) -> Results:
+        if self.kept is None or self.outline.graph.phase == "backward":
+            return {}
+        titled = {self.outline.title(name): value for name, value in self.results.items()}
+        return memory_facts(self._wiring, self.kept.inputs, titled)
+
+    def reference(self) -> Reference:
+        forward, backward = self._runs()
+        graphs = [*forward.draws.graphs, *(backward.draws.graphs if backward else ())]
+        record = dataclasses.replace(
+            forward.draws, graphs=graphs, end=forward.draws.end or forward.draws.start
+        )
+        found = sharing_draws(functools.partial(self._eager.results, forward, backward), record)
+        has_fresh_memory = any(op.nature == "unwritten" for op in self.outline.source.operations)
+        unwritten = Surveyed.by(found.run_inside).unwritten if has_fresh_memory else {}
+        return dataclasses.replace(found, coarsest=self._wiring.coarsest, unwritten=unwritten)
+
+    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
+        assert isinstance(reference, EagerReference)
+        run_with = functools.partial(self._eager.results, *self._runs(), False, ())
+        # The reference is the captured graph itself, so Dynamo's rung would show nothing.
+        yield Ladder(reference, run_with, self._eager.paths, wrong).earliest(RUNGS[1:])
+
+    def _runs(self) -> tuple[Given, Given | None]:
+        is_forward = self.outline.graph.phase == "forward"
+        forward, backward = (self.kept, None) if is_forward else (self._forward, self.kept)
+        if self.kept is None or forward is None:
+            raise NoReference(NOT_TWICE)
+        return forward, backward

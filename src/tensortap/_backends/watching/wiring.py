@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch.fx import Node
 
 from tensortap._backends.inductor.runtime import ObservedCall
 from tensortap._backends.pytorch import traits
+from tensortap._backends.pytorch.evaluation import example_of
 from tensortap._backends.pytorch.origins import lines_of
+from tensortap._backends.pytorch.survey import coarsest_of
 from tensortap._backends.pytorch.translation import Translation, view_chain
-from tensortap._watch.execution import Input, Outline
+from tensortap._core.outline import Input, Outline
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Wiring:
     outputs: tuple[Output, ...]  # without what is only saved for the backward pass
     meanings: dict[str, Any]  # of the inputs
     may_draw: bool
+    coarsest: float  # as in `Reference`
+    is_differentiated: bool  # it was compiled with a backward graph
+    need_gradients: frozenset[str]  # of the inputs
 
     @functools.cached_property
     def names(self) -> dict[Any, str]:
@@ -46,7 +51,12 @@ def kind_of(meaning: Any) -> str:
     return type(meaning).__name__
 
 
-def wiring_of(compiled: ObservedCall, forward: Wiring | None) -> Wiring:
+def wiring_of(
+    compiled: ObservedCall,
+    arguments: Sequence[Any],
+    forward: Wiring | None,
+    is_differentiated: bool,
+) -> Wiring:
     translation = compiled.translation
     is_backward = compiled.graph.phase == "backward"
     placeholders = translation.name_of_input
@@ -62,17 +72,22 @@ def wiring_of(compiled: ObservedCall, forward: Wiring | None) -> Wiring:
         repeatable=all(op.nature != "opaque" for op in translation.source.operations),
         gradients={name: known[x] for name, x in sources.items() if x in known},
     )
+    dtypes = (getattr(example_of(node), "dtype", None) for node in translation.operations)
+    given = zip(translation.inputs, arguments, strict=True)
     return Wiring(
         outline,
         outputs,
         {name: node.meta.get("desc") for node, name in placeholders.items()},
         any(op.nature == "random" or _may_draw(node) for op, node in translation.nodes.items()),
+        max(coarsest_of(dtypes), forward.coarsest if forward else 0.0),
+        is_differentiated,
+        frozenset(name for name, x in given if getattr(x, "requires_grad", False)),
     )
 
 
 def _may_draw(node: Node) -> bool:
     is_pythons_own = getattr(node.target, "__module__", None) == "_operator"
-    return node.op == "call_function" and not is_pythons_own and traits.may_draw(node)
+    return node.op == "call_function" and not is_pythons_own and traits.may_draw(node.target)
 
 
 def _input(node: Node, is_backward: bool) -> Input:

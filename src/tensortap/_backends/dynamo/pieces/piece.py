@@ -9,18 +9,21 @@ import platform
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tensortap._backends.dynamo.compiled import MakeBackend, run_once
-from tensortap._backends.pytorch import code, script
+from tensortap._backends.pytorch import code, facts, script
 from tensortap._backends.pytorch.model import TorchModel
 from tensortap._core import arrays
 from tensortap._core.errors import Error, first_line
 from tensortap._core.findings import Mismatch
+from tensortap._core.results import Fact
 from tensortap._core.subject import Call, Script
 from tensortap._numerics import measure, results
+from tensortap._numerics.bands import bands_of
+from tensortap._numerics.comparison import Comparison
 
 _DATA_SUFFIX = ".data.pt"
 _serial = itertools.count()
@@ -61,6 +64,7 @@ _BACKWARD_PASS = """\
     roots = [tensor for tensor in output if tensor.requires_grad]
     torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])
 """
+_EAGERS_DRAWS = "torch._inductor.config.fallback_random = True  # the same numbers as in eager"
 RESERVED = ("data", "function", "model", "output", "roots")
 
 
@@ -76,6 +80,13 @@ class Piece:
     preamble: Sequence[str] = ()
 
 
+class _Failure(NamedTuple):
+    result: str
+    mismatch: Mismatch
+    value: Any  # the right one, if there is one
+    draws: bool  # the piece draws random numbers
+
+
 @dataclass(frozen=True)
 class Bench:
     """Compiles pieces as the whole model was compiled."""
@@ -87,27 +98,37 @@ class Bench:
 
     def probe(self, piece: Piece) -> Mismatch | None:
         failure = self._failure(piece)
-        return failure[1] if failure else None
+        return failure.mismatch if failure else None
 
-    def _failure(self, piece: Piece) -> tuple[str, Mismatch, Any] | None:
-        model = TorchModel(_define(piece), Call(tuple(piece.inputs.values())), self.backward)
-        expected = model.reference()
-        actual = run_once(model, self.keywords, self.backend)
-        if not results.differing(actual, expected):
-            return None
-        try:
-            exact = model.reference(precise=True)
-        except Error:
-            exact = None  # the test is then only a little stricter
-        found = results.first_mismatch(actual, expected, exact)
-        return found and (*found, expected.get(found[0], actual.get(found[0])))
+    def _failure(self, piece: Piece) -> _Failure | None:
+        model = TorchModel(
+            _define(piece), Call(tuple(piece.inputs.values())), self.backward, with_facts=True
+        )
+        own, draws = model.reference(), model.surveyed.draws
+        # A script has no way to share Inductor's own random numbers, so a piece draws eager's.
+        with torch._inductor.config.patch({"fallback_random": True} if draws else {}):
+            actual = run_once(model, self.keywords, self.backend)
+        comparison = Comparison(actual, model.reference_for(actual.draws, own))
+        for name in comparison.differing:
+            found = results.mismatch_of(
+                name, comparison.actual, comparison.expected, comparison.exact
+            )
+            if found and not comparison.doubt:
+                return _Failure(name, found, own.get(name, actual.get(name)), draws)
+        return None
 
     def script(self, piece: Piece) -> Script:
         failure = self._failure(piece)
         if failure is None:
             raise Error("the fault did not show a second time")
-        name, mismatch, value = failure
-        roundoff = measure.roundoff(arrays.to_numpy(value).dtype)
+        name, mismatch, value, draws = failure
+        result, roundoff, scale = _as_python(name), 0.0, 0.0
+        if isinstance(value, Fact):
+            result = _test_of_memory(name, value, list(piece.inputs))
+        else:
+            array = arrays.to_numpy(value)
+            roundoff, scale = measure.roundoff(array.dtype), bands_of(array)[0].scale
+        settings = [_EAGERS_DRAWS] if draws and self.backend_name == "inductor" else []
         data = io.BytesIO()
         torch.save(tuple(piece.inputs.values()), data)
         text = _SCRIPT.format(
@@ -115,23 +136,36 @@ class Bench:
             python=platform.python_version(),
             machine=_machine(piece),
             imports="\n".join(piece.imports),
-            definition="\n\n\n".join([*piece.preamble, piece.definition]),
+            definition="\n\n\n".join([*settings, *piece.preamble, piece.definition]),
             suffix=_DATA_SUFFIX,
             unpack=script.tuple_of(list(piece.inputs)),
             weights_only=piece.weights_only,
             backward=self.backward,
             arguments=", ".join(piece.inputs),
             backward_pass=_BACKWARD_PASS if self.backward else "",
-            result=re.sub(r"\.(\d+)\b", r"[\1]", name),
+            result=result,
             keywords=", ".join(["model", *self._keywords()]),
             rtol=min(256 * roundoff, max(4 * roundoff, 1e-4)),
-            atol=2 * mismatch.allowed or 64 * roundoff,
+            atol=2 * mismatch.allowed or 64 * roundoff * min(scale, 1.0),
         )
         return Script(text, {_DATA_SUFFIX: data.getvalue()})
 
     def _keywords(self) -> list[str]:
         backend = {} if self.backend_name == "inductor" else {"backend": self.backend_name}
         return [f"{key}={code.literal(x, str)}" for key, x in {**self.keywords, **backend}.items()]
+
+
+def _as_python(result: str) -> str:
+    return re.sub(r"\.(\d+)\b", r"[\1]", result)
+
+
+def _test_of_memory(name: str, fact: Fact, inputs: Sequence[str]) -> str:
+    """Python for which inputs a result shares its memory with."""
+    if not (fact.about and name == facts.memory_name(fact.about)):
+        raise Error(f"a script cannot compare {name}")
+    address = ".untyped_storage().data_ptr()"
+    among = f"for x in {script.tuple_of(inputs)} if torch.is_tensor(x)"
+    return f"[{_as_python(fact.about)}{address} == x{address} {among}]"
 
 
 def _define(piece: Piece) -> Callable[..., Any]:

@@ -115,7 +115,7 @@ class StatementPieces:
             place = frame.f_code.co_filename, frame.f_code.co_name
             return on_line if place == (self._file, self._function.name) else None
 
-        self._model.reference(around=_tracing(on_call))
+        self._model.reference(around=[_tracing(on_call)])
         return found
 
 

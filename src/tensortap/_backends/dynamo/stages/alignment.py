@@ -16,9 +16,12 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tensortap._backends.dynamo.stages.pool import Computed, Pool
-from tensortap._backends.dynamo.stages.tracing import Executed, Place
+from tensortap._backends.dynamo.stages.tracing import Executed
 from tensortap._backends.pytorch import traits
+from tensortap._backends.pytorch.objects import is_wrapper
+from tensortap._backends.pytorch.places import Place
 from tensortap._backends.pytorch.precise import InFloat64
+from tensortap._backends.pytorch.run import storage_of
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.findings import Mismatch
@@ -26,6 +29,7 @@ from tensortap._core.graph import Operation
 from tensortap._core.records import Line, Value
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation, margin_for
+from tensortap._numerics.difference import relative_distance
 from tensortap._numerics.judge import judge
 
 _CANDIDATES = 3
@@ -39,7 +43,6 @@ class Entry:
     kind: str
     place: Place
     parents: list[Entry]
-    is_random: bool
     is_inexact: bool
     match: Computed | None = None
     # Without a match: what the stage has in its place, and whether it ran the same operator there.
@@ -47,6 +50,7 @@ class Entry:
     same_operator: bool = False
     rival_reads: Sequence[Computed] = ()
     reads_numpy: bool = False  # an operand was computed where we cannot follow
+    is_noise: bool = False  # made of random numbers or fresh memory alone
     depth: int = 0  # operators without a match in a row, whose rounding has built up
     follows: int = -1  # the latest of the stage's values that matches one of its ancestors
     children: list[Entry] = field(default_factory=list)
@@ -75,25 +79,25 @@ class Alignment:
     def __init__(self, pool: Pool) -> None:
         self.entries: list[Entry] = []
         self._pool = pool
-        self._writers: dict[StorageWeakRef, Entry] = {}
+        self.writers: dict[StorageWeakRef, Entry] = {}
 
     def writer_of(self, tensor: Any) -> Entry | None:
-        return self._writers.get(_storage(tensor)) if arrays.is_tensor(tensor) else None
+        return self.writers.get(storage_of(tensor)) if arrays.is_tensor(tensor) else None
 
     def visit(self, executed: Executed) -> None:
         parents = list(dict.fromkeys(filter(None, map(self.writer_of, executed.operands))))
         if executed.kind.endswith("_like") or executed.kind.startswith("new_"):
             parents = []  # they look only at a shape
-        is_random = traits.is_seeded(executed.op) and "attention" not in executed.kind
+        is_source = traits.is_seeded(executed.op) or traits.is_allocating(executed.kind)
+        is_noise = all(parent.is_noise for parent in parents) if parents else is_source
         for position, tensor in enumerate(executed.results):
-            entry = Entry(
-                executed.kind, executed.place, parents, is_random, arrays.is_inexact(tensor)
-            )
+            entry = Entry(executed.kind, executed.place, parents, arrays.is_inexact(tensor))
+            entry.is_noise = is_noise
             entry.reads_numpy = any(map(self._is_from_numpy, executed.operands))
             entry.depth = max((p.depth + 1 for p in parents if p.match is None), default=0)
             latest = (p.match.index if p.match else p.follows for p in parents)
             entry.follows = max(latest, default=-1)
-            if tensor.numel() and tensor.layout == torch.strided:
+            if tensor.numel() and tensor.layout == torch.strided and not is_wrapper(tensor):
                 self._match(entry, executed, position, tensor)
                 if whole(tensor, executed) is not tensor:
                     entry.match = entry.contradiction = None
@@ -101,7 +105,7 @@ class Alignment:
             for parent in parents:
                 parent.children.append(entry)
             self.entries.append(entry)
-            self._writers[_storage(tensor)] = entry
+            self.writers[storage_of(tensor)] = entry
 
     def _is_from_numpy(self, tensor: torch.Tensor) -> bool:
         is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
@@ -138,17 +142,11 @@ class Alignment:
             entry.contradiction = deviation(rival.load().reshape(ours.shape), ours).mismatch
 
 
-def _storage(tensor: torch.Tensor) -> StorageWeakRef:
-    dense = tensor if tensor.layout == torch.strided else torch.empty(0)
-    return StorageWeakRef(dense.untyped_storage())
-
-
 def _is_near(theirs: Array, ours: Array, depth: int) -> bool:
     roundoff = measure.roundoff(ours.dtype)
     share = 2 * margin_for(roundoff) * roundoff * math.sqrt(1 + min(depth, _MOST_UNMATCHED_DEPTH))
-    errors, sizes = measure.distance(theirs, ours, ours.dtype), measure.magnitude(ours, ours.dtype)
     # With no distance at all, only the signs of zeros differ, and that is no rounding.
-    return 0 < errors[0] <= share * sizes[0] and errors[1] <= 2 * share * sizes[1]
+    return 0 < relative_distance(theirs, ours) <= share
 
 
 def _is_rounding(theirs: Array, executed: Executed, position: int) -> bool:

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from tensortap._backends.dynamo.stages.alignment import Entry, whole
 from tensortap._backends.dynamo.stages.tracing import Executed
 from tensortap._core import arrays
-from tensortap._core.findings import Audit, Cause, Growth
+from tensortap._core.findings import Cause, Drift, Growth
 from tensortap._numerics import measure, noise
 
 
-class Drift:
-    """Give `visit` to `traced`, for a second eager run. It fills `audit`."""
+class Drifting:
+    """Give `visit` to `traced`, for a second eager run. It fills `drifts`."""
 
-    def __init__(self, entries: Sequence[Entry], audit: Audit) -> None:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.drifts: dict[Entry, Drift] = {}
         self._entries = iter(entries)
-        self._audit = audit
-        self._errors: dict[Entry, float] = {}
 
     def visit(self, executed: Executed) -> None:
         for tensor in executed.results:
@@ -25,16 +24,18 @@ class Drift:
             if entry is None or entry.kind != executed.kind:  # a tie chose another branch
                 self._entries = iter(())
                 return
-            before = max((self._errors.get(parent, 0.0) for parent in entry.parents), default=0.0)
-            self._errors[entry] = before
-            ours = arrays.to_numpy(whole(tensor, executed))
-            if entry.match is None or (theirs := entry.match.load()).size != ours.size:
+            parents = (self.drifts[parent] for parent in entry.parents)
+            before = self.drifts[entry] = max(parents, key=lambda x: x.error, default=Drift(0))
+            if entry.match is None:
                 continue
-            after = self._errors[entry] = measure.relative_error(theirs.reshape(ours.shape), ours)
-            factor = after / max(before, measure.roundoff(ours.dtype) or measure.FLOAT32_ROUNDOFF)
-            cause: Cause = "rounding"
-            if noise.is_whole(ours):
-                cause = "tie"
+            ours, theirs = arrays.to_numpy(whole(tensor, executed)), entry.match.load()
+            if theirs.size != ours.size:
+                continue
+            after = measure.relative_error(theirs.reshape(ours.shape), ours)
+            roundoff = measure.roundoff(ours.dtype) or measure.FLOAT32_ROUNDOFF
+            cause: Cause = "tie" if noise.is_whole(ours) else "rounding"
             if "quantize" in entry.kind:
                 cause = "quantization"
-            self._audit.note(Growth(cause, before, after, factor, entry.as_operation()))
+            factor = after / max(before.error, roundoff)
+            growth = Growth(cause, before.error, after, factor, entry.as_operation())
+            self.drifts[entry] = before.through(growth, ours.size)

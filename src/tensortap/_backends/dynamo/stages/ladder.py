@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tensortap._backends.dynamo.compiled import run_once
+from tensortap._backends.dynamo.compiled import MakeBackend
 from tensortap._backends.dynamo.redirect import Backend
 from tensortap._backends.dynamo.stages import parting
 from tensortap._backends.dynamo.stages.alignment import Alignment
-from tensortap._backends.dynamo.stages.growth import Drift
-from tensortap._backends.dynamo.stages.pool import Pool
+from tensortap._backends.dynamo.stages.growth import Drifting
+from tensortap._backends.dynamo.stages.pool import Pool, runner
 from tensortap._backends.dynamo.stages.tracing import traced
-from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.origins import ModulePaths
+from tensortap._backends.pytorch.reference import EagerReference
 from tensortap._backends.pytorch.translation import Translation
-from tensortap._core.errors import Error
-from tensortap._core.findings import Audit, Finding, Mismatch
+from tensortap._core.errors import Error, first_line
+from tensortap._core.findings import Audit, Drift, Finding, Mismatch
 from tensortap._core.records import Stage
-from tensortap._core.subject import Results
+from tensortap._core.results import Fact, Results
 from tensortap._numerics import results
+from tensortap._numerics.comparison import AS_GOOD_AS_REFERENCE, Comparison
+from tensortap._numerics.difference import Difference
 
 # How eager refuses a copy between overlapping memory, which a compiled kernel just gets wrong.
 _OVERLAP = "refer to a single memory location"
@@ -33,12 +37,12 @@ class Rung:
     """A back end that stops after one stage, and runs the graphs that it has by then."""
 
     stage: Stage
-    backend: Callable[[Pool, Mapping[str, Any]], Backend]
+    backend: MakeBackend
 
 
-def _captured(pool: Pool, settings: Mapping[str, Any]) -> Backend:
+def _captured(settings: Mapping[str, Any]) -> Backend:
     def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        run = pool.runner(module)
+        run = runner(module)
         return lambda *arguments: run(arguments)
 
     return backend
@@ -48,59 +52,85 @@ DYNAMO = Rung("dynamo", _captured)
 
 
 class Ladder:
-    """Judges rungs by the results in `wrong`, which the compiled model gets wrong."""
+    """Judges rungs by the results in `wrong`, which the compiled model gets wrong.
+
+    `run_with` runs the model under another back end.
+    """
 
     def __init__(
-        self, model: TorchModel, keywords: Mapping[str, Any], wrong: Collection[str]
+        self,
+        reference: EagerReference,
+        run_with: Callable[[MakeBackend], Results],
+        paths: ModulePaths,
+        wrong: Collection[str],
     ) -> None:
-        self._model = model
-        self._keywords = keywords
+        self._reference = reference
+        self._run_with = run_with
+        self._paths = paths
         self._wrong = wrong
-        self._eager = self._relevant(model.reference())
 
     def earliest(self, rungs: Sequence[Rung]) -> Audit:
         """The audit of the first rung that is wrong. If the last is right, none is."""
         last = self.audit(rungs[-1])
-        earlier = (self.audit(rung) for rung in rungs[:-1] if last.findings)
-        return next((audit for audit in earlier if audit.findings), last)
+        for rung in rungs[:-1] if last.findings else ():
+            try:
+                audit = self.audit(rung)
+            except Error as error:
+                findings = [dataclasses.replace(finding, stage=None) for finding in last.findings]
+                unseen = f"the stage {rung.stage}: {first_line(error)}"
+                return Audit(findings=findings, blind_spots=[unseen])
+            if audit.findings:
+                return audit
+        return last
 
     def audit(self, rung: Rung) -> Audit:
-        with contextlib.closing(Pool()) as pool:
+        sharing = self._reference.sharing()
+        with Pool(sharing or contextlib.nullcontext()) as pool:
             try:
-                run = run_once(self._model, self._keywords, lambda own: rung.backend(pool, own))
+                run = self._run_with(rung.backend)
             except Error as error:
                 if _OVERLAP in str(error) and pool.failed_at is not None:
                     return Audit(findings=[_overlap(rung.stage, pool.failed_at)])
                 raise
-            theirs = self._relevant(run)
-            if not results.differing(theirs, self._eager):
-                return Audit()
-            return self._explain(rung.stage, theirs, pool)
+            comparison = Comparison(run, self._reference)
+            found = [x for x in comparison.beyond(AS_GOOD_AS_REFERENCE) if x.name in self._wrong]
+            if found and (comparison.doubt or (sharing and sharing.unserved)):
+                found = [x for x in comparison.malformed() if x in found]
+                if not (found or comparison.doubt):
+                    raise Error("it draws its random numbers in another way")
+            return self._explain(rung.stage, comparison, found, pool) if found else Audit()
 
-    def _explain(self, stage: Stage, theirs: Results, pool: Pool) -> Audit:
-        model, alignment = self._model, Alignment(pool)
-        ours = self._relevant(model.reference(around=traced(alignment.visit, model.function)))
-        audit = Audit()
-        wrong = results.first_mismatch(theirs, ours)
-        if wrong is None:
-            model.reference(around=traced(Drift(alignment.entries, audit).visit, model.function))
-            audit.accumulated = results.largest_error(theirs, self._eager)[1]
-            return audit
-        roots = [alignment.writer_of(ours.get(name)) for name in results.differing(theirs, ours)]
-        # A result that was copied out of the model cannot be told from any other end of the run.
+    def _explain(
+        self, stage: Stage, comparison: Comparison, found: Sequence[Difference], pool: Pool
+    ) -> Audit:
+        alignment = Alignment(pool)
+        run = self._reference.run_inside(traced(alignment.visit, self._paths))
+        theirs, ours = comparison.actual, comparison.written(run)
+        left = (comparison.residue(x.name, ours.get(x.name)) for x in found)
+        told = {
+            x.name: results.mismatch_of(x.name, theirs, ours)
+            for x in filter(comparison.is_far, left)
+        }
+        mismatches = {name: mismatch for name, mismatch in told.items() if mismatch}
+        if not mismatches:
+            drifting = Drifting(alignment.entries)
+            self._reference.run_inside(traced(drifting.visit, self._paths))
+            wholes = [Drift(*x.as_whole) for x in found if x.as_whole]
+            return Audit(drifts=[*wholes, *drifting.drifts.values()])
+        name, mismatch = next(iter(mismatches.items()))
+        fact = next((x for x in (theirs.get(name), ours.get(name)) if isinstance(x, Fact)), None)
+        if fact is not None:
+            writer = alignment.writers.get(run.memory.get(fact.about or ""))
+            makers = [writer] if writer else alignment.entries[-1:]
+            suspects = tuple(entry.as_operation() for entry in makers)
+            return Audit(findings=[Finding(stage, mismatch, suspects, result=name)])
+        roots = [alignment.writers.get(run.memory.get(name)) for name in mismatches]
+        # A result that no operator wrote cannot be told from any other end of the run.
         ends = [entry for entry in alignment.entries if None in roots and not entry.children]
         lost = parting.unmatched_behind([*filter(None, roots), *ends])
-        if any(entry.is_random for entry in lost):
-            audit.random = True
-            audit.warnings.append("What follows a random draw was not checked before the kernels.")
-            return audit
-        name, mismatch = wrong
-        untraced = None if alignment.writer_of(ours.get(name)) else theirs.get(name)
-        found = parting.locate(stage, alignment.entries, lost, pool, mismatch, untraced)
-        return Audit(findings=[found])
-
-    def _relevant(self, found: Results) -> Results:
-        return {name: value for name, value in found.items() if name in self._wrong}
+        untraced = None if roots[0] else theirs.get(name)
+        finding = parting.locate(stage, alignment.entries, lost, pool, mismatch, untraced)
+        return Audit(findings=[dataclasses.replace(finding, result=name)])
 
 
 def _overlap(stage: Stage, node: torch.fx.Node) -> Finding:

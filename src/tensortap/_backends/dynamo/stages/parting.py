@@ -27,7 +27,10 @@ def unmatched_behind(roots: Iterable[Entry]) -> list[Entry]:
     def unmatched(entries: Iterable[Entry]) -> Iterator[Entry]:
         return (entry for entry in entries if entry.match is None)
 
-    return _nearest_first(unmatched(roots), lambda entry: unmatched(entry.parents))
+    # A stage gets to the same mask by other steps, so that these have no match means nothing.
+    return _nearest_first(
+        unmatched(roots), lambda x: (p for p in unmatched(x.parents) if not p.is_noise)
+    )
 
 
 def locate(

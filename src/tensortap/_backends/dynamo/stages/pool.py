@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +19,14 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from tensortap._backends.dynamo import redirect
+from tensortap._backends.pytorch import control_flow
 from tensortap._backends.pytorch.code import kind_of
 from tensortap._backends.pytorch.interpreter import interpret
 from tensortap._backends.pytorch.origins import lines_of, phase_of
 from tensortap._backends.pytorch.translation import view_chain
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
+from tensortap._core.lines import is_plumbing
 from tensortap._core.records import Line, Phase
 from tensortap._numerics import measure
 
@@ -51,15 +55,34 @@ class Computed:
     def lines(self) -> frozenset[Line]:
         return frozenset(self.stack)
 
+    @functools.cached_property
+    def own_lines(self) -> frozenset[Line]:
+        """Without PyTorch's own, which differ between eager's stack and the compiler's."""
+        return frozenset(line for line in self.stack if not is_plumbing(line.file))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
 
-class Pool:
-    """Filled by running graphs through `runner`."""
+_current: ContextVar[Pool] = ContextVar("pool")
 
-    def __init__(self) -> None:
+
+def runner(module: torch.fx.GraphModule) -> Callable[[Sequence[Any]], Any]:
+    """A function that runs the graph on a list of arguments, as AOTAutograd wants one."""
+
+    def run(arguments: Sequence[Any]) -> Any:
+        return _current.get().run(module.graph, arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+class Pool:
+    """Filled by the graphs that run through `runner` in its `with` block, each inside `around`."""
+
+    def __init__(self, around: contextlib.AbstractContextManager[Any]) -> None:
+        self._around = around
         self.values: list[Computed] = []
         self.failed_at: Node | None = None  # the node that was running, if a run ends in an error
         self._by_form: dict[tuple[int, str], list[Computed]] = collections.defaultdict(list)
@@ -67,25 +90,24 @@ class Pool:
         self._bytes = 0
         self._spill = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def close(self) -> None:
+    def __enter__(self) -> Pool:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
         self._spill.close()
 
-    def runner(self, module: torch.fx.GraphModule) -> Callable[[Sequence[Any]], Any]:
-        """A function that runs the graph on a list of arguments, as AOTAutograd wants one."""
-
-        def run(arguments: Sequence[Any]) -> Any:
-            with redirect.suspended():
-                result = interpret(module.graph, arguments, self._note)
-            self.failed_at = None
-            return result
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+    def run(self, graph: torch.fx.Graph, arguments: Sequence[Any]) -> Any:
+        with redirect.suspended(), control_flow.as_plain_python(), self._around:
+            result = interpret(graph, arguments, self._note)
+        self.failed_at = None
+        return result
 
     def like(self, array: Array, lines: Sequence[Line]) -> list[Computed]:
         """The values of that size and dtype from those lines, most alike first."""
         stack, sample = set(lines), sample_of(array)
-        found = [x for x in self._by_form[array.size, array.dtype.name] if x.lines <= stack]
+        found = [x for x in self._by_form[array.size, array.dtype.name] if x.own_lines <= stack]
         return sorted(found, key=lambda x: (float(np.abs(x.sample - sample).sum()), x.claimed))
 
     def next_on(self, lines: Sequence[Line], phase: Phase, after: int) -> list[Computed]:

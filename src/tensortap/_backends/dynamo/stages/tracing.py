@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -14,19 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tensortap._backends.pytorch import places
 from tensortap._backends.pytorch.origins import ModulePaths
+from tensortap._backends.pytorch.places import Place
 from tensortap._backends.pytorch.precise import written_arguments
 from tensortap._core import lines
-from tensortap._core.records import Line, Phase
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where in the model an operator runs. A gradient has the place of its forward operator."""
-
-    lines: tuple[Line, ...] = ()
-    module: str | None = None
-    phase: Phase = "forward"
 
 
 @dataclass(frozen=True)
@@ -78,7 +68,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _place(self) -> Place:
-        node = torch._C._current_autograd_node()
+        node = places.autograd_node()
         here = self.here()
         if node is None:
             self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, here)
@@ -88,11 +78,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         return Place((*origin.lines, *own), origin.module, "backward")
 
     def here(self) -> Place:
-        frames = list(_model_frames())
-        stack = lines.from_stack(Line(frame.f_code.co_filename, frame.f_lineno) for frame in frames)
-        calls = (frame for frame in frames if frame.f_code.co_name == "_call_impl")
-        module = next((frame.f_locals.get("self") for frame in calls), None)
-        return Place(stack, self._paths.of_module(module))
+        return places.here(self._paths)
 
 
 class _Hooks(TorchFunctionMode):  # type: ignore[misc]
@@ -119,21 +105,11 @@ class _Hooks(TorchFunctionMode):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def traced(visit: Callable[[Executed], None], model: Any) -> Iterator[None]:
+def traced(visit: Callable[[Executed], None], paths: ModulePaths) -> Iterator[None]:
     """Call `visit` after each operator that computes something. It may change the results."""
-    tracer = _Tracer(visit, ModulePaths(model))
+    tracer = _Tracer(visit, paths)
     with _Hooks(tracer), tracer:
         yield
-
-
-def _model_frames() -> Iterator[FrameType]:
-    """From the running operator out to our call of the model."""
-    frame: FrameType | None = sys._getframe()
-    while (
-        frame is not None and frame.f_globals.get("__name__") != "tensortap._backends.pytorch.model"
-    ):
-        yield frame
-        frame = frame.f_back
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -19,7 +19,8 @@ from tensortap._backends.exported.program import Exported
 from tensortap._backends.onnx_source.model import OnnxModel
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._backends.onnxruntime.runtime import Runtime
-from tensortap._backends.pytorch.model import TorchModel, named_outputs
+from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.run import named_outputs
 from tensortap._core.errors import Error
 from tensortap._core.records import Value
 from tensortap._core.subject import Call

@@ -16,9 +16,11 @@ from tensortap._backends.onnxruntime.from_torch.conversion import Conversion, qu
 from tensortap._backends.onnxruntime.from_torch.stages import OPTIMIZER
 from tensortap._backends.onnxruntime.options import Options
 from tensortap._backends.onnxruntime.remedies import execute
-from tensortap._backends.pytorch.model import TorchModel, named_outputs
+from tensortap._backends.pytorch.model import TorchModel
+from tensortap._backends.pytorch.run import named_outputs
 from tensortap._core.findings import Finding
-from tensortap._core.subject import Remedy, Results
+from tensortap._core.results import Results
+from tensortap._core.subject import Remedy
 
 _EXPORT = "program = torch.export.export(model, args, kwargs)\n"
 

@@ -24,16 +24,8 @@ def audit_conversion(
     if any(finding.mismatch.severity > Severity.FAINT for finding in audit.findings):
         # Only what comes out right with the optimizer off is the optimizer's doing.
         translated = _against_program(unoptimized()).findings
-        _revise(audit, lambda finding: _with_its_stage(finding, translated))
+        audit.findings = [_with_its_stage(finding, translated) for finding in audit.findings]
     yield audit
-
-
-def _revise(audit: Audit, revised: Callable[[Finding], Finding]) -> None:
-    new = {id(finding): revised(finding) for finding in audit.findings}
-    if audit.growth:
-        fed_by = tuple(new[id(finding)] for finding in audit.growth.fed_by)
-        audit.growth = dataclasses.replace(audit.growth, fed_by=fed_by)
-    audit.findings = list(new.values())
 
 
 def _with_its_stage(finding: Finding, translated: list[Finding]) -> Finding:
@@ -61,5 +53,5 @@ def _against_program(conversion: Conversion) -> Audit:
     audit = audit_values(
         "conversion", exported.source, inputs, list(counterparts), (value for _, value in values)
     )
-    _revise(audit, lambda finding: dataclasses.replace(finding, detail=exported))
+    audit.findings = [dataclasses.replace(finding, detail=exported) for finding in audit.findings]
     return audit

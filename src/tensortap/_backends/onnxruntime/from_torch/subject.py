@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from tensortap._backends.exported.program import Exported
-from tensortap._backends.onnxruntime.from_torch import fragments, remedies
+from tensortap._backends.exported.reference import kept, reference_for
+from tensortap._backends.onnxruntime.from_torch import draws, fragments, remedies
 from tensortap._backends.onnxruntime.from_torch.conversion import Conversion
 from tensortap._backends.onnxruntime.from_torch.stages import audit_conversion
 from tensortap._backends.onnxruntime.options import Options
+from tensortap._backends.onnxruntime.runtime import as_trial
 from tensortap._backends.pytorch.model import TorchModel
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
 from tensortap._core.progress import Budget, announce
-from tensortap._core.subject import Call, Fragments, Remedy, Results, Subject
+from tensortap._core.results import Reference, Results
+from tensortap._core.subject import Call, Fragments, Remedy, Subject
 from tensortap._core.text import listing
 
 _MOST_OTHER_SHAPES = 4
@@ -25,6 +28,7 @@ _MOST_OTHER_SHAPES = 4
 class TorchSubject(Subject):
     name = "ONNX Runtime"
     reference_name = "eager PyTorch"
+    preserving = staticmethod(as_trial)
 
     def __init__(self, model: Any, call: Call, options: Options) -> None:
         self._model = TorchModel(model, call)
@@ -54,7 +58,7 @@ class TorchSubject(Subject):
     def run(self, call: Call | None, observer: Observer) -> Any:
         conversion = self._conversion if call is None else self._conversion_for(call)
         feed = conversion.runtime.feed if call is None else conversion.feed(call)
-        return conversion.outputs(conversion.runtime.compiled.run(feed, observer))
+        return conversion.outputs(conversion.runtime.run(feed, observer))
 
     def _conversion_for(self, call: Call) -> Conversion:
         for conversion in (self._conversion, *self._for_other_shapes):
@@ -68,16 +72,20 @@ class TorchSubject(Subject):
         results = self._model.reference(precise)
         outputs = self._conversion.result_names()
         self._state = [name for name in results if name not in outputs]
-        return {name: value for name, value in results.items() if name in outputs}
+        return kept(results, outputs.__contains__)
+
+    def reference_for(self, compiled: Results, own: Results) -> Reference:
+        runtime, outputs = self._conversion.runtime, self._conversion.result_names()
+        shared = [] if runtime.why_unshared() else list(draws.for_eager(runtime.draws))
+        return reference_for(self._model, own, outputs.__contains__, shared)
 
     def plain(self) -> Results:
         return self._conversion.results(self._conversion.runtime.plain())
 
     def observed(self, observer: Observer) -> Results:
-        runtime = self._conversion.runtime
-        return self._conversion.results(runtime.compiled.run(runtime.feed, observer))
+        return self._conversion.results(self._conversion.runtime.observed(observer))
 
-    def earlier_stages(self) -> Iterator[Audit]:
+    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
         yield from audit_conversion(self._conversion, lambda: self._unoptimized)
         yield from self._conversion.runtime.earlier_stages()
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from tensortap._core import arrays
 from tensortap._core.graph import Graph, Kernel, Operation, Source
 from tensortap._core.observer import Observer, Tap
+from tensortap._core.outline import Input, Moment, Outline
 from tensortap._core.records import Value
 from tensortap._core.replay import RANDOM, Replay, replay
+from tensortap._nonfinite import kinds
+from tensortap._nonfinite.kinds import Kind
+from tensortap._nonfinite.trail import Birth, Origin, Trail
 from tensortap._observe.live import LiveValues
-from tensortap._watch import nonfinite
-from tensortap._watch.execution import Input, Moment, Outline
-from tensortap._watch.nonfinite import Kind
-from tensortap._watch.trail import Birth, Origin, Trail
 
 _ORIGIN_OF_INPUT = {"argument": Origin.ARGUMENT, "gradient": Origin.GRADIENT, "saved": Origin.SAVED}
 # Words in the names of the operations that only carry elements from one place to another.
@@ -47,12 +47,12 @@ class Tracer(Observer, Tap):
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
         self._live = LiveValues(graph, inputs, graph.kernels)
         self._inputs = {name: inputs[name] for name in inputs if name not in graph.overwritten}
-        for name, kind in nonfinite.kinds_in({x: inputs[x] for x in graph.overwritten}).items():
+        for name, kind in kinds.kinds_in({x: inputs[x] for x in graph.overwritten}).items():
             self._trails[name] = self._came_in(name, inputs[name], kind)
         return self
 
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
-        if found := nonfinite.kinds_in(values):
+        if found := kinds.kinds_in(values):
             self._examine_inputs(kernel.reads)
             self._trace(kernel, values, found)
         self._seen.update(values)
@@ -89,7 +89,7 @@ class Tracer(Observer, Tap):
     def _examine_inputs(self, names: Sequence[str]) -> None:
         """Inputs are looked at only when they are suspected: most of them are weights."""
         fresh = {name: self._inputs.pop(name) for name in names if name in self._inputs}
-        for name, kind in nonfinite.kinds_in(fresh).items():
+        for name, kind in kinds.kinds_in(fresh).items():
             self._trails[name] = self._came_in(name, fresh[name], kind)
 
     def _came_in(self, name: str, value: Value, kind: Kind) -> Trail:
@@ -99,7 +99,7 @@ class Tracer(Observer, Tap):
         birth = self._birth(_ORIGIN_OF_INPUT[given.role], kind, ())
         birth.lines = given.lines
         birth.subject = name if given.role == "argument" else ""
-        birth.operands = (nonfinite.summary(value),)
+        birth.operands = (kinds.summary(value),)
         birth.is_mask = kind is Kind.MINUS_INFINITY
         return Trail(birth, is_unused=name in self._outline.mutated.values())
 
@@ -122,7 +122,7 @@ class Tracer(Observer, Tap):
         for name, kind in found.items():
             trail = trails.get(name)
             if trail and kind is Kind.NAN and replayed.computed(name):
-                trail = trail if nonfinite.kind_of(replayed.values[name]) is kind else None
+                trail = trail if kinds.kind_of(replayed.values[name]) is kind else None
             self._trails[name] = trail or self._unexplained(kernel, name, values[name], replayed)
 
     def _through(
@@ -133,14 +133,14 @@ class Tracer(Observer, Tap):
         if name not in replayed.values:  # what went in is taken to come out
             tainted.sort(key=lambda read: trails[read].birth.is_mask)
             return _passed_on(trails[tainted[0]], op) if tainted else None
-        kind = nonfinite.kind_of(replayed.values[name])
+        kind = kinds.kind_of(replayed.values[name])
         if not kind:
             return None
         carrier = _carrier(op, name, kind, tainted, replayed, trails)
         if carrier is not None:
             trail = _passed_on(trails[carrier], op)
             carried = replayed.values.get(carrier, replayed.values[name])
-            if kind is not Kind.NAN or nonfinite.kind_of(carried) is Kind.NAN:
+            if kind is not Kind.NAN or kinds.kind_of(carried) is Kind.NAN:
                 return trail
             if not trail.birth.is_mask:
                 return dataclasses.replace(trail, turned_nan_at=op)
@@ -155,15 +155,13 @@ class Tracer(Observer, Tap):
         birth.subject = _example(result, kind, {} if op.sums else operands)
         birth.operands = tuple(_operand(x, value, trails.get(x)) for x, value in operands.items())
         birth.is_mask = kind is Kind.MINUS_INFINITY and (
-            not operands
-            or "-inf" in op.code()
-            or any(map(nonfinite.is_near_lowest, operands.values()))
+            not operands or "-inf" in op.code() or any(map(kinds.is_near_lowest, operands.values()))
         )
         return Trail(birth)
 
     def _unexplained(self, kernel: Kernel, name: str, value: Value, replayed: Replay) -> Trail:
         """A kernel wrote something non-finite that the replay of its operations does not give."""
-        kind = nonfinite.kind_of(value)
+        kind = kinds.kind_of(value)
         behind = Source(kernel.operations).behind([name])[::-1]
         if trail := self._uninitialized(Source(kernel.operations), name, kind):
             return trail
@@ -222,9 +220,9 @@ def _carrier(
         return next(iter(ranked), None)
 
     def comes_out(kept: str | None) -> Kind:
-        clean = {x: nonfinite.cleaned(replayed.values[x]) for x in tainted if x != kept}
+        clean = {x: kinds.cleaned(replayed.values[x]) for x in tainted if x != kept}
         inputs = {x: replayed.values[x] for x in op.inputs} | clean
-        return nonfinite.kind_of(replay([op], inputs, {}).values.get(name))
+        return kinds.kind_of(replay([op], inputs, {}).values.get(name))
 
     alone = next((x for x in ranked if len(ranked) > 1 and comes_out(x) >= kind), None)
     is_mask = trails[ranked[0]].birth.is_mask
@@ -236,16 +234,16 @@ def _operand(name: str, value: Value, trail: Trail | None) -> str:
     lines = [line for op in trail.birth.suspects for line in op.lines] if trail else []
     is_written_here = trail is not None and trail.birth.origin is Origin.OPERATION
     source = f" from {lines[0]}" if lines and is_written_here else ""
-    return f"{name} is {nonfinite.summary(value)}{source}"
+    return f"{name} is {kinds.summary(value)}{source}"
 
 
 def _example(result: Value, kind: Kind, operands: Mapping[str, Value]) -> str:
     """As in `3 of 32 elements, first at [0, 2], where x is -0.5`."""
     if not arrays.is_array(result):
         return "its result"
-    shape, index = tuple(result.shape), nonfinite.first_index(result, kind)
-    elements = {name: nonfinite.element(value, index, shape) for name, value in operands.items()}
-    place = nonfinite.share(result, kind) + (f", first at {list(index)}" if index else "")
+    shape, index = tuple(result.shape), kinds.first_index(result, kind)
+    elements = {name: kinds.element(value, index, shape) for name, value in operands.items()}
+    place = kinds.share(result, kind) + (f", first at {list(index)}" if index else "")
     if not elements or any(number is None for number in elements.values()):
         return place
     return f"{place}, where {' and '.join(f'{x} is {n:.6g}' for x, n in elements.items())}"

@@ -6,9 +6,9 @@ import enum
 from dataclasses import dataclass
 
 from tensortap._core.graph import Operation
+from tensortap._core.outline import Moment
 from tensortap._core.records import Line, Phase
-from tensortap._watch.execution import Moment
-from tensortap._watch.nonfinite import Kind
+from tensortap._nonfinite.kinds import Kind
 
 
 class Origin(enum.Enum):

@@ -1,0 +1,85 @@
+"""The report on a verdict, for a check and for a watched call alike."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from tensortap._core.findings import Audit, Finding, Row
+from tensortap._core.records import Step
+from tensortap._diagnose import explain
+from tensortap._diagnose.verdict import Decision
+from tensortap._report.report import Evidence, Report, coverage_of
+
+
+def report_on(
+    decision: Decision,
+    kernels: Sequence[Audit],
+    scope: Sequence[str],
+    warnings: Sequence[str],
+    narrowed: Finding | None = None,
+) -> Report:
+    """`scope` has sentences on what was judged. `narrowed` is what probing made of the finding."""
+    rows = tuple(row for audit in kernels for row in audit.rows)
+    coverage, unchecked = coverage_of(rows)
+    evidence = Evidence(scope=(explain.coverage(coverage), *scope), rows=rows)
+    culprit = None
+    if finding := narrowed or decision.finding:
+        twins = (x for audit in kernels for x in audit.findings if _repeats(x, finding))
+        step = _among(finding.step, rows) or next((twin.step for twin in twins), None)
+        finding = dataclasses.replace(finding, step=step)
+        culprit = explain.culprit(finding)
+        evidence = dataclasses.replace(
+            evidence,
+            findings=(explain.fault(finding), *decision.sentences),
+            scope=(explain.stage(finding), *evidence.scope),
+            lines=culprit.lines,
+            module=culprit.module,
+            code=tuple(dict.fromkeys(op.code() for op in reversed(finding.suspects))),
+            step=step.index if step else None,
+        )
+    else:
+        growths = [dataclasses.replace(x, step=_among(x.step, rows)) for x in decision.growths]
+        op, step = (growths[0].operation, growths[0].step) if growths else (None, None)
+        evidence = dataclasses.replace(
+            evidence,
+            findings=(*decision.sentences, *explain.growths(growths)),
+            lines=op.lines[:1] if op else (),
+            module=op.module if op else None,
+            code=(op.code(),) if op else (),
+            step=step.index if step else None,
+        )
+    told = tuple(dict.fromkeys([*warnings, *_warnings(decision, kernels)]))
+    return Report(
+        decision.verdict,
+        decision.cause,
+        None,
+        coverage,
+        unchecked,
+        told,
+        culprit,
+        _evidence=evidence,
+    )
+
+
+def _among(step: Step | None, rows: Sequence[Row]) -> Step | None:
+    """A step of an earlier stage's program is none of the steps that the report counts."""
+    return step if any(row.step is step for row in rows) else None
+
+
+def _warnings(decision: Decision, kernels: Sequence[Audit]) -> Iterator[str]:
+    audits = [*decision.earlier, *kernels]
+    yield from (f"Not checked: {spot}" for audit in decision.earlier for spot in audit.blind_spots)
+    yield from (warning for audit in audits for warning in audit.warnings)
+    others: list[Finding] = []
+    for audit in audits:
+        told = [decision.finding, *others]
+        others += [f for f in audit.findings if not any(_repeats(f, old) for old in told)]
+    yield from explain.other_findings(others, decision.verdict not in ("match", "benign"))
+
+
+def _repeats(finding: Finding, culprit: Finding | None) -> bool:
+    """Whether a finding is the culprit, or a later stage's view of the same operation."""
+    if culprit is None or finding is culprit:
+        return finding is culprit
+    return bool(culprit.suspects) and culprit.suspects[0] in finding.suspects

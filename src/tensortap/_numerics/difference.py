@@ -1,0 +1,183 @@
+"""How far one result is from its reference, against the reference's own distance from float64."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.records import Value
+from tensortap._numerics import measure
+from tensortap._numerics.allowance import margin_for, ordinary
+from tensortap._numerics.bands import Band, bands_of
+
+_MOST_ROUNDINGS = 8  # in margins: how far a whole model's reference may be from float64
+_NOISE = 8.0  # times what float64 leaves of a value: it is then zero but for rounding
+_NOISE_LEEWAY = 4.0  # two ways to round the same terms leave more or less of them
+_NEARER, _MUCH_NEARER = 1.1, 2.0  # times
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One result that differs. Errors are relative root mean squares, and at most 1."""
+
+    name: str
+    # In the worst band of its elements, leaving aside what is zero but for rounding.
+    error: float = 1.0
+    # In multiples of the reference's own distance from float64.
+    excess: float = math.inf
+    is_nearer: bool = False  # to float64, than the reference is
+    # Its number of elements and its error as a whole, by which to recognize it among the steps.
+    # None for a difference that rounding cannot make, such as one in dtype or in a fact.
+    as_whole: tuple[int, float] | None = None
+
+
+def difference(
+    name: str, actual: Value, native: Value, exact: Value | None, coarsest: float, may_cancel: bool
+) -> Difference:
+    """`coarsest` is the largest roundoff among the values that may have led to this one.
+
+    `may_cancel` allows a result that all but vanishes in float64 to be taken for rounding.
+    """
+    a, n = arrays.to_numpy(actual), arrays.to_numpy(native)
+    if a.dtype != n.dtype or not measure.is_numeric(n):
+        return Difference(name)
+    whole = a.size, measure.relative_error(a, n)
+    if a.shape != n.shape:
+        return Difference(name, as_whole=whole)
+    e = n if exact is None else arrays.to_numpy(exact)
+    if arrays.float_info(n.dtype) is None:
+        is_nearer = bool(((a == n) | (a == e)).all())
+        return Difference(name, whole[1], 0.0 if is_nearer else math.inf, is_nearer, whole)
+    with np.errstate(all="ignore"):
+        measured = _by_band(a, n, e)
+        if measured is None:
+            return Difference(name, as_whole=whole)
+        off = [band for band in measured if band.to_native.largest]
+
+        @functools.cache
+        def beside_native() -> float:
+            """For a reference that is far from float64. That has taken another path, with values
+            of another size perhaps, and excuses nothing.
+            """
+            most = most_rounding(max(measure.roundoff(n.dtype), coarsest))
+            return relative_distance(a, n) / most
+
+        excesses = [band.excess(n.dtype, coarsest, may_cancel, beside_native) for band in off]
+    error = max((band.error for band in off), default=0.0)
+    if whole[1] == 1 and not np.array_equal(np.isfinite(a), np.isfinite(n)):
+        error = 1.0  # the reference overflows
+    is_nearer = all(band.is_nearer(_NEARER) for band in off)
+    return Difference(name, error, max(excesses, default=0.0), is_nearer, whole)
+
+
+def relative_distance(actual: Array, expected: Array) -> float:
+    """The RMS error or half of the largest one, relative to the like size, in the worst band."""
+    with np.errstate(all="ignore"):
+        measured = _by_band(actual, expected, expected)
+        if measured is None:
+            return math.inf
+        off = (band for band in measured if band.to_native.largest)
+        return max(
+            (float((x.to_native.both / x.size.both / (1, 2)).max()) for x in off), default=0.0
+        )
+
+
+@dataclass
+class _Norms:
+    """The RMS and the largest of some magnitudes that arrive in pieces."""
+
+    length: float = 0.0
+    count: int = 0
+    largest: float = 0.0
+
+    def add(self, magnitudes: Array) -> None:
+        piece = measure.rms(magnitudes) * math.sqrt(magnitudes.size)
+        self.length = math.hypot(self.length, piece)
+        self.count += magnitudes.size
+        self.largest = max(self.largest, float(magnitudes.max(initial=0.0)))
+
+    @property
+    def both(self) -> Array:
+        return np.array([self.length / math.sqrt(max(self.count, 1)), self.largest])
+
+
+@dataclass
+class _Measured:
+    """One band of a result."""
+
+    size: _Norms = field(default_factory=_Norms)  # in float64
+    native_size: _Norms = field(default_factory=_Norms)
+    own: _Norms = field(default_factory=_Norms)  # from the reference to float64
+    to_exact: _Norms = field(default_factory=_Norms)
+    to_native: _Norms = field(default_factory=_Norms)
+    lead: int = 0  # the elements that are nearer to float64 than the reference's, less the further
+
+    def add(self, a: Array, n: Array, e: Array) -> None:
+        own, to_exact = np.abs(n - e), np.abs(a - e)
+        self.size.add(np.abs(e))
+        self.native_size.add(np.abs(n))
+        self.own.add(own)
+        self.to_exact.add(to_exact)
+        self.to_native.add(np.abs(a - n))
+        self.lead += int(np.sign(own - to_exact).sum())
+
+    @property
+    def is_noise(self) -> bool:
+        return self.own.length > _NOISE * self.size.length
+
+    @property
+    def error(self) -> float:
+        if self.is_noise and self.to_exact.length <= _NOISE * self.own.length:
+            return 0.0
+        distance, size = self.to_native.length, self.native_size.length
+        return distance / size if distance < size else float(distance > 0)
+
+    def is_nearer(self, times: float) -> bool:
+        return self.lead >= 0 and bool((times * self.to_exact.both <= self.own.both).all())
+
+    def excess(
+        self,
+        dtype: np.dtype[np.generic],
+        coarsest: float,
+        may_cancel: bool,
+        beside_native: Callable[[], float],
+    ) -> float:
+        if self.is_nearer(_MUCH_NEARER):
+            return 0.0
+        size, own = self.size.both, self.own.both
+        if self.is_noise and may_cancel:
+            return float((self.to_exact.both / (_NOISE_LEEWAY * own)).max())
+        roundoff = measure.roundoff(dtype)
+        if own[0] > most_rounding(roundoff) * size[0]:  # it has been through a coarser dtype
+            roundoff = max(roundoff, coarsest)
+        floors = np.minimum(own, most_rounding(roundoff) * size) + roundoff * size
+        floors += float(arrays.float_info(dtype).smallest_subnormal)
+        excess = float((self.to_exact.both / floors).max())
+        return excess if own[0] <= floors[0] else min(excess, beside_native())
+
+
+def most_rounding(roundoff: float) -> float:
+    """The largest relative error that a well-conditioned model builds up."""
+    return _MOST_ROUNDINGS * margin_for(roundoff) * roundoff
+
+
+def _by_band(actual: Array, native: Array, exact: Array) -> list[_Measured] | None:
+    """None where a NaN or an infinity is wrong."""
+    measured: dict[Band, _Measured] = collections.defaultdict(_Measured)
+    bands = bands_of(exact)
+    for a, n, e in measure.chunks(actual, native, exact):
+        wrong_class, a, n, e = ordinary(a, n, e, native.dtype)
+        if wrong_class.any():
+            return None
+        magnitudes = np.abs(e)
+        for band in bands:
+            inside = band.holds(magnitudes)
+            measured[band].add(a[inside], n[inside], e[inside])
+    return list(measured.values())
