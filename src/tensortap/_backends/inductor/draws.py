@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch._dynamo import convert_frame
 from torch._inductor import compile_fx, config, decomposition, inductor_prims
@@ -110,6 +111,7 @@ class _Seeded(Draw):
     law: Law
     is_dropout: bool
     axes: Sequence[int] | None  # the permutation from the order of drawing to the user's
+    shape: Sequence[int | None]  # as it was drawn, with None for a symbolic length
     seed: torch.Tensor
 
     def serve(self, call: RandomCall) -> bool:
@@ -120,15 +122,22 @@ class _Seeded(Draw):
                 call.adopt(result)
             return bool(supplying.uses == 1)
         if (rate := call.dropout_rate) is not None:
-            call.drop(self.numbers(call.outputs[0].shape, is_like=True) > rate)
+            call.drop(self.numbers_like(call.outputs[0]) > rate)
         return rate is not None
 
-    def numbers(self, shape: Sequence[int], is_like: bool) -> torch.Tensor:
-        """With `is_like`, as for `rand_like`, which draws in the order of its input's memory."""
-        if not (is_like and self.axes and len(self.axes) == len(shape)):
-            return as_inductor_draws(self.law, self.seed, shape)
-        drawn = [shape[self.axes.index(axis)] for axis in range(len(shape))]
-        return as_inductor_draws(self.law, self.seed, drawn).permute(self.axes)
+    def numbers_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As for `rand_like`, which draws in the order of its input's memory."""
+        orders = [np.argsort(self.axes).tolist()] if self.axes else []
+        if not self.is_dropout:  # a pass drops a permutation that the model goes on to undo
+            orders.append(tensor.dim_order())
+        for order in (order for order in orders if len(order) == tensor.dim()):
+            shape = [tensor.shape[axis] for axis in order]
+            if all(
+                drawn in (length, None) for drawn, length in zip(self.shape, shape, strict=False)
+            ):
+                numbers = as_inductor_draws(self.law, self.seed, shape)
+                return numbers.permute(np.argsort(order).tolist())
+        return as_inductor_draws(self.law, self.seed, tensor.shape)
 
 
 class _Supplying(dispatch.TorchDispatchMode):  # type: ignore[misc]
@@ -143,8 +152,10 @@ class _Supplying(dispatch.TorchDispatchMode):  # type: ignore[misc]
         kind, kwargs = op.__name__.partition(".")[0], kwargs or {}
         if kind.removesuffix("_like") == self._draw.law.name:
             self.uses += 1
-            own = op(*args, **kwargs)
-            return own.copy_(self._draw.numbers(own.shape, kind.endswith("_like")))
+            own, draw = op(*args, **kwargs), self._draw
+            if kind.endswith("_like"):
+                return own.copy_(draw.numbers_like(own))
+            return own.copy_(as_inductor_draws(draw.law, draw.seed, own.shape))
         if traits.is_seeded(op) and (parts := decomposition.fast_random_decomps().get(op)):
             with self:
                 result = parts(*args, **kwargs)
@@ -242,7 +253,8 @@ def _law(node: Node) -> Law:
 def _without_seed(node: Node, law: Law) -> Callable[[torch.Tensor], Draw]:
     axes = next((x.args[1] for x in _parts(node) if kind_of(x) == "permute"), None)
     is_dropout = _origin(node).startswith("aten.native_dropout")
-    return functools.partial(_Seeded, own_lines_of(node), _size(node), law, is_dropout, axes)
+    shape = [length if isinstance(length, int) else None for length in example_of(node).shape]
+    return functools.partial(_Seeded, own_lines_of(node), _size(node), law, is_dropout, axes, shape)
 
 
 def _seed(node: Node) -> tuple[Node, int]:

@@ -85,11 +85,12 @@ class Alignment:
         return self.writers.get(storage_of(tensor)) if arrays.is_tensor(tensor) else None
 
     def visit(self, executed: Executed) -> None:
-        parents = list(dict.fromkeys(filter(None, map(self.writer_of, executed.operands))))
-        if executed.kind.endswith("_like") or executed.kind.startswith("new_"):
-            parents = []  # they look only at a shape
+        needs_only_shape = executed.kind.endswith("_like") or executed.kind.startswith("new_")
+        # An operand without a writer is an input or a weight.
+        writers = [] if needs_only_shape else list(map(self.writer_of, executed.operands))
+        parents = list(dict.fromkeys(filter(None, writers)))
         is_source = traits.is_seeded(executed.op) or traits.is_allocating(executed.kind)
-        is_noise = all(parent.is_noise for parent in parents) if parents else is_source
+        is_noise = all(x and x.is_noise for x in writers) if writers else is_source
         for position, tensor in enumerate(executed.results):
             entry = Entry(executed.kind, executed.place, parents, arrays.is_inexact(tensor))
             entry.is_noise = is_noise
