@@ -53,7 +53,7 @@ def in_onnx(name, folder, size=None):
         return path, {"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": 0 * x}
     import torch
 
-    from tensortap._backends.onnxruntime.from_torch.conversion import quiet_exporter
+    from tensortap._convert.to_onnx.export import quiet_exporter
 
     path = str(Path(folder, "model.onnx"))
     model, inputs = in_torch(name)[0], (torch.from_numpy(x),)

@@ -5,7 +5,7 @@ import torch
 import tensortap as tt
 from benchmarks import models, observing
 from benchmarks.measure import Row, paired, peak_memory, seconds, with_cold_cache
-from tensortap._backends.dynamo import redirect
+from tensortap._compilers.dynamo import redirect
 
 
 def observe(name):

@@ -14,9 +14,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tensortap as tt
-from tensortap._backends import open_subject
 from tensortap._core.subject import Call
 from tensortap._numerics import results
+from tensortap._pipeline.choice import open_subject
 
 pytestmark = pytest.mark.slow
 

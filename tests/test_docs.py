@@ -2,12 +2,14 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,11 +34,24 @@ def run(command, folder):
     return done
 
 
+def plain_compiler_differs(command):
+    """For the example that a `tensortap check` names, without tensortap."""
+    model, inputs = runpy.run_path(ROOT / re.search(r"(\S+):build", command)[1])["build"]()
+    with torch.no_grad():
+        if "onnxruntime" in command:
+            exported = torch.onnx.export(model, inputs, dynamo=True, verbose=False)
+            (actual,) = exported(*inputs)
+        else:
+            actual = torch.compile(model)(*inputs)
+        expected = model(*inputs)
+    return actual.shape != expected.shape or not torch.allclose(actual, expected, atol=1e-4)
+
+
 def run_console(block, folder):
     for command, shown in COMMAND.findall(block):
         done = run(command, folder)
         headline = HEADLINE.search(shown)
-        if headline and headline[1] == "FAULT" and re.search("^MATCH", done.stdout, re.MULTILINE):
+        if headline and headline[1] == "FAULT" and not plain_compiler_differs(command):
             pytest.skip("this compiler does not have the bug that the page shows")
         assert done.returncode in (0, *FOUND_SOMETHING), f"{command}\n{done.stdout}"
         assert not headline or headline[0] in done.stdout, f"{command}\n{done.stdout}"

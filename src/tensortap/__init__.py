@@ -4,18 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensortap._api import check, load
-from tensortap._core import frameworks as _frameworks
+from tensortap._core import registry as _frameworks
 from tensortap._core.errors import Error
 from tensortap._core.records import Event, Line, Step
+from tensortap._diff.diff import diff
 from tensortap._program import Program
-from tensortap._recording.diff import diff
 from tensortap._recording.reader import open_recording
-from tensortap._report.report import Culprit, Report
-from tensortap._watching import NonFiniteError, watch
+from tensortap._report.content import Culprit
+from tensortap._report.report import Report
+from tensortap._watch.api import NonFiniteError, watch
 
 if TYPE_CHECKING:
-    from tensortap._dynamo.compile import compile
-    from tensortap._dynamo.comptime import comptime_print, debug_repr
+    from tensortap._printing.compile import compile
+    from tensortap._printing.comptime import comptime_print, debug_repr
 
 __all__ = [
     "Culprit",
@@ -38,9 +39,9 @@ __all__ = [
 
 # These need torch, which `import tensortap` must not load.
 _ON_FIRST_USE = {
-    "compile": "tensortap._dynamo.compile",
-    "comptime_print": "tensortap._dynamo.comptime",
-    "debug_repr": "tensortap._dynamo.comptime",
+    "compile": "tensortap._printing.compile",
+    "comptime_print": "tensortap._printing.comptime",
+    "debug_repr": "tensortap._printing.comptime",
 }
 
 

@@ -7,11 +7,11 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from tensortap._backends import open_subject
 from tensortap._core import progress
 from tensortap._core.errors import Error
 from tensortap._core.subject import Call
 from tensortap._diagnose import check as diagnosis
+from tensortap._pipeline.choice import open_subject
 from tensortap._program import Program
 from tensortap._report.report import Report
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensortap._core import arrays
 from tensortap._core.errors import Error
-from tensortap._core.observer import Observer, Stop
+from tensortap._core.observer import Stop
 from tensortap._core.records import Event, Step, Value
 from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted, listing, printable
@@ -32,7 +32,7 @@ class Program:
         self._calls = itertools.count()
         self._catalog = Catalog()
         weakref.finalize(self, subject.close)
-        self._run_without_effects(None, self._catalog)
+        subject.trial(None, self._catalog)
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -78,7 +78,7 @@ class Program:
         Given `out`, a NumPy array or a torch or TVM tensor, it fills and returns that.
         """
         call = _call(inputs, kwargs)
-        name = self._name_of(name_or_index)
+        name = name_of(self, name_or_index)
         if call is None and all(known.name != name for known in self._catalog.candidates):
             raise self._unknown(name)
         outcome: list[Event | Error] = []
@@ -89,25 +89,11 @@ class Program:
 
         stream = Stream(finish, finish, wanted=lambda value: value.name == name, stops=True)
         with contextlib.suppress(Stop):
-            self._run_without_effects(call, logged(stream))
+            self._subject.trial(call, logged(stream))
         found = outcome[0] if outcome else self._unknown(name)
         if isinstance(found, Error):
             raise found
         return found.value if out is None else _fill(out, found.value, name)
-
-    def _run_without_effects(self, call: Call | None, observer: Observer) -> None:
-        with self._subject.preserving(call) as scratch:
-            self._subject.run(scratch, observer)
-
-    def _name_of(self, name_or_index: Any) -> str:
-        if isinstance(name_or_index, str):
-            return name_or_index
-        if isinstance(name_or_index, bool) or not hasattr(name_or_index, "__index__"):
-            raise Error(f"Give a value's name or a step's index, not {name_or_index!r}.")
-        index, steps = operator.index(name_or_index), self._catalog.steps
-        if not -len(steps) <= index < len(steps):
-            raise Error(f"There is no step {index}: the indices run from 0 to {len(steps) - 1}.")
-        return steps[index].name
 
     def _unknown(self, name: str) -> Error:
         names = [known.name for known in self._catalog.candidates]
@@ -117,6 +103,22 @@ class Program:
             return Error(f"The step {printable(name)} yields no tensor. Choose another.")
         closest = listing(closest_first(name, names), most=5)
         return Error(f"No value is named {name!r}. The closest are: {closest}.")
+
+
+def internals_of(program: Program) -> tuple[Subject, Catalog]:
+    """They are private to users, and so not attributes."""
+    return program._subject, program._catalog
+
+
+def name_of(program: Program, name_or_index: Any) -> str:
+    if isinstance(name_or_index, str):
+        return name_or_index
+    if isinstance(name_or_index, bool) or not hasattr(name_or_index, "__index__"):
+        raise Error(f"Give a value's name or a step's index, not {name_or_index!r}.")
+    index, steps = operator.index(name_or_index), program.steps
+    if not -len(steps) <= index < len(steps):
+        raise Error(f"There is no step {index}: the indices run from 0 to {len(steps) - 1}.")
+    return steps[index].name
 
 
 def _call(inputs: Any, kwargs: Mapping[str, Any] | None) -> Call | None:

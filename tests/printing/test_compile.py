@@ -15,7 +15,7 @@ from printing.effect_programs import Block, print_tensor, trainable, vector
 from printing.observe import Counting, behaviour, captured
 
 import tensortap as tt
-from tensortap._dynamo import internals
+from tensortap._torch import compat
 
 
 def run_script(path, source, **environment):
@@ -65,8 +65,8 @@ def test_bad_arguments_are_rejected_at_once():
 
 
 def test_a_missing_private_api_names_the_versions():
-    with pytest.raises(tt.Error, match=r"2\.13 to 2\.15") as raised:
-        internals.find("_dynamo.symbolic_convert", "InstructionTranslatorBase", "no_such_method")
+    with pytest.raises(tt.Error, match=r"2\.13, 2\.14, 2\.15") as raised:
+        compat.find("_dynamo.symbolic_convert:InstructionTranslatorBase no_such_method")
     assert torch.__version__ in str(raised.value)
 
 

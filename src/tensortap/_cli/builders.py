@@ -16,11 +16,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tensortap._backends import kind_of
-from tensortap._cli.reading import require_file
-from tensortap._core import frameworks, lines
+from tensortap._core import lines, registry
 from tensortap._core.errors import Error, first_line
+from tensortap._core.files import require_file
 from tensortap._core.text import listing
+from tensortap._pipeline.choice import format_of
 
 _EXAMPLE = "such as `return model, (torch.randn(2, 8),)`"
 
@@ -51,7 +51,7 @@ def call(builder: Callable[[], object], specification: str) -> tuple[Any, Any]:
         built = builder()
     if isinstance(built, tuple | list) and len(built) == 2:
         try:
-            kind_of(built[0])
+            format_of(built[0])
         except Error as error:
             raise Error(f"{specification} must return (model, inputs). {error}") from error
         return built[0], built[1]
@@ -102,7 +102,7 @@ def _blaming(action: str) -> Iterator[None]:
         place = f" at {line}" if line else ""
         cause = first_line(error)
         if isinstance(error, ModuleNotFoundError) and error.name:
-            cause = str(frameworks.missing(error.name, error))
+            cause = str(registry.missing(error.name, error))
         elif isinstance(error, ImportError) and "relative import" in cause:
             cause += ". Name the model as package.module:function."
         code = f"\n    {lines.source_text(line)}" if line and lines.source_text(line) else ""

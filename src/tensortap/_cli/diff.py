@@ -9,7 +9,7 @@ from typing import Any
 from tensortap._cli import status, terminal
 from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
-from tensortap._recording import diff as recordings
+from tensortap._diff import diff as recordings
 from tensortap._report import html
 
 _EPILOG = """\

@@ -20,7 +20,7 @@ from tensortap._core.errors import Error
 from tensortap._core.lines import source_text
 from tensortap._core.text import printable
 from tensortap._observe.statistics import statistics
-from tensortap._program import Program
+from tensortap._program import Program, internals_of, name_of
 from tensortap._report import trace
 
 _INDEX = re.compile(r"-?[0-9]{1,18}")
@@ -67,14 +67,16 @@ def get(arguments: argparse.Namespace) -> int:
 def _name(program: Program, text: str, notes: list[str]) -> str:
     if not _INDEX.fullmatch(text):
         return text
-    if any(known.name == text for known in program._catalog.candidates):
+    _, catalog = internals_of(program)
+    if any(known.name == text for known in catalog.candidates):
         notes.append(f"A value is named {text}, so that is not read as the index of a step.")
         return text
-    return program._name_of(int(text))
+    return name_of(program, int(text))
 
 
 def _summary(program: Program, name: str, array: Array) -> Iterator[Text]:
-    origin = next(known for known in program._catalog.candidates if known.name == name)
+    _, catalog = internals_of(program)
+    origin = next(known for known in catalog.candidates if known.name == name)
     place = [str(line) for line in origin.lines[:1]] + [f"in {origin.module}"] * bool(origin.module)
     described = f"  {arrays.describe(array)}  {printable(', '.join(place))}".rstrip()
     yield Text.assemble((printable(name), "bold"), described)

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 
 from rich.text import Text
 
-from tensortap import _watching
 from tensortap._cli import terminal
 from tensortap._cli.outputs import require_writable_folder
 from tensortap._cli.sizes import parse_size
@@ -26,8 +25,9 @@ from tensortap._observe.statistics import statistics
 from tensortap._recording.writer import SMALLEST_LIMIT
 from tensortap._report import text, trace
 from tensortap._report.report import Report
+from tensortap._watch import api
 from tensortap._watch.script import Script
-from tensortap._watch.watch import Settings
+from tensortap._watch.watch import Settings, rank_and_ranks
 
 FOUND = 4  # the exit status for a NaN or a fault
 # A launcher ends all ranks when one exits, and another may be about to report the same NaN.
@@ -101,17 +101,17 @@ class _Run:
             max_size=_max_size(arguments),
             title=str(script),
         )
-        self._watch = _watching.open_watch(self._settings, self)
+        self._watch = api.open_watch(self._settings, self)
         if arguments.record:
             require_writable_folder(arguments.record)
 
     def run(self) -> int:
         status = FOUND
-        with _watching.watching_process(self._watch), contextlib.suppress(_Stopped):
+        with api.watching_process(self._watch), contextlib.suppress(_Stopped):
             status = self._script.run()
         if os.getpid() != self._process:  # a child that the script forked
             return status
-        _watching.close_watch(self._watch, ran_through=not self._has_stopped)
+        api.close_watch(self._watch, ran_through=not self._has_stopped)
         if self._watch.steps and not self._has_stopped:
             self._say(self._summary())
         return FOUND if self._has_stopped or self._verdicts["fault"] else status
@@ -131,7 +131,7 @@ class _Run:
     def stop(self, moment: Moment, report: Report) -> NoReturn:
         self._has_stopped = True
         self._show(text.render(report))
-        _watching.close_watch(self._watch, ran_through=False)
+        api.close_watch(self._watch, ran_through=False)
         if moment.ranks == 1 and threading.current_thread() is threading.main_thread():
             raise _Stopped
         # The script's cleanup could wait for ever, for this thread or in a collective.
@@ -175,7 +175,7 @@ class _Run:
         return " ".join(sentences)
 
     def _say(self, message: str, style: str = "") -> None:
-        rank, ranks = _watching.rank_and_ranks()
+        rank, ranks = rank_and_ranks()
         prefix = f"tensortap [rank {rank}]" if ranks > 1 else "tensortap"
         self._show(Text(f"{prefix}: {printable(message)}", style))
 
@@ -195,7 +195,7 @@ def _max_size(arguments: argparse.Namespace) -> int | None:
         return None
     if not arguments.record:
         raise Error("--max-size limits a recording. Add --record DIR.")
-    size, smallest = parse_size(arguments.max_size), SMALLEST_LIMIT * _watching.rank_and_ranks()[1]
+    size, smallest = parse_size(arguments.max_size), SMALLEST_LIMIT * rank_and_ranks()[1]
     if size < smallest:
         raise Error(f"--max-size must be at least {smallest:,} bytes.")
     return size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensortap._report.report import Verdict
+from tensortap._report.content import Verdict
 
 SUCCESS = 0
 FAILED = 2  # bad usage or input, or the model did not run

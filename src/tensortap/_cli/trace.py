@@ -13,12 +13,13 @@ from tensortap._cli.outputs import require_writable, require_writable_folder, sa
 from tensortap._core import progress
 from tensortap._core.errors import Error
 from tensortap._core.records import Event
+from tensortap._core.subject import Subject
 from tensortap._numerics.picture import picture
 from tensortap._observe.select import Selection
 from tensortap._observe.statistics import statistics
 from tensortap._observe.stream import Stream
 from tensortap._observe.timing import Timing
-from tensortap._program import Program
+from tensortap._program import Program, internals_of
 from tensortap._recording.writer import Writer, require_unused
 from tensortap._report import html
 from tensortap._report.trace import Trace, TraceRow, render
@@ -68,10 +69,11 @@ def trace(arguments: argparse.Namespace) -> int:
     with terminal.stdout_diverted(), progress.shown():
         loaded = model.load(arguments)
         program = loaded.program()
+        subject, catalog = internals_of(program)
         if selection:
-            selection.require_match(program._catalog.candidates)
-        title = f"{arguments.model} on {program._subject.name}"
-        seconds = _time_steps(program) if arguments.time else []
+            selection.require_match(catalog.candidates)
+        title = f"{arguments.model} on {subject.name}"
+        seconds = _time_steps(subject) if arguments.time else []
         tracer = _Tracer(program, title, loaded.notes, arguments.html is not None)
         tracer.run(selection, arguments.include_fused, arguments.record)
     result = Trace(title, _timed(tracer.rows, seconds), tuple(tracer.notes))
@@ -102,11 +104,12 @@ class _Tracer:
             include_fused=include_fused,
             copy=False,
         )
-        progress.announce(f"tracing with {self._program._subject.name}")
+        subject, _ = internals_of(self._program)
+        progress.announce(f"tracing with {subject.name}")
         with contextlib.ExitStack() as stack:
             if folder:
                 self._writer = stack.enter_context(self._open(folder))
-            self._program._run_without_effects(None, stream)
+            subject.trial(None, stream)
         self._require_recorded()
         if selection is None:
             self._add_steps_without_values()
@@ -139,12 +142,12 @@ class _Tracer:
         self.rows.sort(key=lambda row: row.step.index)
 
 
-def _time_steps(program: Program) -> list[float]:
+def _time_steps(subject: Subject) -> list[float]:
     """The best of a few runs in which nothing else observes."""
-    progress.announce(f"timing each step with {program._subject.name}")
+    progress.announce(f"timing each step with {subject.name}")
     timings = [Timing() for _ in range(_TIMED_RUNS)]
     for timing in timings:
-        program._run_without_effects(None, timing)
+        subject.trial(None, timing)
     by_step = zip(*(timing.seconds for timing in timings), strict=False)
     return [min(seconds) for seconds in by_step]
 

@@ -1,9 +1,8 @@
-"""NumPy arrays and torch tensors behind one set of functions, without importing torch."""
+"""Arrays of any library behind one set of functions. One of an unknown type is an error."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -11,19 +10,91 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from tensortap._core import registry
+from tensortap._core.errors import Error
 from tensortap._core.records import Value
 
 Array: TypeAlias = npt.NDArray[Any]
-_SMALL, _PIECE = 1 << 14, 1 << 17  # elements
+# The least and the greatest element, and their sum.
+RangeAndSum: TypeAlias = tuple[float, float, float]
+_PIECE = 1 << 17  # elements
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
 
 
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+class ArrayType:
+    """What can be done with the arrays of one library. This base class is for NumPy's."""
+
+    library = "numpy"
+
+    def is_inexact(self, value: Value) -> bool:
+        return float_info(value.dtype) is not None
+
+    def to_numpy(self, value: Value) -> Array:
+        return np.asarray(value)
+
+    def like(self, array: Array, template: Value) -> Value:
+        return array
+
+    def copy(self, value: Value) -> Value:
+        return np.array(value) if isinstance(value, np.ndarray) else value
+
+    def widen(self, value: Value) -> Value:
+        return np.asarray(value, np.complex128 if value.dtype.kind == "c" else np.float64)
+
+    def cast(self, value: Value, dtype: Any) -> Value:
+        return np.asarray(value, dtype)
+
+    def are_surely_same(self, first: Value, second: Value) -> bool:
+        """A test for equal bits that is cheaper than converting. False says nothing."""
+        return False
+
+    def quick_sum(self, value: Value) -> Value | None:
+        """The sum of a floating array as a scalar array, if that is cheap. It may be pending."""
+        return None
+
+    def range_and_sum(self, value: Value, size: int) -> RangeAndSum | None:
+        """Of an array that is not empty, if it is floating and that is cheap."""
+        if value.dtype not in (np.float32, np.float64):
+            return None
+        with np.errstate(all="ignore"):
+            return float(value.min()), float(value.max()), float(value.sum())
+
+
+_NUMPY = ArrayType()
+
+
+@functools.lru_cache(256)
+def _type_for(cls: type) -> ArrayType | None:
+    if issubclass(cls, np.ndarray | np.generic):
+        return _NUMPY
+    names = ((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
+    found = next(filter(None, map(registry.ARRAY_TYPES.get, names)), None)
+    return registry.load(found) if found else None
+
+
+def is_foreign(value: object) -> bool:
+    """Whether it is an array of a type that we do not know. A user's is converted on its way in."""
+    cls: type = type(value)
+    return _type_for(cls) is None and any(hasattr(cls, name) for name in _ARRAY_PROTOCOLS)
+
+
+def type_of(value: object) -> ArrayType | None:
+    """None for what is not an array, such as a number or a list."""
+    found = _type_for(type(value))  # type: ignore[arg-type]
+    if found is None and is_foreign(value):
+        name = f"{type(value).__module__}.{type(value).__name__}"
+        raise Error(f"Arrays of type {name} cannot be read. Convert them to NumPy arrays.")
+    return found
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray | np.generic) or is_tensor(value)
+    return type_of(value) is not None
+
+
+def is_tensor(value: object) -> bool:
+    """Whether it is PyTorch's. Any object may be asked."""
+    found = _type_for(type(value))  # type: ignore[arg-type]
+    return found is not None and found.library == "torch"
 
 
 def dtype_name(value: Value) -> str:
@@ -47,82 +118,40 @@ def float_info(dtype: np.dtype[Any]) -> Any:
 
 
 def is_inexact(value: Value) -> bool:
-    if is_tensor(value):
-        return bool(value.is_floating_point() or value.is_complex())
-    return is_array(value) and float_info(value.dtype) is not None
+    found = type_of(value)
+    return found is not None and found.is_inexact(value)
 
 
 def to_numpy(value: Value) -> Array:
     """The same elements as a NumPy array, sharing memory where that is possible."""
-    if not is_tensor(value):
-        return np.asarray(value)
-    torch = sys.modules["torch"]
-    tensor = value.detach()
-    if tensor.is_quantized or _is_quantized_subclass(tensor):
-        tensor = tensor.dequantize()
-    if hasattr(tensor, "__tensor_flatten__"):  # its numbers are those of its inner tensors
-        inner = [to_numpy(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
-        return inner[0] if len(inner) == 1 else np.concatenate([x.ravel() for x in inner])
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    tensor = tensor.cpu().resolve_conj().resolve_neg()
-    if tensor._is_zerotensor():  # it has no memory
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
-    if extended := getattr(ml_dtypes, dtype_name(tensor), None):
-        bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
-        return np.asarray(_viewed(tensor.view(bits)).view(extended))
-    return _viewed(tensor)
-
-
-def _is_quantized_subclass(tensor: Value) -> bool:
-    """As torchao's weights are. They define their own `dequantize`."""
-    return type(tensor).dequantize is not sys.modules["torch"].Tensor.dequantize
-
-
-def _viewed(tensor: Value) -> Array:
-    """`Tensor.numpy` would forbid resizing that memory ever again, which FSDP has to do."""
-    if type(tensor) is not sys.modules["torch"].Tensor or not tensor.numel():
-        return np.asarray(tensor.clone().numpy())
-    return np.from_dlpack(tensor)
+    return (type_of(value) or _NUMPY).to_numpy(value)
 
 
 def like(array: Array, template: Value) -> Value:
     """A NumPy array as the kind of value that `template` is, on the same device."""
-    if not is_tensor(template):
-        return array
-    torch = sys.modules["torch"]
-    array = np.array(array, order="C")
-    if hasattr(ml_dtypes, array.dtype.name):
-        bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
-        return bits.view(getattr(torch, array.dtype.name)).to(template.device)
-    return torch.from_numpy(array).to(template.device)
+    return (type_of(template) or _NUMPY).like(array, template)
 
 
 def copy(value: Value) -> Value:
-    if is_tensor(value):
-        return value.detach().clone()
-    return np.array(value) if isinstance(value, np.ndarray) else value
+    return (type_of(value) or _NUMPY).copy(value)
 
 
 def widen(value: Value) -> Value:
     """A floating value in float64, a complex one in complex128, and any other as it is."""
-    if not is_inexact(value):
-        return value
-    if is_tensor(value):
-        return value.cdouble() if value.is_complex() else value.double()
-    return np.asarray(value, np.complex128 if value.dtype.kind == "c" else np.float64)
+    found = type_of(value)
+    return found.widen(value) if found and found.is_inexact(value) else value
 
 
 def cast_like(value: Value, template: Value) -> Value:
     """Undo `widen`: round a value to the dtype of `template`."""
-    if not (is_inexact(value) and is_inexact(template)):
-        return value
-    return value.to(template.dtype) if is_tensor(value) else np.asarray(value, template.dtype)
+    found = type_of(value)
+    is_widened = found and found.is_inexact(value) and is_inexact(template)
+    return found.cast(value, template.dtype) if found and is_widened else value
 
 
 def same_bits(first: Value, second: Value) -> bool:
     """Equality to the last bit, except that all NaNs count as one."""
-    if _are_equal_small_tensors(first, second):
+    if (type_of(first) or _NUMPY).are_surely_same(first, second):
         return True
     a, b = to_numpy(first), to_numpy(second)
     if a.shape != b.shape or a.dtype != b.dtype:
@@ -152,17 +181,3 @@ def _same_floats(a: Array, b: Array) -> bool:
         return True
     with np.errstate(invalid="ignore"):
         return bool(np.all(~differs | (np.isnan(a) & np.isnan(b))))
-
-
-def _are_equal_small_tensors(first: Value, second: Value) -> bool:
-    """A model may have hundreds of small buffers, which take longer to convert than to compare."""
-    torch = sys.modules.get("torch")
-    if torch is None or not (type(first) is type(second) is torch.Tensor):
-        return False
-    bits = {torch.float32: torch.int32, torch.int64: torch.int64}.get(first.dtype)
-    if bits is None or first.dtype != second.dtype or first.numel() > _SMALL:
-        return False
-    try:
-        return bool(first.view(bits).equal(second.view(bits)))
-    except RuntimeError:  # sparse, lazily negated, or on two devices
-        return False

@@ -1,4 +1,4 @@
-"""Writing the files that a user asked for."""
+"""Reading and writing the files that a user names."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import uuid
 from pathlib import Path
 
 from tensortap._core.errors import Error
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def write(path: Path, content: bytes) -> None:
@@ -24,3 +26,17 @@ def write(path: Path, content: bytes) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def require_file(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except FileNotFoundError as error:
+        raise Error(f"{path} does not exist. Check the path.") from error
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}.") from error
+    if not start:
+        raise Error(f"{path} is empty. Save or download it again.")
+    if start == _LFS_POINTER:
+        raise Error(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")

@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tensortap._core.graph import Operation
+from tensortap._core.graph import Operation, Source
 from tensortap._core.records import Line, Phase, Stage, Step
 
 Cause: TypeAlias = Literal["rounding", "tie", "randomness", "quantization"]
@@ -15,6 +15,8 @@ _LEAP = 8.0
 
 
 class Severity(enum.IntEnum):
+    """How wrong a value is."""
+
     FAINT = 0  # only the sign of a zero, or a tiny number flushed to zero
     MINOR = 1  # more than rounding, but an ordinary test of this value would pass
     DTYPE = 2  # the right numbers in the wrong type
@@ -46,8 +48,9 @@ class Finding:
     lines: tuple[Line, ...] = ()
     # The result that is wrong, where no operation is under suspicion.
     result: str | None = None
-    # Whatever the back end that made this finding wants to remember about it.
-    detail: object = None
+    passes: tuple[str, ...] = ()  # those that cure it when they are turned off together
+    # The program that the suspects belong to, where that is earlier than what the compiler got.
+    source: Source | None = None
 
 
 @dataclass(frozen=True)

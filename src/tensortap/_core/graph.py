@@ -39,7 +39,8 @@ class Operation:
     sums: Literal["reduction", "product", "axis"] | None = None
     # "random": it draws numbers. "opaque": it must not run twice, or its result is arbitrary.
     # "quantizes": it rounds onto a grid, and may do so either way near the middle.
-    # "pinned": it tests rounded values for equality, which float64 cannot do in their place.
+    # "pinned": it tests rounded values for equality, as the gradient of any maximum does. Values
+    # that are equal in their own dtype need not be in float64, so that cannot stand in for it.
     # "unrounded": its kernel reads inputs with more bits than the dtype in which they are shown.
     # "saturates": far below zero, as in a sigmoid, it is accurate only beside its input's size.
     # "unwritten": it gives fresh memory, which has no right value and is zero in a replay.
@@ -170,6 +171,11 @@ class Source:
                 found.add(op)
                 pending.extend(name for name in op.inputs if name not in known)
         return self.ordered(found)
+
+    def counterparts(self, operations: Iterable[Operation]) -> list[Operation]:
+        """Its own operations that yield the same values as these, in their order."""
+        own = (self.producers.get(name) for op in operations for name in op.outputs)
+        return list(dict.fromkeys(filter(None, own)))
 
     def ordered(self, operations: Iterable[Operation]) -> tuple[Operation, ...]:
         return tuple(sorted(operations, key=self._position.__getitem__))

@@ -11,13 +11,14 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from tensortap._core import registry
 from tensortap._core.records import Line
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _OWN_FOLDER = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
-_PLUMBING_PACKAGES = {"torch", "onnx", "onnxruntime", "onnxscript", "tvm", "_pytest", "pluggy"}
+_PLUMBING_PACKAGES = {*registry.extras(), "_pytest", "pluggy"}
 _USER, _LIBRARY, _PLUMBING = range(3)
 
 
@@ -75,3 +76,13 @@ def merge(stacks: Iterable[tuple[Line, ...]]) -> tuple[Line, ...]:
 def source_text(line: Line) -> str:
     """The code on a line, or nothing where its file cannot be read."""
     return linecache.getline(line.file, line.line).strip()
+
+
+class Listing:
+    """The source code that a recording brings along, as a stand-in for `source_text`."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Line, str] = {}  # indented, where that was recorded
+
+    def __call__(self, line: Line) -> str:
+        return self.lines.get(line, "").strip()

@@ -54,6 +54,11 @@ class Step:
         return self._code if isinstance(self._code, str) else self._code()
 
 
+def anatomy_of(step: Step) -> Anatomy:
+    """It is private to users, and so not an attribute."""
+    return step._anatomy()
+
+
 @dataclass(frozen=True)
 class Event:
     """A value and where it came from. `lines` and `module` are the value's own, not its step's."""

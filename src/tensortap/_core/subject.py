@@ -1,22 +1,18 @@
-"""The back-end protocol: a model under one compiler."""
+"""A model under one compiler, as every feature sees it."""
 
 from __future__ import annotations
 
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any
 
 from tensortap._core.errors import Error
-from tensortap._core.findings import Audit, Finding, Mismatch
-from tensortap._core.graph import Operation
+from tensortap._core.experiments import Fragments, Passes, UntriedWorkaround
+from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
-from tensortap._core.progress import Budget
 from tensortap._core.records import Stage
 from tensortap._core.results import Reference, Results
-
-Scope: TypeAlias = Literal["pass", "operation", "function", "backend"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,7 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(inputs: Any, kwargs: Mapping[str, Any] | None) -> Call:
+    def of(inputs: object, kwargs: Mapping[str, object] | None) -> Call:
         """Read `inputs` as users give it: a tuple or list, a mapping by name, or one array."""
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise Error(f"kwargs must be a mapping by name, not {type(kwargs).__name__}.")
@@ -41,42 +37,6 @@ class Call:
         return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), named)
 
 
-@dataclass(frozen=True)
-class Script:
-    """A reproducer. It prints MISMATCH and exits 1 while the bug is there, and else exits 0."""
-
-    text: str
-    # Files beside it by suffix: ".data.npz" is `Path(__file__).with_suffix(".data.npz")`.
-    data: Mapping[str, bytes] = field(default_factory=dict)
-
-
-class Fragments(Protocol):
-    """Compiles any subset of a program's operations alone, on the reference's values."""
-
-    @property
-    def operations(self) -> Sequence[Operation]:
-        """The whole program, in order."""
-
-    @property
-    def suspects(self) -> Sequence[Operation]:
-        """Those of `operations` to try first, likeliest first."""
-
-    def probe(self, operations: Sequence[Operation]) -> Mismatch | None:
-        """How the compiled subset goes wrong, if it does."""
-
-    def script(self, operations: Sequence[Operation], mismatch: Mismatch) -> Script:
-        """A reproducer for a subset that went wrong."""
-
-
-@dataclass(frozen=True)
-class Remedy:
-    """A candidate workaround, and a run of the model with it."""
-
-    scope: Scope
-    text: str
-    run: Callable[[], Results]
-
-
 class Subject(ABC):
     """A model, its example inputs and a compiler. A failure of any of them raises `Error`.
 
@@ -86,20 +46,23 @@ class Subject(ABC):
 
     name: str
     reference_name: str  # as in "eager PyTorch"
-    # What the user should know about this check, such as a weakness of the reference.
-    notes: Sequence[str] = ()
-    # Whose fault a wrong kernel is. None where it may be a pass's, until `blame` has told.
+    # Whose fault a wrong kernel is. None where it may be a pass's, until the pass search has told.
     kernel_stage: Stage | None = None
     # Set by `observed` where the compiler took none of the model. Completes "..., since".
     why_uncompiled: str | None = None
 
+    @property
+    def notes(self) -> Sequence[str]:
+        """What the user should know about this check, such as a weakness of the reference."""
+        return ()
+
     @abstractmethod
-    def run(self, call: Call | None, observer: Observer) -> Any:
+    def run(self, call: Call | None, observer: Observer) -> object:
         """Run the compiled model, on the example inputs by default, and return its outputs."""
 
-    def preserving(self, call: Call | None) -> contextlib.AbstractContextManager[Call | None]:
-        """Give a call to `run` in place of this one, and afterwards undo what the run changed."""
-        return contextlib.nullcontext(call)
+    @abstractmethod
+    def trial(self, call: Call | None, observer: Observer) -> None:
+        """Like `run`, but nothing that it changes outlasts it."""
 
     @abstractmethod
     def reference(self, precise: bool = False) -> Results:
@@ -125,15 +88,19 @@ class Subject(ABC):
         """
         return ()
 
-    def blame(self, finding: Finding, budget: Budget) -> Finding:
-        """Settle the stage of a finding and name its pass, by experiment."""
+    def attributed(self, finding: Finding) -> Finding:
+        """Put a fault in a step that the compiler added down to operations of the model."""
         return finding
+
+    def passes(self, finding: Finding) -> Iterable[Passes]:
+        """The passes that may have caused a finding, stage by stage."""
+        return ()
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
         """Ways to cut the fault out of the model, best first."""
         return ()
 
-    def remedies(self, finding: Finding) -> Iterable[Remedy]:
+    def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
         """Workarounds to try, narrowest first."""
         return ()
 

@@ -11,15 +11,17 @@ from tensortap._core.errors import first_line
 from tensortap._core.progress import announce
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
-from tensortap._diagnose import explain, reproduce, verdict
+from tensortap._diagnose import explain, verdict
 from tensortap._diagnose.narrow import Failure
 from tensortap._diagnose.probing import Probing
 from tensortap._diagnose.reporting import report_on
+from tensortap._diagnose.reproducer import Reproducer
 from tensortap._nonfinite import shared
 from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
 from tensortap._observe.log import logged
+from tensortap._report.content import with_evidence
 from tensortap._report.report import Report
 
 _REPEATS = 3
@@ -83,18 +85,16 @@ class _Check:
         narrowed = probing.finding if probing else None
         report = report_on(decision, self._kernels, scope, warnings, narrowed)
         return dataclasses.replace(
-            report,
+            with_evidence(report, save_repro=save_repro),
             undisturbed=self._undisturbed,
             workaround=probing.workaround if probing else None,
-            _evidence=dataclasses.replace(report._evidence, save_repro=save_repro),
         )
 
     def _reproducer(self, failure: Failure | None) -> Callable[[Path], None] | None:
         if failure is None:
             return None
         try:
-            script = failure.fragments.script(failure.operations, failure.mismatch)
+            return Reproducer.of(failure.wrong).save
         except Exception as error:
             self._warnings.append(f"No reproducer can be written: {first_line(error)}")
             return None
-        return functools.partial(reproduce.save, script)

@@ -11,7 +11,7 @@ from tensortap._core.text import counted, listing
 from tensortap._numerics import measure, results
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.difference import Difference
-from tensortap._report.report import Coverage, Culprit
+from tensortap._report.content import Coverage, Culprit
 
 NEARER_THOUGH_OFF = (
     "A step is off, but the compiled result is nearer to float64 than the reference is, so "

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tensortap._core.errors import Error
-from tensortap._core.findings import Mismatch
+from tensortap._core.experiments import Fragments, WrongResult
 from tensortap._core.graph import Operation, Source
 from tensortap._core.progress import Budget
-from tensortap._core.subject import Fragments
 from tensortap._core.text import counted
 
 Subset = tuple[Operation, ...]
@@ -22,9 +21,11 @@ _MOST_TO_TRY_SINGLY = 10
 
 @dataclass(frozen=True)
 class Failure:
+    """A subset of the operations that goes wrong when it is compiled alone."""
+
     fragments: Fragments
     operations: Subset
-    mismatch: Mismatch
+    wrong: WrongResult
 
 
 class Narrowing:
@@ -88,12 +89,12 @@ class Narrowing:
         if operations not in self._outcomes:
             self._budget.spend_on(f"narrowing: compiling {counted(len(operations), 'operation')}")
             try:
-                mismatch = self._fragments.probe(operations)
+                wrong = self._fragments.probe(operations)
             except Error as error:
-                mismatch, self.last_error = None, error
-            self._outcomes[operations] = mismatch is not None
-            if mismatch and (not self.smallest or len(operations) < len(self.smallest.operations)):
-                self.smallest = Failure(self._fragments, operations, mismatch)
+                wrong, self.last_error = None, error
+            self._outcomes[operations] = wrong is not None
+            if wrong and (not self.smallest or len(operations) < len(self.smallest.operations)):
+                self.smallest = Failure(self._fragments, operations, wrong)
         return self._outcomes[operations]
 
 

@@ -12,14 +12,15 @@ from tensortap._core.progress import Budget, OutOfBudget
 from tensortap._core.records import Line
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
+from tensortap._diagnose import passes
 from tensortap._diagnose.narrow import Failure, Narrowing, likeliest_first
-from tensortap._report.report import Workaround
+from tensortap._report.content import Workaround
 
 _MOST_TO_BLAME = 12  # a larger failing fragment says less than the step did
 
 
 class Probing:
-    """Keeps whatever was learned when an experiment fails or the time runs out."""
+    """The experiments on one finding. What was learned stays when one fails or time runs out."""
 
     def __init__(
         self, subject: Subject, finding: Finding, is_right: Callable[[Results], bool]
@@ -50,7 +51,9 @@ class Probing:
                 self.warnings.append(f"A probe failed while {activity}: {first_line(error)}")
 
     def _blame(self, budget: Budget) -> None:
-        self.finding = self._subject.blame(self.finding, budget)
+        budget.spend_on("naming the pass")
+        self.finding = self._subject.attributed(self.finding)
+        self.finding = passes.blame(self.finding, self._subject.passes(self.finding), budget)
 
     def _narrow(self, budget: Budget) -> None:
         reason = ""
@@ -87,7 +90,7 @@ class Probing:
             changes["lines"] = ()
         suspects = likeliest_first(failure.operations, failure.fragments.suspects)
         self.finding = dataclasses.replace(
-            self.finding, suspects=suspects, mismatch=failure.mismatch, **changes
+            self.finding, suspects=suspects, mismatch=failure.wrong.mismatch, **changes
         )
 
     def _drop_cleared_lines(self, failure: Failure, blamed: Collection[Line]) -> None:
@@ -104,14 +107,14 @@ class Probing:
 
     def _work_around(self, budget: Budget) -> None:
         reason = ""
-        for remedy in self._subject.remedies(self.finding):
-            budget.spend_on(f"trying a workaround that gives up one {remedy.scope}")
+        for untried in self._subject.workarounds(self.finding):
+            budget.spend_on(f"trying a workaround that gives up one {untried.scope}")
             try:
-                results = remedy.run()
+                results = untried.run()
             except Exception as error:
                 reason = f" One could not run: {first_line(error)}"
                 continue
             if self._is_right(results):
-                self.workaround = Workaround(remedy.scope, remedy.text, verified=True)
+                self.workaround = Workaround(untried.scope, untried.text, verified=True)
                 return
         self.warnings.append(f"No workaround that was tried made the results right.{reason}")

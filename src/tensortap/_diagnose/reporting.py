@@ -9,7 +9,8 @@ from tensortap._core.findings import Audit, Finding, Row
 from tensortap._core.records import Step
 from tensortap._diagnose import explain
 from tensortap._diagnose.verdict import Decision
-from tensortap._report.report import Evidence, Report, coverage_of
+from tensortap._report.content import Evidence, coverage_of, with_evidence
+from tensortap._report.report import Report
 
 
 def report_on(
@@ -50,16 +51,8 @@ def report_on(
             step=step.index if step else None,
         )
     told = tuple(dict.fromkeys([*warnings, *_warnings(decision, kernels)]))
-    return Report(
-        decision.verdict,
-        decision.cause,
-        None,
-        coverage,
-        unchecked,
-        told,
-        culprit,
-        _evidence=evidence,
-    )
+    report = Report(decision.verdict, decision.cause, None, coverage, unchecked, told, culprit)
+    return with_evidence(report, evidence)
 
 
 def _among(step: Step | None, rows: Sequence[Row]) -> Step | None:

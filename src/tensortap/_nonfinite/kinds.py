@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import math
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,6 @@ import numpy as np
 from tensortap._core import arrays
 from tensortap._core.records import Value
 from tensortap._observe.statistics import statistics
-
-_SUMMABLE = {"float16", "bfloat16", "float32", "float64"}
 
 
 class Kind(enum.IntEnum):
@@ -33,18 +30,21 @@ class Kind(enum.IntEnum):
 def kinds_in(values: Mapping[str, Value]) -> dict[str, Kind]:
     """The values that are not finite. A finite sum clears one in a single pass."""
     # All sums are started before any is read, so that a device is waited for only once.
-    sums = {name: value.detach().sum() for name, value in values.items() if _is_summable(value)}
-    doubted = (name for name in values if name not in sums or not math.isfinite(sums[name].item()))
+    types = {name: arrays.type_of(value) for name, value in values.items()}
+    sums = {name: x.quick_sum(values[name]) if x else None for name, x in types.items()}
+    doubted = (name for name, x in sums.items() if x is None or not math.isfinite(x.item()))
     return {name: kind for name in doubted if (kind := kind_of(values[name]))}
 
 
 def kind_of(value: Value) -> Kind:
     if isinstance(value, float):
         return _kind_of_range(value, value)
-    if not arrays.is_inexact(value) or not math.prod(value.shape):
+    found = arrays.type_of(value)
+    if not (found and found.is_inexact(value) and (size := math.prod(value.shape))):
         return Kind.FINITE
-    if _is_summable(value):
-        return _kind_of_range(value.detach().amin().item(), value.detach().amax().item())
+    quick = found.range_and_sum(value, size)
+    if quick and not math.isnan(quick[2]):
+        return _kind_of_range(*quick[:2])
     numbers = _numbers(value)
     return _kind_of_range(float(numbers.min()), float(numbers.max()))
 
@@ -55,12 +55,6 @@ def _kind_of_range(low: float, high: float) -> Kind:
     if high == math.inf:
         return Kind.INFINITY
     return Kind.MINUS_INFINITY if low == -math.inf else Kind.FINITE
-
-
-def _is_summable(value: Value) -> bool:
-    if not arrays.is_tensor(value) or arrays.dtype_name(value) not in _SUMMABLE:
-        return False
-    return bool(value.layout == sys.modules["torch"].strided)
 
 
 def _numbers(value: Value) -> arrays.Array:

@@ -27,7 +27,7 @@ _NOT_AS_WRITTEN = Mismatch("in that the graph returns other numbers for it than 
 
 
 class Auditor(Observer):
-    """Fills `audit` for one call. Its findings are put down to `stage`."""
+    """The observer that fills `audit` for one call. Its findings are put down to `stage`."""
 
     def __init__(self, stage: Stage | None = "codegen") -> None:
         self.audit = Audit()
@@ -113,7 +113,7 @@ class _AuditTap(Tap):
         ranked = dict.fromkeys([*reversed(near), *reversed(far)])
         suspects = tuple(op for op in ranked if op.inputs) or tuple(ranked)
         phase = step.phase if step.phase == "backward" else suspects[0].phase
-        finding = Finding(self._stage, off[name], suspects, phase, step, detail=kernel)
+        finding = Finding(self._stage, off[name], suspects, phase, step)
         self._findings.update(dict.fromkeys(off, len(self._audit.findings)))
         self._audit.findings.append(finding)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tensortap._core.findings import Cause
 from tensortap._core.records import Line, Phase
-from tensortap._report.report import Coverage, Culprit, Unchecked, Verdict, Workaround
+from tensortap._report.content import Coverage, Culprit, Unchecked, Verdict, Workaround
 
 FORMAT = "tensortap-recording"
 VERSION = 1

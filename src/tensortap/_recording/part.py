@@ -10,12 +10,13 @@ from typing import Any, BinaryIO
 
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.records import Anatomy, Event, Line, Step
+from tensortap._core.lines import Listing
+from tensortap._core.records import Anatomy, Event, Line, Step, anatomy_of
 from tensortap._observe.statistics import Statistics
 from tensortap._recording import decoding, layout, tensors
 from tensortap._recording.decoding import Malformed, Sample
-from tensortap._report.listing import Listing
-from tensortap._report.report import Evidence, Report
+from tensortap._report.content import Evidence, with_evidence
+from tensortap._report.report import Report
 from tensortap._report.summary import Finding
 
 _LONGEST_LINE = 1 << 26
@@ -97,7 +98,7 @@ class Part:
     @functools.cached_property
     def holders(self) -> dict[str, Step]:
         """The step that computes each value, recorded or not."""
-        return {x: step for step in self.steps for x in (*step._anatomy().hidden, *step.values)}
+        return {x: step for step in self.steps for x in (*anatomy_of(step).hidden, *step.values)}
 
     def events(self, call: int | None = None) -> Iterator[RecordedEvent]:
         """Those of one call, or all in the order in which they were written."""
@@ -242,7 +243,7 @@ class Part:
             headline=record.headline,
             source=self.source,
         )
-        return Report(
+        report = Report(
             record.verdict,
             record.cause,
             record.undisturbed,
@@ -251,8 +252,8 @@ class Part:
             record.warnings,
             record.culprit,
             record.workaround,
-            _evidence=evidence,
         )
+        return with_evidence(report, evidence)
 
 
 def _step(record: layout.StepRecord) -> Step:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tensortap._core.arrays import Array
@@ -15,6 +15,7 @@ from tensortap._core.text import counted, listing, printable
 from tensortap._observe.select import closest_first
 from tensortap._recording import layout
 from tensortap._recording.part import NewerFormat, Part, RecordedEvent
+from tensortap._report.content import evidence_of
 from tensortap._report.summary import Finding
 
 
@@ -30,7 +31,7 @@ def open_recording(path: str | os.PathLike[str]) -> Recording:
 
 
 class Recording:
-    """Iterates over its events, rank by rank. Values are NumPy arrays, read on demand."""
+    """A recorded run. Iterate for its events, rank by rank. Values are read on demand."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -66,7 +67,7 @@ class Recording:
     @property
     def steps(self) -> tuple[Step, ...]:
         """The distinct steps of the lowest rank, in the order in which they first ran."""
-        return tuple(self._first.steps)
+        return tuple(first_part(self).steps)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -96,18 +97,23 @@ class Recording:
         closest = listing(closest_first(str(name), names), most=5)
         raise Error(f"No value is named {name!r} in call {call}. The closest are: {closest}.")
 
-    @property
-    def _first(self) -> Part:
-        return next(iter(self._parts.values()))
 
-    @property
-    def _findings(self) -> list[Finding]:
-        """The earliest across ranks first: one rank's NaN reaches the others at a later step."""
-        return sorted((x for part in self._parts.values() for x in part.findings), key=_moment)
+def parts_of(recording: Recording) -> Mapping[int, Part]:
+    """By rank, lowest first. They are private to users, and so not an attribute."""
+    return recording._parts
+
+
+def first_part(recording: Recording) -> Part:
+    return next(iter(recording._parts.values()))
+
+
+def findings_in(recording: Recording) -> list[Finding]:
+    """The earliest across ranks first: one rank's NaN reaches the others at a later step."""
+    return sorted((x for part in recording._parts.values() for x in part.findings), key=_moment)
 
 
 def _moment(finding: Finding) -> tuple[int, bool, float, int]:
-    culprit, step = finding.report.culprit, finding.report._evidence.step
+    culprit, step = finding.report.culprit, evidence_of(finding.report).step
     backward = culprit is not None and culprit.phase == "backward"
     return finding.call, backward, math.inf if step is None else step, finding.rank
 

@@ -11,7 +11,7 @@ from tensortap._core.text import counted
 from tensortap._numerics.picture import picture
 from tensortap._observe.statistics import Statistics
 from tensortap._recording.part import RecordedEvent
-from tensortap._recording.reader import Recording
+from tensortap._recording.reader import Recording, findings_in, first_part, parts_of
 from tensortap._report.summary import Period, Summary
 from tensortap._report.trace import Trace, TraceRow
 
@@ -20,7 +20,7 @@ _FEWEST_PERIODS, _MOST_PERIODS = 8, 200
 
 
 def summarize(recording: Recording, with_pictures: bool) -> Summary:
-    parts = list(recording._parts.values())
+    parts = list(parts_of(recording).values())
     calls = recording.calls
     affordable = _MOST_POINTS // max(len(parts[0].values), 1)
     periods = min(len(calls), _MOST_PERIODS, max(affordable, _FEWEST_PERIODS))
@@ -48,7 +48,7 @@ def summarize(recording: Recording, with_pictures: bool) -> Summary:
     return Summary(
         Trace(str(recording.path), rows, notes, parts[0].source),
         tuple(_facts(recording, len(rows))),
-        tuple(recording._findings),
+        tuple(findings_in(recording)),
         tuple(dict.fromkeys(damage)),
         tuple(sorted(first_calls.values())),
         tuple(histories.values()),
@@ -91,8 +91,8 @@ def _picture(event: RecordedEvent, damage: list[str]) -> Picture | None:
 
 
 def _facts(recording: Recording, values: int) -> Iterator[str]:
-    parts = recording._parts.values()
-    manifest = recording._first.manifest
+    parts = parts_of(recording).values()
+    manifest = first_part(recording).manifest
     if manifest.title:
         yield manifest.title
     calls, ranks = len(recording.calls), len(recording.ranks)

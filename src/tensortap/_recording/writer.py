@@ -17,17 +17,18 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from tensortap._core import arrays
+from tensortap._core import arrays, registry
 from tensortap._core.errors import Error
 from tensortap._core.lines import source_text
-from tensortap._core.records import Event, Line, Step, Value
+from tensortap._core.records import Event, Line, Step, Value, anatomy_of
 from tensortap._observe.statistics import Statistics, statistics
 from tensortap._recording import decoding, layout, tensors
 from tensortap._recording.definitions import Definitions
+from tensortap._report.content import evidence_of
 from tensortap._report.report import Report
 
 SMALLEST_LIMIT = 4096  # bytes for each rank
-_LIBRARIES = ("numpy", "torch", "onnx", "onnxruntime", "tvm", "transformers")
+_LIBRARIES = ("numpy", *registry.extras(), "transformers")
 # Under a size limit values stop first, then statistics, so that a finding always has room.
 _SHARE_FOR_VALUES = 0.75
 _MOST_ROOM_FOR_FINDINGS = 1 << 16
@@ -134,7 +135,7 @@ class Writer:
 
     def add_finding(self, report: Report, call: int) -> None:
         """Record the report about one call: a judgement, or the birthplace of a NaN."""
-        evidence = report._evidence
+        evidence = evidence_of(report)
         record = layout.FindingRecord(
             call=call,
             verdict=report.verdict,
@@ -233,7 +234,7 @@ class Writer:
 
     def _number_step(self, step: Step) -> int:
         if step not in self._steps:
-            anatomy = step._anatomy()
+            anatomy = anatomy_of(step)
             record = layout.StepRecord(
                 index=step.index,
                 name=step.name,

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tensortap._core.text import counted, printable
 from tensortap._report import text, trace
-from tensortap._report.report import Report
+from tensortap._report.content import ReportContent, evidence_of
 from tensortap._report.trace import Trace
 
 _MOST_ROWS = 40
@@ -23,7 +23,7 @@ class Finding:
 
     call: int
     rank: int
-    report: Report
+    report: ReportContent
 
     @property
     def is_alarm(self) -> bool:
@@ -34,7 +34,7 @@ class Finding:
         return f"call {self.call}, rank {self.rank}"
 
     def __str__(self) -> str:
-        word = self.report._evidence.headline or self.report.verdict.upper()
+        word = evidence_of(self.report).headline or self.report.verdict.upper()
         return f"{self.moment}: {word} {text.place(self.report)}".rstrip()
 
 

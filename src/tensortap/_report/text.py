@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from tensortap._core.text import listing, printable
-
-if TYPE_CHECKING:
-    from tensortap._report.report import Report
+from tensortap._report.content import ReportContent, evidence_of
 
 _COLOURS = {"match": "green", "benign": "green", "inconclusive": "yellow"}
 _MOST_LINES = 3
@@ -20,9 +17,9 @@ _MOST_REMARKS = 5
 _WIDEST_CODE = 110
 
 
-def render(report: Report) -> Text:
+def render(report: ReportContent) -> Text:
     """Styled text. Nothing that comes from the model is read as markup or as an escape code."""
-    evidence = report._evidence
+    evidence = evidence_of(report)
     lines = [_headline(report), *_excerpt(report)]
     lines.extend(Text(printable(sentence)) for sentence in evidence.findings)
     if evidence.scope:
@@ -36,9 +33,9 @@ def render(report: Report) -> Text:
     return Text("\n").join(lines)
 
 
-def place(report: Report) -> str:
+def place(report: ReportContent) -> str:
     """The line and module that a report is about, as in `model.py:37, in encoder.pool`."""
-    evidence = report._evidence
+    evidence = evidence_of(report)
     parts = [str(line) for line in evidence.lines[:1]]
     if not parts and report.culprit:
         parts.append(listing(report.culprit.values))
@@ -47,8 +44,8 @@ def place(report: Report) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _headline(report: Report) -> Text:
-    word = report._evidence.headline or report.verdict.upper()
+def _headline(report: ReportContent) -> Text:
+    word = evidence_of(report).headline or report.verdict.upper()
     where = place(report)
     if report.cause:
         where = f"{report.cause}, at {where}" if where else report.cause
@@ -56,8 +53,8 @@ def _headline(report: Report) -> Text:
     return Text.assemble((word, style), f"  {printable(where)}" if where else "")
 
 
-def _excerpt(report: Report) -> Iterator[Text]:
-    evidence = report._evidence
+def _excerpt(report: ReportContent) -> Iterator[Text]:
+    evidence = evidence_of(report)
     readable = [line for line in evidence.lines[:_MOST_LINES] if evidence.source(line)]
     labels = [str(x.line) if x.file == evidence.lines[0].file else str(x) for x in readable]
     width = max(map(len, labels), default=0)
@@ -72,7 +69,7 @@ def _clipped(code: str) -> str:
     return printable(code if len(code) <= _WIDEST_CODE else code[: _WIDEST_CODE - 3] + "...")
 
 
-def _unchecked(report: Report) -> list[str]:
+def _unchecked(report: ReportContent) -> list[str]:
     by_reason = defaultdict(list)
     for entry in report.unchecked:
         by_reason[entry.reason].append(entry.step)

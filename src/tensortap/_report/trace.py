@@ -10,7 +10,7 @@ from rich.text import Text
 
 from tensortap._core.findings import Picture
 from tensortap._core.lines import source_text
-from tensortap._core.records import Line, Step
+from tensortap._core.records import Line, Step, anatomy_of
 from tensortap._core.text import counted, printable
 from tensortap._observe.statistics import Statistics
 
@@ -115,7 +115,7 @@ def _cells(row: TraceRow) -> dict[str, str]:
 def own_code(step: Step, name: str) -> str:
     """The operation that yields a value, out of all that its step covers."""
     wanted = name.partition("@")[0]
-    operations = [code.partition(" = ") for code, _ in step._anatomy().operations]
+    operations = [code.partition(" = ") for code, _ in anatomy_of(step).operations]
     for targets, _, call in reversed(operations):
         if wanted in targets.split(", "):
             return f"{name if targets == wanted else targets} = {call}"
@@ -126,7 +126,7 @@ def own_code(step: Step, name: str) -> str:
 
 
 def _short_code(row: TraceRow, width: int = _WIDEST_CODE) -> str:
-    whole, others = str(row.step), len(row.step._anatomy().operations) - 1
+    whole, others = str(row.step), len(anatomy_of(row.step).operations) - 1
     if row.recomputed or row.name != row.step.name or others < 1:
         return _clipped(own_code(row.step, row.name), width)
     if len(whole) <= width and len(row.step.values) <= 1:

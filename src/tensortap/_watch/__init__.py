@@ -1,1 +1,1 @@
-"""Watching a real run: its calls, the birthplace of a NaN, judging, and recording."""
+"""Watching a real run: its calls, judging and recording. Only `torch_compile` knows torch."""

@@ -10,7 +10,8 @@ from tensortap._core.records import Value
 from tensortap._nonfinite import kinds
 from tensortap._nonfinite.kinds import Kind
 from tensortap._nonfinite.trail import Birth, Origin, Trail
-from tensortap._report.report import Culprit, Evidence, Report
+from tensortap._report.content import Culprit, Evidence, with_evidence
+from tensortap._report.report import Report
 
 _MOST_OPERANDS = 4
 _BORN = {
@@ -68,7 +69,7 @@ def report_on(result: str, value: Value, trail: Trail) -> Report:
         step=birth.step,
         headline="NaN" if kinds.kind_of(value) is Kind.NAN else "INFINITY",
     )
-    return Report("fault", culprit=culprit, _evidence=evidence)
+    return with_evidence(Report("fault", culprit=culprit), evidence)
 
 
 def _birth(birth: Birth) -> Iterator[str]:

@@ -21,6 +21,7 @@ from tensortap._diagnose.verdict import Decision
 from tensortap._nonfinite import shared
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
+from tensortap._report.content import with_evidence
 from tensortap._report.report import Report
 from tensortap._watch.execution import Execution, NoReference
 
@@ -28,7 +29,7 @@ _WORST_FIRST = ("fault", "inconclusive", "benign", "match")
 _LINES_IN_EXCERPT, _MOST_LINES = 3, 20
 
 
-class _Shield(Observer, Tap):
+class _FailureGuard(Observer, Tap):
     """A failure to judge one graph, as for lack of memory, must not end a long run."""
 
     def __init__(self, observer: Observer) -> None:
@@ -65,7 +66,7 @@ class Judging:
     def __init__(self, moment: Moment) -> None:
         self._moment = moment
         self._auditor = Auditor()
-        self._shield = _Shield(self._auditor)
+        self._guard = _FailureGuard(self._auditor)
         self._audits: list[tuple[Outline, Audit]] = []
         self._decisions: list[Decision] = []
         self._warnings: list[str] = []
@@ -73,20 +74,20 @@ class Judging:
     def observer(self) -> Observer:
         """For the next graph. One auditor serves them all, to number their steps as one."""
         self._auditor.audit = Audit()
-        self._shield = _Shield(self._auditor)
-        return self._shield
+        self._guard = _FailureGuard(self._auditor)
+        return self._guard
 
     def conclude(self, execution: Execution, results: Results) -> None:
-        audit, shield = self._auditor.audit, self._shield
+        audit, guard = self._auditor.audit, self._guard
         # A gradient also depends on what its forward graph saved.
         kernels = [*(x for outline, x in self._audits if outline is execution.forward), audit]
         self._audits.append((execution.outline, audit))
-        with shield.guard():
+        with guard.guard():
             decision = self._decide(execution, results, kernels)
-            if decision and (decision.finding or not shield.failure):
+            if decision and (decision.finding or not guard.failure):
                 self._decisions.append(decision)
-        if shield.failure:
-            self.leave_out(f"judging failed ({shield.failure})")
+        if guard.failure:
+            self.leave_out(f"judging failed ({guard.failure})")
 
     def _decide(
         self, execution: Execution, results: Results, kernels: Sequence[Audit]
@@ -129,7 +130,7 @@ class Judging:
         if decision.verdict in ("fault", "inconclusive"):
             return report
         # Reports pile up over a long run, and the table of a healthy call is never looked at.
-        return dataclasses.replace(report, _evidence=dataclasses.replace(report._evidence, rows=()))
+        return with_evidence(report, rows=())
 
 
 def _other_lines(finding: Finding) -> list[str]:

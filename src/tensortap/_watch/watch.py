@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -179,3 +180,14 @@ def _unmatched(selection: Selection, outlines: Sequence[Outline]) -> list[str]:
     except Error as error:
         return [str(error)]
     return []
+
+
+def rank_and_ranks() -> tuple[int, int]:
+    """The rank, and the number of ranks. A launcher knows them before torch does."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks):
+        return int(rank), int(ranks)
+    return 0, 1

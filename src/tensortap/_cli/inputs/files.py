@@ -14,11 +14,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensortap._cli.reading import require_file
 from tensortap._cli.sizes import MOST_AXES
-from tensortap._core import arrays, frameworks
+from tensortap._core import arrays, registry
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line, reworded
+from tensortap._core.files import require_file
 from tensortap._core.text import listing
 from tensortap._recording import tensors
 
@@ -96,7 +96,7 @@ def _safetensors(path: Path) -> _Contents:
 
 
 def _torch(path: Path) -> _Contents:
-    torch = frameworks.require("torch")
+    torch = registry.require("torch")
     if zipfile.is_zipfile(path) and any("constants.pkl" in x for x in _members(path)):
         raise Error(f"{path} is a TorchScript archive, not inputs. Save tensors with torch.save.")
     try:
@@ -120,7 +120,7 @@ def _members(path: Path) -> list[str]:
 
 
 def _onnx_tensor(path: Path) -> _Contents:
-    onnx = frameworks.require("onnx")
+    onnx = registry.require("onnx")
     tensor = onnx.TensorProto.FromString(path.read_bytes())
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise Error(f"{path} points to external data, which is not followed. Save it whole.")

@@ -13,7 +13,7 @@ from tensortap._cli.inputs.files import Given
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.specs import InputSpec
+from tensortap._core.model import InputSpec
 from tensortap._core.text import counted, listing
 
 _NUMERAL = re.compile(r"[-+.0-9eE]+")

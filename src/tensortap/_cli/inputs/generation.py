@@ -11,7 +11,7 @@ import numpy as np
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.specs import InputSpec
+from tensortap._core.model import InputSpec
 
 _MOST_ELEMENTS = 2**28
 _OPEN_LENGTH = 2  # compilers treat 0 and 1 specially

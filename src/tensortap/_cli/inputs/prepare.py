@@ -9,7 +9,7 @@ from tensortap._cli.inputs import fitting, generation, signatures
 from tensortap._cli.inputs.files import Given
 from tensortap._core import arrays
 from tensortap._core.errors import Error
-from tensortap._core.specs import InputSpec
+from tensortap._core.model import InputSpec
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
 

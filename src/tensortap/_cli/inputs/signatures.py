@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tensortap._backends import kind_of
 from tensortap._cli.inputs.files import Given
-from tensortap._core import arrays, frameworks
+from tensortap._core import arrays, registry
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.specs import InputSpec
+from tensortap._core.model import InputSpec
 from tensortap._core.subject import Call
+from tensortap._pipeline.choice import format_of
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Signature:
 
 
 def declares_inputs(model: Any) -> bool:
-    return kind_of(model) == "ONNX" or hasattr(model, "graph_signature")
+    return format_of(model) == "ONNX" or hasattr(model, "graph_signature")
 
 
 def of(model: Any, example: Call | None, given: Sequence[Given]) -> Signature:
     """`example` is the call that the model's builder returned."""
-    if kind_of(model) == "ONNX":
+    if format_of(model) == "ONNX":
         return _of_onnx(model, example)
     if example is not None:
         return _of_example(model, example)
@@ -42,8 +42,8 @@ def of(model: Any, example: Call | None, given: Sequence[Given]) -> Signature:
 
 
 def _of_onnx(model: Any, example: Call | None) -> Signature:
-    frameworks.require("onnx")
-    from tensortap._backends.onnx_source.inputs import input_specs
+    registry.require("onnx")
+    from tensortap._models.onnx.inputs import input_specs
 
     specs = input_specs(model)
     known: dict[str, Any] = {}
@@ -57,8 +57,8 @@ def _of_onnx(model: Any, example: Call | None) -> Signature:
 
 
 def _of_exported(program: Any) -> Signature:
-    torch = frameworks.require("torch")
-    from tensortap._backends.pytorch.files import input_specs
+    torch = registry.require("torch")
+    from tensortap._models.pytorch.files import input_specs
 
     specs = input_specs(program)
     slots = [x.arg for x in program.graph_signature.input_specs if x.kind.name == "USER_INPUT"]
@@ -83,7 +83,8 @@ def _of_example(model: Any, example: Call) -> Signature:
     names = _parameters(model)
     names += [f"input_{index}" for index in range(len(names), len(example.args))]
     known = {**dict(zip(names, example.args, strict=False)), **example.kwargs}
-    templates = {name: value for name, value in known.items() if arrays.is_array(value)}
+    readable = ((name, x) for name, x in known.items() if not arrays.is_foreign(x))
+    templates = {name: x for name, x in readable if arrays.is_array(x)}
 
     def call(named: Mapping[str, Array]) -> Call:
         values = known | {name: _like(array, templates[name]) for name, array in named.items()}
@@ -100,7 +101,7 @@ def _like(array: Array, template: Any) -> Any:
 
 
 def _parameters(model: Any) -> list[str]:
-    if kind_of(model) == "Relax":
+    if format_of(model) == "Relax":
         functions = {name.name_hint: function for name, function in model.functions_items()}
         return [str(x.name_hint) for x in getattr(functions.get("main"), "params", ())]
     if hasattr(model, "graph_signature"):
@@ -125,9 +126,9 @@ def _resembling(model: Any, given: Sequence[Given]) -> Call:
         dtype = item.to_array().dtype
         is_double = dtype.name == "float64" or dtype.kind not in "biufc"
         empty = np.empty(0, np.float32 if is_double else dtype.newbyteorder("="))
-        if kind_of(model) == "Relax":
+        if format_of(model) == "Relax":
             return empty
-        return arrays.like(empty, frameworks.require("torch").empty(0))
+        return arrays.like(empty, registry.require("torch").empty(0))
 
     args = tuple(template(item) for item in given if item.name is None)
     return Call(args, {item.name: template(item) for item in given if item.name is not None})

@@ -9,12 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from tensortap._core.lines import Listing
 from tensortap._core.records import Line
 from tensortap._core.text import listing
 from tensortap._report import text
+from tensortap._report.content import (
+    Evidence,
+    ReportContent,
+    Workaround,
+    evidence_of,
+)
 from tensortap._report.html.rows import Encoder
-from tensortap._report.listing import Listing
-from tensortap._report.report import Evidence, Report, Workaround
 from tensortap._report.summary import Summary
 from tensortap._report.trace import Trace, sentences
 
@@ -51,8 +56,8 @@ class Page:
     data: dict[str, Any] = field(default_factory=dict)  # for the script
 
 
-def of_report(report: Report) -> Page:
-    evidence = report._evidence
+def of_report(report: ReportContent) -> Page:
+    evidence = evidence_of(report)
     encoder = Encoder(evidence.source)
     for position, row in enumerate(evidence.rows):
         is_blamed = position == evidence.step and not evidence.recordings
@@ -102,15 +107,15 @@ def _data(kind: str, encoder: Encoder, focus: int | None) -> dict[str, Any]:
     return {"kind": kind, "rows": encoder.rows, "lines": encoder.lines, "focus": focus}
 
 
-def _row_of(report: Report, trace: Trace) -> int | None:
+def _row_of(report: ReportContent, trace: Trace) -> int | None:
     phase = report.culprit.phase if report.culprit else "forward"
     steps = ((at, row.step) for at, row in enumerate(trace.rows))
-    wanted = (report._evidence.step, phase)
+    wanted = (evidence_of(report).step, phase)
     return next((at for at, step in steps if (step.index, step.phase) == wanted), None)
 
 
-def _verdict(report: Report) -> Page:
-    evidence = report._evidence
+def _verdict(report: ReportContent) -> Page:
+    evidence = evidence_of(report)
     place = text.place(report)
     if report.cause:
         place = f"{report.cause}, at {place}" if place else report.cause

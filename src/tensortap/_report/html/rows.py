@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensortap._core.findings import Picture, Row
-from tensortap._core.records import Line, Step
+from tensortap._core.records import Line, Step, anatomy_of
 from tensortap._core.text import printable
-from tensortap._report.report import Culprit
+from tensortap._report.content import Culprit
 from tensortap._report.summary import Period
 from tensortap._report.trace import TraceRow, own_code
 
@@ -40,7 +40,7 @@ class Encoder:
         lines = culprit.lines[:1] if culprit and blamed else ()
         self._add(
             step,
-            (*blamed, step.name, *step.values, *step._anatomy().hidden),
+            (*blamed, step.name, *step.values, *anatomy_of(step).hidden),
             row.reads,
             tuple(dict.fromkeys([*lines, *step.lines])),
             module=culprit.module if culprit and blamed else step.module,
@@ -55,7 +55,7 @@ class Encoder:
         )
 
     def add_traced(self, row: TraceRow, history: dict[int, Period] | None = None) -> None:
-        anatomy, found = row.step._anatomy(), row.statistics
+        anatomy, found = anatomy_of(row.step), row.statistics
         figures = found and [found.low, found.high, found.mean, found.nans, found.infinities]
         self._add(
             row.step,
@@ -80,7 +80,7 @@ class Encoder:
         lines: tuple[Line, ...],
         **more: Any,
     ) -> None:
-        operations = step._anatomy().operations or ((str(step), None),)
+        operations = anatomy_of(step).operations or ((str(step), None),)
         row = {
             "number": step.index,
             "name": names[0],
@@ -109,7 +109,7 @@ class Encoder:
 
 
 def _is_made_by(step: Step, name: str) -> bool:
-    targets = (code.partition(" = ")[0].split(", ") for code, _ in step._anatomy().operations)
+    targets = (code.partition(" = ")[0].split(", ") for code, _ in anatomy_of(step).operations)
     return name in step.values or any(name in names for names in targets)
 
 

@@ -1,1 +1,0 @@
-"""PyTorch models, which reach the runtime through `torch.onnx.export`."""

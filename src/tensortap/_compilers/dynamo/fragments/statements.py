@@ -1,0 +1,183 @@
+"""Fragments of the model's own Python, for faults that are gone from any graph that is captured."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import functools
+import pickle
+import sys
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tensortap._compilers.dynamo.fragments.definitions import STANDS_ALONE, globals_for, names_in
+from tensortap._compilers.dynamo.fragments.runner import RESERVED, FragmentRunner, PythonFragment
+from tensortap._core import lines
+from tensortap._core.errors import Error, first_line
+from tensortap._core.experiments import WrongResult
+from tensortap._core.findings import Finding
+from tensortap._core.graph import Operation
+from tensortap._core.records import Line
+from tensortap._models.pytorch import script, source
+from tensortap._models.pytorch.model import TorchModel
+
+_MOST_FUNCTIONS = 3
+
+
+class StatementFragments:
+    """The `Fragments` of one function, whose operations are its top-level statements."""
+
+    def __init__(
+        self,
+        model: TorchModel,
+        file: str,
+        line: int,
+        blamed: Sequence[Line],
+        runner: FragmentRunner,
+    ) -> None:
+        module = source.parse(file)
+        located = source.locate(Line(file, line), module)
+        if module is None or located is None:
+            raise Error(f"The source of {Line(file, line)} cannot be read.")
+        self._model, self._file, self._module, self._runner = model, file, module, runner
+        self._function = located[0]
+        body = self._function.body[ast.get_docstring(self._function) is not None :]
+        self._declarations = [node for node in body if isinstance(node, ast.Global)]
+        self._statements: dict[Operation, ast.stmt] = {}
+        latest: dict[str, str] = {}
+        for node in (node for node in body if node not in self._declarations):
+            inputs = tuple(latest.get(name, name) for name in names_in(node, ast.Load))
+            latest.update((name, f"{name}@{node.lineno}") for name in names_in(node, ast.Store))
+            outputs = tuple(latest[name] for name in names_in(node, ast.Store))
+            self._statements[_as_operation(node, file, inputs, outputs)] = node
+        self.operations = tuple(self._statements)
+        held = (
+            op
+            for place in blamed
+            for op, node in self._statements.items()
+            if place.file == file and source.holds(node, place.line)
+        )
+        self.suspects = tuple(dict.fromkeys(held))
+
+    def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
+        return self._runner.probe(self._fragment(operations))
+
+    def _fragment(self, operations: Sequence[Operation]) -> PythonFragment:
+        statements = [self._statements[op] for op in operations]
+        first_reader: dict[str, ast.stmt] = {}
+        assigned: list[str] = []
+        for node in statements:
+            first_reader.update(
+                (name, node)
+                for name in names_in(node, ast.Load)
+                if name not in assigned and name not in first_reader
+            )
+            assigned.extend(names_in(node, ast.Store))
+        inputs = self._variables(first_reader, statements)
+        if clash := set(inputs) & set(RESERVED):
+            raise Error(f"The variable {clash.pop()} would clash with the script's own.")
+        body = [ast.unparse(node) for node in (*self._declarations, *statements)]
+        if isinstance(statements[-1], ast.Return) and statements[-1].value:
+            body[-1] = f"return ({ast.unparse(statements[-1].value)},)"
+        else:
+            body.append(f"return {script.tuple_of(names_in(statements[-1], ast.Store))}")
+        lines = "\n".join(body).splitlines()
+        function = "\n    ".join([f"def model({', '.join(inputs)}):", *lines])
+        imports, definitions = globals_for(ast.parse(function), self._module)
+        if any("torch.library" in text or "custom_op(" in text for text in definitions):
+            raise Error("Running it would register a custom operator a second time.")
+        imports = list(dict.fromkeys([*imports, "import torch"]))
+        return PythonFragment(
+            imports, "\n\n\n".join([*definitions, function]), inputs, weights_only=False
+        )
+
+    def _variables(
+        self, first_reader: Mapping[str, ast.stmt], statements: Sequence[ast.stmt]
+    ) -> dict[str, Any]:
+        """Copies of the local variables, each as it is when eager reaches its first reader."""
+        found: dict[str, Any] = {}
+        fields = {
+            node.attr
+            for statement in statements
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+        }
+
+        def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
+            for name, reader in first_reader.items():
+                is_due = name not in found and source.holds(reader, frame.f_lineno)
+                if is_due and name in frame.f_locals:
+                    value = frame.f_locals[name]
+                    found[name] = _portable(_stand_in(value, fields) if name == "self" else value)
+            return on_line
+
+        def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
+            place = frame.f_code.co_filename, frame.f_code.co_name
+            return on_line if place == (self._file, self._function.name) else None
+
+        self._model.reference(around=[_tracing(on_call)])
+        return found
+
+
+def of_finding(
+    model: TorchModel, finding: Finding, runner: FragmentRunner
+) -> Iterator[StatementFragments]:
+    """The fragments of each function of the user's that the finding points into."""
+    stacks = [*((line,) for line in finding.lines), *(op.lines for op in finding.suspects)]
+    blamed = [line for line in lines.merge(stacks) if lines.is_users(line.file)]
+    located = ((line, source.locate(line)) for line in blamed)
+    functions = {(line.file, at[0].lineno): line for line, at in located if at}
+    for line in list(functions.values())[:_MOST_FUNCTIONS]:
+        yield StatementFragments(model, line.file, line.line, blamed, runner)
+
+
+def _as_operation(
+    node: ast.stmt, file: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
+) -> Operation:
+    calls = (ast.unparse(x.func) for x in ast.walk(node) if isinstance(x, ast.Call))
+    span = tuple(Line(file, n) for n in range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    code = functools.partial(ast.unparse, node)
+    kind = next(calls, "a statement")
+    return Operation(kind, inputs, outputs, lambda x, _: x, code, span, internal=True)
+
+
+@contextlib.contextmanager
+def _tracing(function: Any) -> Iterator[None]:
+    previous = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+def _stand_in(owner: Any, fields: set[str]) -> torch.nn.Module:
+    """A bare module with just the fields that are used, so that the user's class is not needed."""
+    module = torch.nn.Module()
+    for name in sorted(fields):
+        if hasattr(owner, name):
+            setattr(module, name, getattr(owner, name))
+    return module
+
+
+def _portable(value: Any) -> Any:
+    """A copy of a value that a script can load without the user's files."""
+    if isinstance(value, torch.Tensor):
+        return copy.deepcopy(value.detach()).requires_grad_(value.requires_grad)
+
+    class Inspector(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            is_global = isinstance(part, type | types.FunctionType)
+            if is_global and part.__module__.partition(".")[0] not in STANDS_ALONE:
+                raise Error(f"It needs {part.__qualname__} from {part.__module__}.")
+            return (int, ()) if isinstance(part, torch.Tensor) else NotImplemented
+
+    try:
+        Inspector(types.SimpleNamespace(write=len)).dump(value)
+        return copy.deepcopy(value)
+    except Exception as error:
+        raise Error(f"A variable cannot be saved with a script: {first_line(error)}") from error

@@ -1,0 +1,199 @@
+"""Sending what `torch.compile` captures to a back end of ours, beside the user's compiled code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, TypeAlias
+
+import torch
+from torch._dynamo import convert_frame, eval_frame, pgo
+
+from tensortap._torch import compat
+
+Backend: TypeAlias = Callable[..., Any]
+
+_NO_LIMIT = 1 << 30
+
+# Gets a compiled function's frame callback and the frame that is about to call the function.
+# Returns the callback to use.
+Router: TypeAlias = Callable[[Any, FrameType], Any]
+
+_current: ContextVar[Router | None] = ContextVar("router", default=None)
+_by_default: list[Router] = []  # for the threads that have none of their own
+
+
+def _routing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Dynamo asks `_callback_from_stance` at each call of a compiled function. So do we."""
+
+    def callback_from_stance(callback: Any) -> Any:
+        router = _current.get() or next(iter(_by_default), None)
+        stance = eval_frame._stance
+        if not (router and callback) or stance.stance == "force_eager":
+            return original(callback)
+        if stance.backend is not None:
+            return router(original(callback), sys._getframe(1))
+        routed = router(callback, sys._getframe(1))
+        # Compiling our copy of a function is no recompile of the user's.
+        is_ours = routed is not callback and stance.stance == "fail_on_recompile"
+        return routed if is_ours else original(routed)
+
+    return callback_from_stance
+
+
+_hook = compat.Shared(
+    lambda stack: stack.enter_context(compat.patched(eval_frame, "_callback_from_stance", _routing))
+)
+_closed_regions: set[int] = set()
+
+
+class _Learned:
+    """What Dynamo learns from our compiles, kept from making the user's next one dynamic."""
+
+    def __init__(self) -> None:
+        self._shapes = copy.deepcopy(pgo._CODE_STATE)
+        self._counts: collections.Counter[Any] = collections.Counter()
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        # Past its total limit Dynamo runs a function in eager, and we would check nothing.
+        unlimited = torch._dynamo.config.patch(accumulated_recompile_limit=_NO_LIMIT)
+        with convert_frame.compile_lock, unlimited:
+            theirs = pgo._CODE_STATE, convert_frame.FRAME_COMPILE_COUNTER
+            pgo._CODE_STATE, convert_frame.FRAME_COMPILE_COUNTER = self._shapes, self._counts
+            try:
+                yield
+            finally:
+                self._shapes = pgo._CODE_STATE
+                pgo._CODE_STATE, convert_frame.FRAME_COMPILE_COUNTER = theirs
+
+
+class _Twin(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
+    """A compiled function's frame callback, with another back end."""
+
+    def __init__(
+        self, callback: Any, backend: Backend, region: int, learned: _Learned | None
+    ) -> None:
+        convert = callback._torchdynamo_orig_backend._clone_with_backend(backend)
+        super().__init__(convert, callback.hooks)
+        self.region = region
+        self._learned = learned
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._learned.swapped_in() if self._learned else contextlib.nullcontext():
+            return super().__call__(*args, **kwargs)
+
+
+class Redirect:
+    """While active, every compiled function runs code from the back end that `choose` gives.
+
+    `choose` gets the function's own back end, and returns None to leave it alone. Our code lives
+    in cache regions of its own, so it neither evicts the user's nor counts against its limit.
+    Functions that get the same back end share their code, as they do without us.
+    With `apart`, the shapes of our calls are not held against the user's either.
+    """
+
+    def __init__(self, choose: Callable[[Backend], Backend | None], apart: bool) -> None:
+        compat.require("dynamo")
+        self._choose = choose
+        self._twins: weakref.WeakKeyDictionary[Any, _Twin | None] = weakref.WeakKeyDictionary()
+        self._regions: dict[tuple[int, int], tuple[Backend, int]] = {}
+        self._learned = _Learned() if apart else None
+
+    def twin_of(self, callback: Any, _caller: FrameType | None = None) -> Any:
+        if not isinstance(callback, convert_frame.CatchErrorsWrapper):
+            return callback
+        if callback not in self._twins:
+            self._twins[callback] = self._make_twin(callback)
+        twin = self._twins[callback]
+        if twin is None:
+            return callback
+        eval_frame.set_eval_frame_isolate_recompiles_id(twin.region)  # the caller restores it
+        return twin
+
+    def _make_twin(self, callback: Any) -> _Twin | None:
+        backend = self._choose(eval_frame.innermost_backend(callback))
+        if backend is None:
+            return None
+        region = next(eval_frame._next_isolate_recompiles_id)
+        users_region = eval_frame.set_eval_frame_isolate_recompiles_id(region)
+        _, region = self._regions.setdefault((id(backend), users_region), (backend, region))
+        return _Twin(callback, backend, region, self._learned)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Redirect the calls that this thread makes."""
+        with _hook, _set(self.twin_of):
+            yield
+
+    def close(self) -> None:
+        """Drop our compiled code. Dynamo can forget only all of a function's, or none."""
+        regions = [region for _, region in self._regions.values()]
+        self._twins.clear()
+        self._regions.clear()
+        _closed_regions.update(regions)
+
+        def entries(code: Any, among: Any) -> int:
+            return sum(len(eval_frame._get_cache_entries_for_region(code, at)) for at in among)
+
+        with convert_frame.compile_lock:
+            for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
+                total = eval_frame._get_total_cache_entry_count(code)
+                if total and entries(code, regions) and entries(code, _closed_regions) == total:
+                    eval_frame.reset_code(code)
+
+
+@contextlib.contextmanager
+def routed_by_default(router: Router) -> Iterator[None]:
+    """Show `router` the calls of all threads, except where a `Redirect` is active."""
+    compat.require("dynamo")
+    with _hook:
+        _by_default.append(router)
+        try:
+            yield
+        finally:
+            _by_default.remove(router)
+
+
+@contextlib.contextmanager
+def _set(router: Router) -> Iterator[None]:
+    token = _current.set(router)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Let compiled functions be, as those that a user's callback calls."""
+    return _set(lambda callback, _: callback)
+
+
+def is_inductor(backend: Backend) -> bool:
+    return isinstance(backend, torch._TorchCompileInductorWrapper)
+
+
+def keywords_of(model: Any) -> dict[str, Any]:
+    """The keywords with which a model was given to `torch.compile`, if it was."""
+    context = vars(model).get("dynamo_ctx") if isinstance(model, torch.nn.Module) else None
+    function = getattr(model, "_compiled_call_impl", model)
+    if context is None and hasattr(function, "_torchdynamo_wrapper_id"):
+        context = _closure(function).get("self")
+    callback = getattr(context, "callback", None)
+    backend = eval_frame.innermost_backend(callback) if callback else None
+    if backend is None or not is_inductor(backend):
+        return {}
+    keywords = {"options": dict(backend.config), "fullgraph": getattr(context, "fullgraph", False)}
+    dynamic = {} if backend.dynamic is None else {"dynamic": backend.dynamic}
+    return {key: value for key, value in keywords.items() if value} | dynamic
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}

@@ -1,0 +1,65 @@
+"""Workarounds that keep a part of the model away from `torch.compile`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tensortap._compilers.dynamo.compiled import run_once
+from tensortap._core import lines
+from tensortap._core.experiments import UntriedWorkaround
+from tensortap._core.findings import Finding
+from tensortap._core.results import Results
+from tensortap._models.pytorch import code, rewrite
+from tensortap._models.pytorch.model import TorchModel
+
+_MOST_EDITS = 4
+
+Run = Callable[[], Results]
+
+
+def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[UntriedWorkaround]:
+    """One statement at a time, and then the module. `run` compiles the model afresh."""
+    stacks = [*((line,) for line in finding.lines), *(op.lines for op in finding.suspects)]
+    own = (line for line in lines.merge(stacks) if not lines.is_plumbing(line.file))
+    edits = {edit.line: edit for edit in map(rewrite.in_eager, own) if edit}
+    for edit in list(edits.values())[:_MOST_EDITS]:
+        text = f"# In place of {edit.line}, to run it in eager:\n{edit.text}"
+        yield UntriedWorkaround(
+            "operation", text, functools.partial(_run_inside, edit.applied, run)
+        )
+    path = next((op.module for op in finding.suspects), None)
+    root = model.function
+    if path and isinstance(root, torch.nn.Module) and path in dict(root.named_modules()):
+        forward = f"model{code.attribute_path(path)}.forward"
+        disabling = functools.partial(_disabled, root.get_submodule(path))
+        text = f"{forward} = torch.compiler.disable({forward})"
+        yield UntriedWorkaround("function", text, functools.partial(_run_inside, disabling, run))
+
+
+def lower_backend(model: TorchModel, name: str, keywords: Mapping[str, Any]) -> UntriedWorkaround:
+    backend = torch._dynamo.lookup_backend(name)
+    return UntriedWorkaround(
+        "backend", f"backend={name!r}", lambda: run_once(model, keywords, lambda _: backend)
+    )
+
+
+def _run_inside(change: Callable[[], contextlib.AbstractContextManager[None]], run: Run) -> Results:
+    with change():
+        return run()
+
+
+@contextlib.contextmanager
+def _disabled(module: torch.nn.Module) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = torch.compiler.disable(module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own

@@ -1,0 +1,105 @@
+"""ONNX Runtime as a `Compiler`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+from tensortap._compilers.onnxruntime import narrow_products, optimizers, sessions
+from tensortap._compilers.onnxruntime.optimized import OptimizedGraph, run_plainly
+from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
+from tensortap._core.experiments import Code, Scope, UntriedWorkaround
+from tensortap._core.findings import Audit, Finding
+from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
+from tensortap._core.observer import Observer
+from tensortap._core.records import Stage
+from tensortap._models.onnx.model import OnnxModel
+from tensortap._numerics.pairing import audit_pairs
+
+
+@dataclasses.dataclass(frozen=True)
+class OrtCompiler(Compiler):
+    """The runtime, with the options of a session."""
+
+    options: Options
+    name = "ONNX Runtime"
+
+    @staticmethod
+    def of(options: Mapping[str, object]) -> OrtCompiler:
+        return OrtCompiler(Options.of(options))
+
+    def compile(self, model: Model, feed: Feed) -> Executable:
+        assert isinstance(model, OnnxModel)
+        return _Executable(self, model)
+
+    def without(self, passes: Sequence[str]) -> OrtCompiler:
+        return OrtCompiler(self.options.without(passes))
+
+    def unoptimized(self) -> OrtCompiler:
+        return OrtCompiler(self.options.at_level(UNOPTIMIZED))
+
+    def title_of(self, passes: Sequence[str]) -> str:
+        return optimizers.family(passes)
+
+
+class _Executable(Executable):
+    compiler: OrtCompiler
+
+    def __init__(self, compiler: OrtCompiler, model: OnnxModel) -> None:
+        self.compiler, self._options = compiler, compiler.options
+        self._model, self._graph = model, model.graph
+
+    @functools.cached_property
+    def _optimized(self) -> OptimizedGraph:
+        optimized = OptimizedGraph(self._graph, self._options)
+        self.keeps_draws = optimized.keeps_draws
+        return optimized
+
+    def plain(self, feed: Feed) -> Outputs:
+        return run_plainly(self._graph, self._options, feed)
+
+    def observed(self, feed: Feed, observer: Observer) -> Outputs:
+        return self._optimized.run(feed, observer, afresh=True)
+
+    def resumed(self, feed: Feed, observer: Observer) -> Outputs:
+        return self._optimized.run(feed, observer, afresh=False)
+
+    def audits(self, feed: Feed) -> Iterator[Audit]:
+        """Judge the precision that the optimizers gave up, and the outputs that they computed."""
+        graph = self._graph
+        yield narrow_products.audit(graph, feed, self._optimized.graph.kernels)
+        if folded := self._optimized.folded:
+            names = [name for name in graph.source.producers if name in folded]
+            inputs = graph.with_defaults(feed)
+            yield audit_pairs("graph-pass", graph.source, inputs, names, map(folded.get, names))
+
+    def attributed(self, finding: Finding) -> Finding:
+        own = self._graph.source.producers
+        if any(op.outputs[0] in own for op in finding.suspects) or finding.step is None:
+            return finding
+        served = self._optimized.kernel_served_by(finding.step.index)
+        suspects = [op for op in reversed(served.shown_operations) if op.outputs[0] in own]
+        return dataclasses.replace(finding, suspects=tuple(suspects) or finding.suspects)
+
+    def passes(self) -> Mapping[Stage, Sequence[str]]:
+        return {"graph-pass": optimizers.IN_ORDER}
+
+    def workarounds(self, faults: Sequence[Finding]) -> Iterator[UntriedWorkaround]:
+        def setting(scope: Scope, text: str, options: Options) -> UntriedWorkaround:
+            return UntriedWorkaround(scope, text, lambda: OrtCompiler(options).run(self._model))
+
+        if faults[0].passes:
+            fewer = self._options.without(faults[0].passes)
+            yield setting("pass", f"disabled_optimizers={list(fewer.disabled_optimizers)!r}", fewer)
+        for level in self._options.lower_levels():
+            text = f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}"
+            yield setting("backend", text, self._options.at_level(level))
+
+    def code(self) -> tuple[Code, Code]:
+        compiling = Code(self._options.code(), ["import onnxruntime"], [sessions.VERSION])
+        return compiling, Code(["outputs = session.run(None, feed)"])
+
+    def close(self) -> None:
+        if optimized := vars(self).pop("_optimized", None):
+            optimized.close()

@@ -1,0 +1,146 @@
+"""An ONNX model under ONNX Runtime: run as a user would, or kernel by kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import math
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tensortap._compilers.onnxruntime import kernels
+from tensortap._compilers.onnxruntime.buffer_map import BufferMap
+from tensortap._compilers.onnxruntime.options import Options
+from tensortap._compilers.onnxruntime.segments import Segments
+from tensortap._compilers.onnxruntime.sessions import Session
+from tensortap._core.graph import Graph, Kernel
+from tensortap._core.observer import Observer
+from tensortap._core.records import Value
+from tensortap._models.onnx import nodes, traits
+from tensortap._models.onnx.graph import OnnxGraph
+from tensortap._models.onnx.nodes import Proto
+
+_MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GB, and the nodes need room too
+_SMALLEST_EXTERNAL_BYTES = 4096  # shape inference reads small constants, and only from the graph
+
+
+def run_plainly(model: OnnxGraph, options: Options, feed: Mapping[str, Value]) -> dict[str, Value]:
+    """The outputs of an ordinary session."""
+    with _loadable(model.as_given) as given:
+        outputs = Session(given, options).run(feed)
+    return dict(zip(model.output_names, outputs, strict=True))
+
+
+@contextlib.contextmanager
+def _loadable(model: Path | Proto) -> Iterator[Path | Proto]:
+    """The model itself, or a file of it where it is too large to be passed as bytes."""
+    if isinstance(model, Path) or _weight_bytes(model) < _MOST_INLINE_BYTES:
+        yield model
+        return
+    with tempfile.TemporaryDirectory(prefix="tensortap-") as folder:
+        path, spare = Path(folder, "model.onnx"), copy.deepcopy(model)  # saving strips it
+        onnx.save(spare, path, save_as_external_data=True, location="model.data")
+        del spare
+        yield path
+
+
+def _weight_bytes(model: Proto) -> int:
+    width = onnx.helper.tensor_dtype_to_np_dtype
+    return sum(math.prod(t.dims) * width(t.data_type).itemsize for t in model.graph.initializer)
+
+
+class OptimizedGraph:
+    """The graph that the optimizers make of a model, ready to be observed."""
+
+    def __init__(self, model: OnnxGraph, options: Options) -> None:
+        self._model = model
+        self._options = options
+        self._folder = Path(tempfile.mkdtemp(prefix="tensortap-"))
+        self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self.optimized = self._optimize()
+        self.keeps_draws = True  # it draws the numbers that a plain session does
+        buffer_map = BufferMap(model, self.optimized)
+        self._segments = Segments(
+            self.optimized, buffer_map.blocked(), self._indices(), options, self._folder
+        )
+        types = {name: text for part in self._segments.all for name, text in part.types.items()}
+        self._placed = kernels.place(buffer_map, types)
+        self.graph = Graph(tuple(placed.kernel for placed in self._placed))
+
+    def _indices(self) -> dict[int, int]:
+        """For the position of each random node, its index in a plain session, if known."""
+        given = (node for node in self._model.proto.graph.node if node.op_type != "Constant")
+        own = {(node.op_type, *node.output): index for index, node in enumerate(given)}
+        found = {}
+        for position, node in enumerate(self.optimized.nodes):
+            if not traits.draws([node]) or "seed" in nodes.attributes(node):
+                continue
+            index = own.get((node.op_type, *node.output))
+            # The runtime numbers the nodes of a function as it inlines them.
+            if index is None or self._model.had_functions:
+                self.keeps_draws = False
+            else:
+                found[position] = index
+        return found
+
+    def _optimize(self) -> OnnxGraph:
+        path = self._folder / "optimized.onnx"
+        settings: Any = self._options.for_session()
+        settings.optimized_model_filepath = str(path)
+        for key, value in [
+            ("optimized_model_external_initializers_file_name", "optimized.data"),
+            ("optimized_model_external_initializers_min_size_in_bytes", _SMALLEST_EXTERNAL_BYTES),
+            ("disable_prepacking", 1),  # this session never runs
+        ]:
+            settings.add_session_config_entry(f"session.{key}", str(value))
+        # The runtime would inline local functions too, but under names that tell nothing.
+        inlined = self._model.had_functions
+        with _loadable(self._model.standalone() if inlined else self._model.as_given) as given:
+            Session(given, self._options, settings)
+        return OnnxGraph(path)
+
+    @functools.cached_property
+    def folded(self) -> dict[str, Value]:
+        """The outputs that the optimizers computed in advance."""
+        fed = {value.name for value in self._model.proto.graph.input}
+        stored = {*self.optimized.output_names} - fed - self.optimized.producers.keys()
+        return {name: self.optimized.weight(name) for name in stored}
+
+    def kernel_served_by(self, position: int) -> Kernel:
+        """The nearest kernel from a step on that computes a value of the model from its result."""
+        reached = {*self._placed[position].node.output}
+        for placed in self._placed[position + 1 :]:
+            if not reached.isdisjoint(placed.node.input):
+                if any(not op.internal for op in placed.kernel.operations):
+                    return placed.kernel
+                reached.update(placed.node.output)
+        return self._placed[position].kernel
+
+    def run(self, feed: Mapping[str, Value], observer: Observer, afresh: bool) -> dict[str, Value]:
+        """Without `afresh`, the random nodes go on from their last run, as in one session."""
+        live = self._model.with_defaults(feed)
+        tap = observer.enter(self.graph, dict(live))
+        segments = self._segments.all
+        if tap.final is not None:
+            segments = self._segments.through(self.graph.kernels.index(tap.final))
+        for segment in segments:
+            given = {name: live[name] for name in segment.inputs}
+            live.update(segment.run(given, afresh))
+            seconds = segment.seconds(given) if tap.timed else {}
+            del given
+            for position in segment.span:
+                placed = self._placed[position]
+                tap.step(placed.kernel, placed.values(live), seconds.get(position))
+            for name in segment.last_use:
+                del live[name]
+        live.update((name, value.copy()) for name, value in self.folded.items())
+        outputs = {name: live[name] for name in self._model.output_names}
+        tap.leave(outputs)
+        return outputs

@@ -1,0 +1,106 @@
+"""The options of the back end, as a session takes them and as a script spells them."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnxruntime
+
+from tensortap._compilers.onnxruntime import optimizers
+from tensortap._core.errors import Error
+from tensortap._core.text import listing
+
+UNOPTIMIZED = "ORT_DISABLE_ALL"
+_LEVELS = onnxruntime.GraphOptimizationLevel.__members__
+_ALL = "ORT_ENABLE_ALL"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of a session."""
+
+    providers: tuple[Any, ...] = ("CPUExecutionProvider",)
+    optimization_level: str = _ALL
+    disabled_optimizers: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> Options:
+        readers = {
+            "providers": _providers,
+            "optimization_level": _level,
+            "disabled_optimizers": _optimizers,
+        }
+        for key in given:
+            if key not in readers:
+                raise Error(f"{key!r} is no option of onnxruntime. Choose: {', '.join(readers)}.")
+        read: dict[str, Any] = {key: readers[key](value) for key, value in given.items()}
+        return Options(**read)
+
+    def without(self, names: Iterable[str]) -> Options:
+        disabled = tuple(dict.fromkeys([*self.disabled_optimizers, *names]))
+        return dataclasses.replace(self, disabled_optimizers=disabled)
+
+    def at_level(self, level: str) -> Options:
+        return dataclasses.replace(self, optimization_level=level)
+
+    def lower_levels(self) -> list[str]:
+        """The optimization levels below this one, highest first."""
+        own = int(_LEVELS[self.optimization_level])
+        return [name for name, level in reversed(_LEVELS.items()) if int(level) < own]
+
+    def for_session(self) -> Any:
+        settings = onnxruntime.SessionOptions()
+        settings.graph_optimization_level = _LEVELS[self.optimization_level]
+        return settings
+
+    def code(self) -> list[str]:
+        """Lines of a script that make a `session` for `model`."""
+        lines, arguments = [], ["model.SerializeToString()"]
+        if self.optimization_level != _ALL:
+            level = f"onnxruntime.GraphOptimizationLevel.{self.optimization_level}"
+            lines.append("options = onnxruntime.SessionOptions()")
+            lines.append(f"options.graph_optimization_level = {level}")
+            arguments.append("options")
+        arguments.append(f"providers={list(self.providers)!r}")
+        if self.disabled_optimizers:
+            arguments.append(f"disabled_optimizers={list(self.disabled_optimizers)!r}")
+        call = ["session = onnxruntime.InferenceSession(", f"    {', '.join(arguments)}", ")"]
+        return [*lines, *call]
+
+
+def _listed(key: str, value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",")]
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise Error(f"{key} must be a list of names, not {value!r}.")
+    return list(value)
+
+
+def _providers(value: Any) -> tuple[Any, ...]:
+    providers, available = _listed("providers", value), onnxruntime.get_available_providers()
+    for provider in providers or [None]:
+        name = provider[0] if isinstance(provider, tuple) and provider else provider
+        if name not in available:
+            raise Error(f"The provider {name!r} is not available. Choose: {listing(available)}.")
+    return tuple(providers)
+
+
+def _level(value: Any) -> str:
+    for name, level in _LEVELS.items():
+        short = "disable" if name == UNOPTIMIZED else name.removeprefix("ORT_ENABLE_").lower()
+        if str(value).lower() in (name.lower(), short, str(level).lower(), str(int(level))):
+            return str(name)
+    raise Error(f"{value!r} is no optimization_level. Choose: {', '.join(_LEVELS)}.")
+
+
+def _optimizers(value: Any) -> tuple[str, ...]:
+    names: Sequence[str] = _listed("disabled_optimizers", value)
+    for name in names:
+        if name not in optimizers.NAMES:
+            closest = difflib.get_close_matches(str(name), optimizers.NAMES, cutoff=0)
+            raise Error(f"No optimizer is named {name!r}. The closest are: {listing(closest)}.")
+    return tuple(names)

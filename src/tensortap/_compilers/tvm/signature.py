@@ -1,0 +1,95 @@
+"""The function of a Relax module that is run, and binding a call to its parameters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tensortap._compilers.tvm.trace import static_sizes
+from tensortap._core import arrays
+from tensortap._core.errors import Error, first_line
+from tensortap._core.records import Value
+from tensortap._core.subject import Call
+from tensortap._core.text import counted, listing
+
+
+def entry_of(module: Any) -> str:
+    """`main`, or else the only exposed function."""
+    functions = {
+        str(var.name_hint): function
+        for var, function in module.functions_items()
+        if isinstance(function, relax.Function)
+    }
+    exposed = [name for name, function in functions.items() if "global_symbol" in function.attrs]
+    if "main" in functions or len(exposed) == 1:
+        return "main" if "main" in functions else exposed[0]
+    has = f"It exposes: {listing(exposed)}." if exposed else "It exposes no Relax function."
+    raise Error(f"The module has no function named main. {has} Name the one to run main.")
+
+
+def bind(function: Any, call: Call) -> list[Value]:
+    """The arguments in order. Weights that the function keeps in `params` may be left out."""
+    names = [str(param.name) for param in function.params]
+    takes = f"The function takes: {listing(names) or 'no input'}."
+    if len(call.args) > len(names):
+        raise Error(f"Too many inputs: got {counted(len(call.args), 'array')}. {takes}")
+    weights = list(function.attrs.get("params", ()))
+    given = dict(enumerate(weights, len(names) - len(weights))) | dict(enumerate(call.args))
+    for name, value in call.kwargs.items():
+        if name not in names:
+            raise Error(f"No input is named {name!r}. {takes}")
+        if names.index(name) < len(call.args):
+            raise Error(f"The input {name!r} is given both by position and by name.")
+        given[names.index(name)] = value
+    for position, name in enumerate(names):
+        if position not in given:
+            raise Error(f"The input {name!r} is missing. {takes}")
+    return [_conform(names[i], given[i], param.ty) for i, param in enumerate(function.params)]
+
+
+def _conform(name: str, value: Any, kind: Any) -> Value:
+    is_sequence = isinstance(value, list | tuple | tvm_ffi.Array)
+    if isinstance(kind, relax.TupleType):
+        if not is_sequence or len(value) != len(kind.fields):
+            raise Error(
+                f"The input {name!r} must be a tuple of {counted(len(kind.fields), 'item')}."
+            )
+        return [_conform(f"{name}[{i}]", value[i], item) for i, item in enumerate(kind.fields)]
+    if isinstance(kind, relax.ShapeType):
+        if not (is_sequence and all(isinstance(size, int | np.integer) for size in value)):
+            raise Error(f"The input {name!r} is a shape. Give a tuple of integers.")
+        return tvm_ffi.Shape([int(size) for size in value])
+    if isinstance(value, tvm.runtime.Tensor):
+        value = value.numpy()
+    if not isinstance(kind, relax.TensorType):
+        return value
+    array = _as_array(name, value, None if kind.dtype is None else str(kind.dtype))
+    sizes = static_sizes(kind)
+    if sizes is not None and (
+        len(sizes) != array.ndim
+        or any(size not in (None, got) for size, got in zip(sizes, array.shape, strict=True))
+    ):
+        wanted = ", ".join("?" if size is None else str(size) for size in sizes)
+        raise Error(
+            f"The input {name!r} has shape {list(array.shape)}, but the function takes [{wanted}]."
+        )
+    return array
+
+
+def _as_array(name: str, value: Any, dtype: str | None) -> arrays.Array:
+    is_typed = not arrays.is_foreign(value) and arrays.is_array(value)
+    try:
+        # Python's numbers have no width of their own.
+        array = arrays.to_numpy(value) if is_typed else np.asarray(value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise Error(f"The input {name!r} is no array: {first_line(error)}") from error
+    if dtype not in (None, array.dtype.name):
+        raise Error(
+            f"The input {name!r} is {array.dtype.name}, but the function takes {dtype}. "
+            f"Convert it to {dtype}."
+        )
+    return np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -1,0 +1,1 @@
+"""Conversions of a model into the format that a compiler accepts."""

@@ -1,0 +1,132 @@
+"""A PyTorch model on its way to a compiler that starts from an export of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensortap._convert.export_stages import audit_export
+from tensortap._core.errors import Error
+from tensortap._core.experiments import Code
+from tensortap._core.findings import Audit, Finding
+from tensortap._core.graph import Operation
+from tensortap._core.model import Cutter, Feed, Model, Outputs
+from tensortap._core.results import Drawn, Reference, Results
+from tensortap._core.subject import Call
+from tensortap._core.text import listing
+from tensortap._models.exported.export import decomposed, export
+from tensortap._models.exported.fragment import cut
+from tensortap._models.exported.program import Exported
+from tensortap._models.pytorch import reference
+from tensortap._models.pytorch.draws import Draw, Draws, GraphDraws
+from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.run import named_outputs
+
+
+class FromTorch(Model):
+    """A conversion that begins with `torch.export`. It is held to eager, by its outputs alone."""
+
+    reference_name = reference.NAME
+
+    def __init__(self, model: object, call: Call) -> None:
+        self.original = TorchModel(model, call)
+        self._state: list[str] = []  # the results of eager's that an export does not have
+
+    @property
+    @abstractmethod
+    def exported(self) -> Exported:
+        """The export, made when it is first asked for."""
+
+    @functools.cached_property
+    def feed(self) -> Feed:  # type: ignore[override]
+        return self.feed_of(self.original.call)
+
+    @property
+    def notes(self) -> Sequence[str]:
+        note = (
+            f"Not compared: the model changes {listing(self._state)}, but its export keeps no "
+            "state and changes no input."
+        )
+        return [note] if self._state else []
+
+    def fits(self, call: Call) -> bool:
+        return self.original.exported is not None or self.exported.accepts(call)
+
+    def results(self, outputs: Outputs) -> Results:
+        return named_outputs(self.returned(outputs))
+
+    @functools.cached_property
+    def _output_names(self) -> set[str]:
+        stand_ins = dict.fromkeys(filter(None, self.exported.output_names), np.zeros(()))
+        return set(named_outputs(self.exported.outputs(stand_ins)))
+
+    def _outputs_among(self, results: Results) -> Drawn:
+        assert isinstance(results, Drawn)
+        return Drawn({k: x for k, x in results.items() if k in self._output_names}, results.draws)
+
+    def reference(self, precise: bool = False) -> Results:
+        results = self.original.reference(precise)
+        self._state = [name for name in results if name not in self._output_names]
+        return self._outputs_among(results)
+
+    def shared_draws(self, keeps_draws: bool) -> Sequence[Draw]:
+        """What the compiled run drew, as far as eager can take it over."""
+        return ()
+
+    def reference_for(self, own: Results, keeps_draws: bool) -> Reference:
+        assert isinstance(own, Drawn)
+        draws = list(self.shared_draws(keeps_draws))
+        # The runtime has a generator of its own, and leaves PyTorch's where it was.
+        record = Draws([GraphDraws(draws)]) if draws else Draws(end=own.draws.start)
+        whole = self.original.reference_for(record, own)
+        return dataclasses.replace(
+            whole,
+            results=self._outputs_among(whole.results),
+            run=lambda precise: self._outputs_among(whole.run(precise)),
+            unwritten={k: x for k, x in whole.unwritten.items() if k in self._output_names},
+        )
+
+    def audits(self) -> Iterator[Audit]:
+        yield audit_export(self.exported)
+
+    def form_of(self, finding: Finding) -> Exported:
+        """The program that the suspects of a finding belong to."""
+        is_last = finding.source in (None, self.exported.source)
+        return self.exported if is_last else self.exported.captured
+
+    def cutters(self, finding: Finding) -> Iterator[Cutter]:
+        def cutter(form: Exported, suspects: Sequence[Operation]) -> Cutter:
+            cutting = functools.partial(cut, form)
+            return Cutter(form.source.operations, suspects, cutting, self.reference_name)
+
+        form = self.form_of(finding)
+        yield cutter(form, finding.suspects)
+        # A fault in how an operator is rewritten does not recur in what it was rewritten to.
+        if form is not form.captured and (origins := form.origins(finding.suspects)):
+            yield cutter(form.captured, origins)
+
+
+class TorchAsExported(FromTorch):
+    """A PyTorch model as an `ExportedProgram` of core ATen operators."""
+
+    format = "ExportedProgram"
+
+    @functools.cached_property
+    def exported(self) -> Exported:
+        captured = export(self.original)
+        return Exported(self.original, decomposed(captured), captured)
+
+    def feed_of(self, call: Call) -> Feed:
+        if not self.exported.accepts(call):
+            raise Error("The inputs do not fit the exported model. Pass its shapes and dtypes.")
+        return self.exported.inputs(call)
+
+    def returned(self, outputs: Outputs) -> object:
+        return self.exported.outputs(outputs)
+
+    def code(self, compiling: Code) -> Code:
+        return Code(["model = torch.export.export(module, inputs)"]) + compiling

@@ -1,0 +1,1 @@
+"""The conversion of a PyTorch model to ONNX, by `torch.onnx.export`."""

@@ -1,0 +1,109 @@
+"""A PyTorch model for any compiler that accepts ONNX."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import onnxscript
+
+from tensortap._convert.from_torch import FromTorch
+from tensortap._convert.to_onnx import draws, workarounds
+from tensortap._convert.to_onnx.export import OnnxExport
+from tensortap._core.experiments import Code, UntriedWorkaround
+from tensortap._core.findings import Audit, Finding, Severity
+from tensortap._core.model import Cutter, Executable, Feed, Outputs
+from tensortap._core.progress import announce
+from tensortap._core.subject import Call
+from tensortap._models.exported.program import Exported
+from tensortap._models.onnx.model import OnnxModel
+from tensortap._models.pytorch.draws import Draw
+
+_OPTIMIZER = "onnxscript.optimizer"
+
+
+class TorchAsOnnx(FromTorch):
+    """A PyTorch model as `torch.onnx.export` translates it."""
+
+    format = "ONNX"
+
+    @functools.cached_property
+    def _export(self) -> OnnxExport:
+        announce("exporting to ONNX")
+        return OnnxExport(self.original)
+
+    @functools.cached_property
+    def _unoptimized(self) -> OnnxExport:
+        announce("exporting to ONNX without the optimizer")
+        return OnnxExport(self.original, optimize=False)
+
+    @property
+    def exported(self) -> Exported:
+        return self._export.exported
+
+    @property
+    def converted(self) -> OnnxModel:
+        return self._export.onnx
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return [*super().notes, *self.converted.notes]
+
+    def feed_of(self, call: Call) -> Feed:
+        return self.converted.feed_of(self._export.onnx_call(call))
+
+    def returned(self, outputs: Outputs) -> object:
+        return self._export.returned(outputs)
+
+    def shared_draws(self, keeps_draws: bool) -> Sequence[Draw]:
+        onnx = self.converted
+        return [] if onnx.why_unshared(keeps_draws) else list(draws.for_eager(onnx.draws))
+
+    def audits(self) -> Iterator[Audit]:
+        yield from super().audits()
+        audit = self._export.audit()
+        if any(finding.mismatch.severity > Severity.FAINT for finding in audit.findings):
+            translated = self._unoptimized.audit().findings
+            audit.findings = [_with_its_stage(finding, translated) for finding in audit.findings]
+        yield audit
+
+    def form_of(self, finding: Finding) -> Exported:
+        unoptimized = vars(self).get("_unoptimized")
+        if unoptimized and finding.source is unoptimized.exported.source:
+            return self._unoptimized.exported
+        return super().form_of(finding)
+
+    def cutters(self, finding: Finding) -> Iterator[Cutter]:
+        return super().cutters(finding) if finding.source else self.converted.cutters(finding)
+
+    def workarounds(self, finding: Finding, executable: Executable) -> Iterator[UntriedWorkaround]:
+        if not finding.source:
+            yield from (x.then(self.results) for x in self.converted.edits(finding, executable))
+            return
+        if finding.pass_name == _OPTIMIZER:
+            run = functools.partial(workarounds.results_of, self._unoptimized, executable)
+            yield UntriedWorkaround("pass", "torch.onnx.export(..., optimize=False)", run)
+        yield from workarounds.for_operators(self.form_of(finding), finding, executable)
+
+    def code(self, compiling: Code) -> Code:
+        exporting = [
+            "model = torch.onnx.export(module, inputs, dynamo=True, verbose=False).model_proto",
+            "feed = {value.name: x.numpy() for value, x in zip(model.graph.input, inputs)}",
+        ]
+        before = Code(exporting, versions=[f"onnxscript {onnxscript.__version__}"])
+        return before + compiling + Code(["outputs = [torch.tensor(x) for x in outputs]"])
+
+    def close(self) -> None:
+        for export in filter(None, [vars(self).pop(x, None) for x in ("_export", "_unoptimized")]):
+            export.close()
+
+
+def _with_its_stage(finding: Finding, translated: Sequence[Finding]) -> Finding:
+    """Only what comes out right with the exporter's optimizer off is the optimizer's doing."""
+    names = {name for op in finding.suspects for name in op.outputs}
+    for earlier in translated:
+        as_bad = earlier.mismatch.severity >= finding.mismatch.severity
+        if as_bad and not names.isdisjoint(earlier.suspects[0].outputs):
+            return earlier
+    return dataclasses.replace(finding, stage="graph-pass", pass_name=_OPTIMIZER)

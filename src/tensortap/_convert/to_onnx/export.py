@@ -1,0 +1,114 @@
+"""One export of a PyTorch model to ONNX, and the way between the values of the two."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensortap._convert.export_stages import audit_conversion
+from tensortap._core.errors import Error
+from tensortap._core.findings import Audit
+from tensortap._core.model import Outputs
+from tensortap._core.records import Value
+from tensortap._core.subject import Call
+from tensortap._models.exported.export import exporting
+from tensortap._models.exported.program import Exported
+from tensortap._models.onnx.model import OnnxModel
+from tensortap._models.pytorch.model import TorchModel
+
+_REGISTRY_LOG = logging.getLogger("torch.onnx._internal.exporter._registration")
+
+
+class OnnxExport:
+    """An ONNX model in a temporary folder, and the very program that it was translated from."""
+
+    def __init__(self, model: TorchModel, optimize: bool = True) -> None:
+        folder = Path(tempfile.mkdtemp(prefix="tensortap-"))
+        self.close = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        with exporting(model, "cannot be exported to ONNX") as (module, scratch):
+            program = _export(module, scratch, optimize)
+            program.save(folder / "model.onnx", external_data=True)
+        self.exported = Exported(model, program.exported_program)
+        self.onnx = OnnxModel(folder / "model.onnx", self.onnx_call(model.call))
+        returned = [name for name in self.exported.output_names if name]
+        if len(returned) != len(self.onnx.graph.output_names):
+            raise Error("The exporter changed the number of outputs. Return only tensors.")
+        self._output_pairs = list(zip(returned, self.onnx.graph.output_names, strict=True))
+        self._examples = {n.name: n.meta.get("val") for n in self.exported.program.graph.nodes}
+
+    def onnx_call(self, call: Call) -> Call:
+        return Call(tuple(_as_real(value) for value in self.exported.inputs(call).values()))
+
+    def returned(self, outputs: Outputs) -> object:
+        """The outputs of the ONNX model, in the structure that the PyTorch model returns."""
+        pairs = self._output_pairs
+        return self.exported.outputs({x: self._as_in_torch(x, outputs[y]) for x, y in pairs})
+
+    def _as_in_torch(self, name: str, value: Value) -> Value:
+        example = self._examples.get(name)
+        if not isinstance(example, torch.Tensor):
+            return value.item() if value.size == 1 else value
+        if example.is_complex() and value.shape[-1:] == (2,):
+            return np.ascontiguousarray(value).view(f"c{2 * value.itemsize}")[..., 0]
+        return value
+
+    def audit(self) -> Audit:
+        """Evaluate the ONNX model by the specification. Its values are named after the FX nodes."""
+        graph = self.onnx.graph
+        same = {name: name for name in graph.source.producers}
+        same.update((other, name) for name, other in self._output_pairs)
+        counterparts: dict[str, str] = {}
+        for other in graph.source.producers:
+            example = self._examples.get(name := same[other])
+            is_real = isinstance(example, torch.Tensor) and not example.is_complex()
+            if is_real and name in self.exported.source.producers:
+                counterparts.setdefault(name, other)
+        values = graph.stream(counterparts.values(), graph.with_defaults(self.onnx.feed))
+        return audit_conversion(self.exported, counterparts, (value for _, value in values))
+
+
+@contextlib.contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """Each export would warn that it skips the operators of torchvision."""
+
+    def is_about_the_model(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    _REGISTRY_LOG.addFilter(is_about_the_model)
+    try:
+        yield
+    finally:
+        _REGISTRY_LOG.removeFilter(is_about_the_model)
+
+
+@quiet_exporter()
+def _export(module: Any, call: Call, optimize: bool) -> Any:
+    try:
+        return torch.onnx.export(
+            module,
+            call.args,
+            kwargs=dict(call.kwargs),
+            dynamo=True,
+            optimize=optimize,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        # Its own message is a page of general advice.
+        cause: BaseException = error
+        while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
+            cause = cause.__cause__
+        raise cause from cause.__cause__
+
+
+def _as_real(value: Value) -> Value:
+    """The exporter passes a complex number as a pair along a new last axis."""
+    return np.stack([value.real, value.imag], -1) if np.iscomplexobj(value) else value

@@ -1,0 +1,112 @@
+"""Workarounds for a fault of the exporter. Those that are code are verified by running it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tensortap._convert.to_onnx.export import OnnxExport, quiet_exporter
+from tensortap._core.experiments import UntriedWorkaround, execute
+from tensortap._core.findings import Finding
+from tensortap._core.model import Executable
+from tensortap._core.results import Results
+from tensortap._models.exported.export import exporting
+from tensortap._models.exported.program import Exported
+from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.run import named_outputs
+
+_EXPORT = "program = torch.export.export(model, args, kwargs)\n"
+
+_DECOMPOSED = """\
+# Decompose the operator first, and give `program` to torch.onnx.export.
+{export}table = torch._decomp.get_decompositions({operators})
+program = program.run_decompositions(table)"""
+
+_IN_EAGER = """\
+# `hybrid` is the model on {name}, with the operators in `eager` left to PyTorch.
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+{compiled}
+
+def compile_at_first_call(part):
+    def first_call(*tensors):
+        del part.forward
+        is_tuple = isinstance(part(*tensors), tuple)
+        exported = torch.onnx.export(part.eval(), tensors, dynamo=True, verbose=False).model_proto
+        run, names = compiled(exported), [value.name for value in exported.graph.input]
+        def forward(*tensors):
+            feed = {{name: tensor.detach().numpy() for name, tensor in zip(names, tensors)}}
+            outputs = tuple(map(torch.from_numpy, run(feed)))
+            return outputs if is_tuple else outputs[0]
+        part.forward = forward
+        return forward(*tensors)
+    part.forward = first_call
+
+{export}hybrid = program.run_decompositions({{}}).module()
+eager = {operators}
+support = create_op_support(lambda _, n: n.op == "call_function" and n.target not in eager)
+CapabilityBasedPartitioner(hybrid, support, allows_single_node_partition=True).partition_and_fuse()
+for name, part in hybrid.named_children():
+    if name.startswith("fused_"):
+        compile_at_first_call(part)"""
+
+
+def for_operators(
+    exported: Exported, finding: Finding, executable: Executable
+) -> Iterator[UntriedWorkaround]:
+    model, operators = exported.model, _operators(exported, finding)
+    if not operators:
+        return
+    fields = {
+        "export": "" if model.exported else _EXPORT,
+        "operators": f"[{', '.join(f'torch.ops.{operator}' for operator in operators)}]",
+    }
+    if torch._decomp.get_decompositions(operators):
+        text = _DECOMPOSED.format(**fields)
+        run = functools.partial(_run_decomposed, model, text, executable)
+        yield UntriedWorkaround("operation", text, run)
+    compiled = executable.code_as_function()
+    text = _IN_EAGER.format(name=executable.compiler.name, compiled=compiled, **fields)
+    yield UntriedWorkaround("operation", text, functools.partial(_run_hybrid, model, text))
+
+
+def _operators(exported: Exported, finding: Finding) -> Sequence[Any]:
+    """The suspects as torch.export first captures them, before the exporter takes them apart."""
+    targets = {node.target for node in exported.captured.nodes.values()}
+    rewritten = {op for op, node in exported.nodes.items() if node.target not in targets}
+    origins = exported.origins(op for op in finding.suspects if op in rewritten and op.lines)
+    nodes = exported.nodes_of([*finding.suspects, *origins])
+    return list(dict.fromkeys(node.target for node in nodes if _is_operator(node)))
+
+
+def _is_operator(node: torch.fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    return all(part.isidentifier() for part in str(node.target).split("."))
+
+
+def results_of(export: OnnxExport, executable: Executable) -> Results:
+    return named_outputs(export.returned(executable.compiler.run(export.onnx)))
+
+
+@contextlib.contextmanager
+def _pasted(model: TorchModel, text: str) -> Iterator[dict[str, Any]]:
+    with exporting(model, "does not run with the workaround") as (module, call):
+        given = {"program" if model.exported else "model": module}
+        yield execute(text, torch=torch, args=call.args, kwargs=dict(call.kwargs), **given)
+
+
+def _run_decomposed(model: TorchModel, text: str, executable: Executable) -> Results:
+    with _pasted(model, text) as names:
+        decomposed = TorchModel(names["program"], model.call)
+    with contextlib.closing(OnnxExport(decomposed)) as export:
+        return results_of(export, executable)
+
+
+def _run_hybrid(model: TorchModel, text: str) -> Results:
+    with _pasted(model, text) as names, quiet_exporter():
+        return named_outputs(names["hybrid"](*names["args"], **names["kwargs"]))

@@ -1,0 +1,92 @@
+"""What a subject offers to the searches that follow a fault: passes, fragments, workarounds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias
+
+from tensortap._core.findings import Mismatch
+from tensortap._core.graph import Operation
+from tensortap._core.records import Stage, Value
+from tensortap._core.results import Results
+
+Scope: TypeAlias = Literal["pass", "operation", "function", "backend"]  # narrowest first
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The passes of one stage that can be turned off, in the order in which they run.
+
+    `cures(names)` tells whether the fault is gone without those passes, or given None, without
+    any pass of the stage. It raises `Error` where the model does not run that way.
+    """
+
+    stage: Stage
+    names: Sequence[str]
+    cures: Callable[[Sequence[str] | None], bool]
+    title: Callable[[Sequence[str]], str] = " + ".join
+
+
+@dataclass(frozen=True)
+class Code:
+    """Lines of a script, with the imports, the versions and the files that they need."""
+
+    lines: Sequence[str] = ()
+    imports: Sequence[str] = ()
+    versions: Sequence[str] = ()  # as in "onnxruntime 1.32.0"
+    # Files beside it by suffix: ".data.npz" is `Path(__file__).with_suffix(".data.npz")`.
+    data: Mapping[str, bytes] = field(default_factory=dict)
+
+    def __add__(self, other: Code) -> Code:
+        return Code(
+            [*self.lines, *other.lines],
+            [*dict.fromkeys([*self.imports, *other.imports])],
+            [*dict.fromkeys([*self.versions, *other.versions])],
+            {**self.data, **other.data},
+        )
+
+
+@dataclass(frozen=True)
+class WrongResult:
+    """A result that a fragment gets wrong when it is compiled alone."""
+
+    mismatch: Mismatch
+    actual: Value
+    expected: Value
+    claim: str  # the first sentence of its reproducer
+    code: Callable[[], Code]  # it computes the two values, as `actual` and `expected`
+
+
+class Fragments(Protocol):
+    """A program of which any subset can be compiled alone, on the reference's values."""
+
+    @property
+    def operations(self) -> Sequence[Operation]:
+        """The whole program, in order."""
+
+    @property
+    def suspects(self) -> Sequence[Operation]:
+        """Those of `operations` to try first, likeliest first."""
+
+    def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
+        """What the compiled subset gets wrong, if anything."""
+
+
+@dataclass(frozen=True)
+class UntriedWorkaround:
+    """The text of a workaround, and a run of the model with it."""
+
+    scope: Scope
+    text: str
+    run: Callable[[], Results]
+
+    def then(self, convert: Callable[[Results], Results]) -> UntriedWorkaround:
+        return dataclasses.replace(self, run=lambda: convert(self.run()))
+
+
+def execute(text: str, **names: object) -> dict[str, Value]:
+    """Run the text of a workaround, so that what is verified is just what the user gets."""
+    exec(text, names)
+    return names

@@ -1,0 +1,88 @@
+"""The one list of compilers, conversions and array types. Each is imported on first use."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal, TypeAlias
+
+from tensortap._core.errors import Error, first_line
+
+Format: TypeAlias = Literal["PyTorch", "ExportedProgram", "ONNX", "Relax"]
+
+
+@dataclass(frozen=True)
+class Registration:
+    """A compiler: what makes it, which formats it accepts, and the package that it needs.
+
+    `factory(options)` makes a `Compiler`. One that accepts PyTorch captures its graphs while the
+    model runs, so its `factory(model, call, options, backward)` makes a whole `Subject`.
+    """
+
+    factory: str
+    accepts: tuple[Format, ...]
+    package: str
+    extra: str
+
+    def takes(self, given: Format) -> bool:
+        return given in self.accepts or self.opener(given) is not None
+
+    def opener(self, given: Format) -> str | None:
+        """The `Model` class that presents a model of that format as this compiler wants it."""
+        return next(filter(None, (_MODELS.get((given, x)) for x in self.accepts)), None)
+
+
+# A model's default is the first that takes it.
+COMPILERS = {
+    "inductor": Registration(
+        "tensortap._compilers.inductor.subject:InductorSubject", ("PyTorch",), "torch", "torch"
+    ),
+    "fx": Registration("tensortap._compilers.fx.subject:open_fx", ("PyTorch",), "torch", "torch"),
+    "onnxruntime": Registration(
+        "tensortap._compilers.onnxruntime.compiler:OrtCompiler.of", ("ONNX",), "onnxruntime", "onnx"
+    ),
+    "tvm": Registration(
+        "tensortap._compilers.tvm.compiler:TvmCompiler.of",
+        ("Relax", "ExportedProgram", "ONNX"),
+        "tvm",
+        "tvm",
+    ),
+}
+# By the format that the user has, and the one that the compiler accepts.
+_MODELS = {
+    ("ONNX", "ONNX"): "tensortap._models.onnx.model:OnnxModel",
+    ("PyTorch", "ExportedProgram"): "tensortap._convert.from_torch:TorchAsExported",
+    ("PyTorch", "ONNX"): "tensortap._convert.to_onnx.conversion:TorchAsOnnx",
+}
+# Beside NumPy's, by the package and the name of their class.
+ARRAY_TYPES = {("torch", "Tensor"): "tensortap._torch.tensors:TENSORS"}
+
+
+def extras() -> dict[str, str]:
+    """Each framework, with the extra that installs it."""
+    compilers = {entry.package: entry.extra for entry in COMPILERS.values()}
+    return {"torch": "torch", "onnx": "onnx", "onnxscript": "onnx", **compilers}
+
+
+def load(name: str) -> Any:
+    """The object `module:attribute`."""
+    require(name.partition(":")[0])
+    return pkgutil.resolve_name(name)
+
+
+def require(module: str) -> ModuleType:
+    """Import a module, or say which extra installs the framework that it lacks."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        is_ours = module.startswith("tensortap.")
+        raise missing((error.name or module) if is_ours else module, error) from error
+
+
+def missing(module: str, error: ImportError) -> Error:
+    """The error for a failed import, with the remedy if an extra of ours has the package."""
+    extra = extras().get(module.partition(".")[0])
+    remedy = f" Install it with the [{extra}] extra: pip install 'tensortap[{extra}]'"
+    return Error(f"{module} cannot be imported ({first_line(error)}).{remedy if extra else ''}")

@@ -1,0 +1,152 @@
+"""The reproducer: a script that shows a fault with the compiler alone, run before it is saved."""
+
+from __future__ import annotations
+
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tensortap._core import arrays, files, progress
+from tensortap._core.errors import Error
+from tensortap._core.experiments import WrongResult
+from tensortap._numerics import measure
+from tensortap._numerics.allowance import margin_for
+from tensortap._numerics.bands import bands_of
+
+_TEMPLATE = '''\
+"""{claim}
+
+This prints MISMATCH and exits 1 while that is so.
+Seen with {versions}.
+"""
+
+{imports}
+
+{body}
+try:
+    {comparison}
+except AssertionError as error:
+    print("MISMATCH", error)
+    raise SystemExit(1)
+print("OK")
+'''
+_MOST_LINES = 80
+_MOST_SECONDS = 300
+# It must work where tensortap is not installed.
+_WITHOUT_TENSORTAP = (
+    "import runpy, sys; sys.modules['tensortap'] = None; "
+    "runpy.run_path(sys.argv[1], run_name='__main__')"
+)
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A script, and its data files by suffix."""
+
+    text: str
+    data: dict[str, bytes]
+
+    @staticmethod
+    def of(wrong: WrongResult) -> Reproducer:
+        code = wrong.code()
+        in_torch = "import torch" in code.imports
+        python = f"Python {platform.python_version()} on {platform.machine()}"
+        text = _TEMPLATE.format(
+            claim=wrong.claim,
+            versions=", ".join([*code.versions, python]),
+            imports=_grouped([*code.imports, *["import numpy as np"] * (not in_torch)]),
+            body="\n".join(code.lines),
+            comparison="\n    ".join(_comparison(wrong, in_torch)),
+        )
+        return Reproducer(text, dict(code.data))
+
+    def save(self, path: Path) -> None:
+        """Write the files, if a run in an empty folder shows the fault."""
+        length = len(self.text.splitlines())
+        if length > _MOST_LINES:
+            raise Error(f"No reproducer was written: the smallest one has {length} lines.")
+        with progress.shown_on_terminal(), tempfile.TemporaryDirectory() as folder:
+            progress.announce("running the reproducer")
+            trial = Path(folder, "repro.py")
+            self._write(trial)
+            _require_mismatch(trial)
+        self._write(path)
+
+    def _write(self, path: Path) -> None:
+        if not path.name:
+            raise Error(f"Cannot write a reproducer to {path}. Give a file name, such as repro.py.")
+        files.write(path, self.text.encode())
+        for suffix, content in self.data.items():
+            files.write(path.with_suffix(suffix), content)
+
+
+def _grouped(imports: Sequence[str]) -> str:
+    """The standard library first."""
+    groups: tuple[list[str], list[str]] = [], []
+    for line in sorted(set(imports), key=lambda line: (line.startswith("from"), line)):
+        package = line.split()[1].partition(".")[0].rstrip(",")
+        groups[package not in sys.stdlib_module_names].append(line)
+    return "\n\n".join("\n".join(group) for group in groups if group)
+
+
+def _comparison(wrong: WrongResult, in_torch: bool) -> list[str]:
+    rtol, atol = _tolerances(wrong)
+    tolerances = f"rtol={rtol:.1g}, atol={atol:.2g}"
+    if in_torch:
+        return [f"torch.testing.assert_close(actual, expected, {tolerances}, equal_nan=True)"]
+    form = "np.testing.assert_equal((actual.dtype, actual.shape), (expected.dtype, expected.shape))"
+    if not (rtol or atol):
+        return [form, "np.testing.assert_array_equal(actual, expected)"]
+    wide = "complex" if np.iscomplexobj(wrong.expected) else "float"
+    pair = f"actual.astype({wide}), expected.astype({wide})"
+    return [form, f"np.testing.assert_allclose({pair}, {tolerances})"]
+
+
+def _tolerances(wrong: WrongResult) -> tuple[float, float]:
+    """Far enough above rounding to pass once the fault is fixed, and below the fault."""
+    if not arrays.is_array(wrong.expected):
+        return 0.0, 0.0
+    want = arrays.to_numpy(wrong.expected)
+    if not measure.is_numeric(want):
+        return 0.0, 0.0
+    roundoff, error = measure.roundoff(want.dtype), 0.0
+    rtol = 2 * margin_for(roundoff) * roundoff
+    if arrays.is_array(wrong.actual) and tuple(wrong.actual.shape) == want.shape:
+        with np.errstate(all="ignore"):
+            for a, e in measure.chunks(arrays.to_numpy(wrong.actual), want):
+                beyond = np.abs(a - e) - rtol * np.abs(e)
+                error = max(error, float(np.max(beyond, initial=0.0, where=np.isfinite(beyond))))
+    if not error:  # a NaN, a dtype or a shape is wrong
+        return rtol, max(wrong.mismatch.allowed, rtol * min(bands_of(want)[0].scale, 1.0))
+    atol = min(max(wrong.mismatch.allowed, error / 10), error / 2)
+    return rtol, atol if roundoff else int(atol)
+
+
+def _require_mismatch(script: Path) -> None:
+    command = [sys.executable, "-c", _WITHOUT_TENSORTAP, str(script)]
+    try:
+        done = subprocess.run(
+            command,
+            cwd=script.parent,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_MOST_SECONDS,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise Error(f"No reproducer was written: it ran for over {_MOST_SECONDS} s.") from error
+    if done.returncode == 0:
+        raise Error(
+            "No reproducer was written: the fault does not reproduce in a fresh process. "
+            "It may depend on a setting, a patch or a custom operator of yours."
+        )
+    if done.returncode != 1 or "MISMATCH" not in done.stdout:
+        last = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+        raise Error(f"No reproducer was written: it fails to run ({last[:300]}).")

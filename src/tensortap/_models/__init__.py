@@ -1,0 +1,1 @@
+"""Source models, a folder for each format: their operations, reference and fragments."""

@@ -1,0 +1,226 @@
+"""An ONNX model as a program of operations, each with a reference."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.errors import Error, first_line
+from tensortap._core.graph import Operation, Source
+from tensortap._core.records import Value
+from tensortap._core.subject import Call
+from tensortap._core.text import listing, printable
+from tensortap._models.onnx import inputs, loading, nodes, origins, traits, weights
+from tensortap._models.onnx.draws import Draws
+from tensortap._models.onnx.evaluation import NodeEvaluator, Specification
+from tensortap._models.onnx.nodes import Node, Proto
+
+REFERENCE_NAME = "the ONNX specification"
+
+
+class OnnxGraph:
+    """A model from a file or from memory, which is left unchanged.
+
+    `proto` has the local functions inlined, and may lack the weights; `standalone` has them.
+    In `source`, an initializer is an operation without inputs, unless a feed may override it.
+    """
+
+    def __init__(self, model_or_path: str | os.PathLike[str] | Proto) -> None:
+        self.path: Path | None = None
+        self._on_disk: dict[str, weights.OnDisk] = {}
+        given: Proto = model_or_path
+        if isinstance(model_or_path, str | os.PathLike):
+            self.path = Path(model_or_path).absolute()
+            given, self._on_disk = loading.read(Path(model_or_path))
+        if not given.graph.output:
+            raise Error(f"{self.path or 'The ONNX model'} has no output. Export it again.")
+        self.as_given: Path | Proto = self.path or given
+        self.had_functions = bool(given.functions)
+        self.proto = loading.without_functions(given)
+        self.output_names = tuple(value.name for value in self.proto.graph.output)
+        self.nodes = loading.in_order(self.proto.graph)
+        self._stored = nodes.stored(self.proto.graph)
+        self._find_external_data()
+        fed = {value.name for value in inputs.declared(self.proto)}
+        self._defaults = [name for name in self._stored if name in fed]
+        self._constants = dict.fromkeys(name for name in self._stored if name not in fed)
+        self._specification = Specification(self.proto)
+
+    def _find_external_data(self) -> None:
+        for tensor in weights.external_tensors(self.proto):
+            data = weights.locate(tensor, self.path.parent if self.path else None)
+            if tensor.name in self._stored and self._stored[tensor.name] is tensor:
+                self._on_disk[tensor.name] = data
+            else:
+                weights.embed(tensor, data.read())
+
+    def weight(self, name: str) -> Array:
+        """An initializer."""
+        try:
+            if name in self._on_disk:
+                return weights.from_bytes(self._stored[name], self._on_disk[name].read())
+            return weights.to_array(self._stored[name])
+        except (KeyError, TypeError, ValueError) as error:
+            raise Error(f"The model's weight {name!r} is damaged: {first_line(error)}") from error
+
+    def standalone(self) -> Proto:
+        """A copy of the model with all of its data in it."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        for tensor in model.graph.initializer:
+            if tensor.name in self._on_disk:
+                weights.embed(tensor, self._on_disk[tensor.name].read())
+        return model
+
+    def initializer(self, name: str) -> Proto:
+        """An initializer with its bytes in it, unless they are external data."""
+        tensor = self._stored[name]
+        if name in self._on_disk and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return onnx.numpy_helper.from_array(self.weight(name), name)
+        return tensor
+
+    def feed(self, call: Call) -> dict[str, Value]:
+        """The arguments of a call as NumPy arrays by name. Inputs left to a default are absent."""
+        return inputs.bind(self.proto, call)
+
+    def with_defaults(self, feed: Mapping[str, Value]) -> dict[str, Value]:
+        """All that the operations read from outside."""
+        return {name: self.weight(name) for name in self._defaults if name not in feed} | {**feed}
+
+    @functools.cached_property
+    def producers(self) -> Mapping[str, Node]:
+        """The node that yields each value. Inputs and initializers have none."""
+        return {name: node for node in self.nodes for name in nodes.yields(node)}
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return Source([*map(self._constant, self._constants), *map(self._operation, self.nodes)])
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the answers that the reference has given so far."""
+        borrowed = listing(list(self._specification.borrowed))
+        note = (
+            f"The ONNX reference has no sound answer for {borrowed}. Unoptimized ONNX Runtime "
+            "stood in, so a fault in its own kernel would pass unseen."
+        )
+        return [note] if borrowed else []
+
+    def _constant(self, name: str) -> Operation:
+        def evaluate(_: Sequence[Value], precise: bool) -> list[Value]:
+            return [arrays.widen(self.weight(name)) if precise else self.weight(name)]
+
+        return Operation(
+            "Constant", (), (name,), evaluate, lambda: f"{name} = Constant()", internal=True
+        )
+
+    def _operation(self, node: Node) -> Operation:
+        return Operation(
+            node.op_type,
+            nodes.reads(node),
+            nodes.yields(node),
+            NodeEvaluator(node, self._specification),
+            functools.partial(nodes.code, node),
+            *origins.lines_and_module(node),
+            internal=node.op_type == "Constant",
+            sums=traits.sums(node),
+            nature=traits.nature(node, self._is_zero),
+        )
+
+    def _is_zero(self, name: str) -> bool:
+        if name in self._constants:
+            return not self.weight(name).any()
+        node = self.producers.get(name)
+        if node is None or node.op_type != "Constant":
+            return False
+        return not NodeEvaluator(node, self._specification)((), False)[0].any()
+
+    def reference(
+        self, feed: Mapping[str, Value], precise: bool = False, draws: Draws | None = None
+    ) -> dict[str, Value]:
+        """The right outputs by name; with `precise`, computed in float64."""
+        values = dict(self.stream(self.output_names, self.with_defaults(feed), precise, draws))
+        return {name: values[name] for name in self.output_names}
+
+    def compute(
+        self, names: Collection[str], known: Mapping[str, Value], precise: bool = False
+    ) -> dict[str, Value]:
+        """The right values of `names`, in that order."""
+        values = dict(self.stream(names, known, precise))
+        return {name: values[name] for name in names}
+
+    def stream(
+        self,
+        names: Iterable[str],
+        known: Mapping[str, Value],
+        precise: bool = False,
+        draws: Draws | None = None,
+    ) -> Iterator[tuple[str, Value]]:
+        """The right values of `names` as they arise, holding only what is still to be read."""
+        widen: Callable[[Value], Value] = _widen if precise else lambda value: value
+        values = {name: widen(value) for name, value in known.items()}
+        wanted = dict.fromkeys(names)
+        yield from ((name, values[name]) for name in wanted if name in known)
+        operations = self.source.behind([name for name in wanted if name not in known], known)
+        last_reader = {name: op for op in operations for name in op.inputs}
+        for op in operations:
+            # Each reader fetches its own weights, or all would be in memory from the start.
+            if op.outputs[0] in self._constants and op.outputs[0] not in wanted:
+                continue
+            given = [values[x] if x in values else widen(self.weight(x)) for x in op.inputs]
+            outputs = _evaluate(op, given, precise)
+            if draws and op.nature == "random":
+                outputs = draws.in_place_of(op, given, outputs)
+            for name, value in zip(op.outputs, outputs, strict=True):
+                if name in last_reader:
+                    values[name] = value
+                if name in wanted and name not in known:
+                    yield name, value
+            for name in op.inputs:
+                if last_reader[name] is op:
+                    values.pop(name, None)
+
+
+def _evaluate(op: Operation, inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
+    try:
+        with np.errstate(all="ignore"):
+            return op.evaluate(inputs, precise)
+    except Exception as error:
+        raise Error(
+            f"The model does not run on these inputs by {REFERENCE_NAME}: "
+            f"{printable(op.code())} fails with {first_line(error)}"
+        ) from error
+
+
+def results_of(outputs: Mapping[str, Value]) -> dict[str, Value]:
+    """Outputs as `Results`: the items of a sequence or a map one by one, and no empty optional."""
+    results = {}
+    for name, value in outputs.items():
+        if _is_table(value):  # as ZipMap makes of a matrix, whose numbers share one scale
+            results[f"the keys of {name}"] = np.asarray(list(value[0]))
+            results[name] = np.array([list(row.values()) for row in value], np.float32)
+        elif isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            results.update(results_of({f"{name}[{key!r}]": item for key, item in items}))
+        elif value is not None:
+            results[name] = np.asarray(value)
+    return results
+
+
+def _is_table(value: Value) -> bool:
+    """Whether it is a sequence of maps from the same keys to numbers."""
+    if not (isinstance(value, list) and value and all(isinstance(row, dict) for row in value)):
+        return False
+    keys = list(value[0])
+    return all(list(row) == keys and all(type(x) is float for x in row.values()) for row in value)
+
+
+def _widen(value: Value) -> Value:
+    return [_widen(item) for item in value] if isinstance(value, list) else arrays.widen(value)

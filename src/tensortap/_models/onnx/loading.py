@@ -1,0 +1,78 @@
+"""Reading an ONNX model, and refusing one that is damaged."""
+
+from __future__ import annotations
+
+import heapq
+import mmap
+from collections import defaultdict
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+
+from tensortap._core.errors import Error, first_line
+from tensortap._models.onnx import nodes, weights, wire
+from tensortap._models.onnx.nodes import Node, Proto
+from tensortap._models.onnx.weights import OnDisk
+
+
+def read(path: Path) -> tuple[Proto, dict[str, OnDisk]]:
+    """The model in a file, without its external data and without the large weights listed."""
+    try:
+        weights.refuse_pointer(path)
+        if not path.stat().st_size:
+            raise Error(f"{path} is empty. Export or download the model again.")
+        with path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError as error:
+        raise Error(f"{path} does not exist. Check the path of the model.") from error
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}.") from error
+    damaged = Error(f"{path} is truncated, or is no ONNX model. Export or download it again.")
+    try:
+        with content:
+            model, left = wire.parse(content)
+    except Exception as error:  # protobuf's own error class depends on its build
+        raise damaged from error
+    if not (model.HasField("graph") and model.opset_import):
+        raise damaged
+    return model, {name: OnDisk(path, span) for name, span in left.items()}
+
+
+def without_functions(model: Proto) -> Proto:
+    """The model with the bodies of its local functions in place of their calls."""
+    if not model.functions:
+        return model
+    try:
+        return onnx.inliner.inline_local_functions(model)
+    except Exception as error:
+        raise Error(f"The model's local functions are invalid: {first_line(error)}") from error
+
+
+def in_order(graph: Proto) -> list[Node]:
+    """The nodes, each after those that it reads. Runtimes accept files in any order."""
+    listed = list(graph.node)
+    given = {*nodes.stored(graph), *(value.name for value in graph.input)}
+    awaited = [set(nodes.reads(node)) - given for node in listed]
+    readers = defaultdict(list)
+    for position, names in enumerate(awaited):
+        for name in names:
+            readers[name].append(position)
+    ready = [position for position, names in enumerate(awaited) if not names]
+    ordered = []
+    while ready:
+        node = listed[heapq.heappop(ready)]
+        ordered.append(node)
+        for name in nodes.yields(node):
+            if name in given:
+                raise Error(f"The model is invalid: it defines {name!r} twice.")
+            given.add(name)
+            for position in readers[name]:
+                awaited[position].remove(name)
+                if not awaited[position]:
+                    heapq.heappush(ready, position)
+    lacking = [name for names in awaited for name in sorted(names)]
+    lacking.extend(value.name for value in graph.output if value.name not in given)
+    if lacking:
+        raise Error(f"The model is invalid: nothing computes {lacking[0]!r} before it is used.")
+    return ordered

@@ -1,0 +1,89 @@
+"""An ONNX model with its example inputs, as the pipeline takes it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+
+from tensortap._core.experiments import UntriedWorkaround
+from tensortap._core.findings import Finding
+from tensortap._core.model import Cutter, Executable, Feed, Model, Outputs
+from tensortap._core.observer import Observer, Together
+from tensortap._core.results import Reference, Results
+from tensortap._core.subject import Call
+from tensortap._models.onnx import workarounds
+from tensortap._models.onnx.draws import Draws
+from tensortap._models.onnx.fragment import GraphCutter
+from tensortap._models.onnx.graph import REFERENCE_NAME, OnnxGraph, results_of
+from tensortap._models.onnx.nodes import Proto
+
+
+class OnnxModel(Model):
+    """A file or a `ModelProto`, held to the ONNX specification."""
+
+    format = "ONNX"
+    reference_name = REFERENCE_NAME
+
+    def __init__(self, model: Proto, call: Call) -> None:
+        self.graph = OnnxGraph(model)
+        self.feed = copy.deepcopy(self.feed_of(call))
+        self.draws: Draws  # of the last observed run
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.graph.notes
+
+    def feed_of(self, call: Call) -> Feed:
+        return self.graph.feed(call)
+
+    def returned(self, outputs: Outputs) -> object:
+        return [outputs[name] for name in self.graph.output_names]
+
+    def results(self, outputs: Outputs) -> Results:
+        return results_of(outputs)
+
+    def reference(self, precise: bool = False) -> Results:
+        return results_of(self.graph.reference(self.feed, precise))
+
+    def noting_draws(self, observer: Observer) -> Observer:
+        self.draws = Draws(self.graph.source)
+        return Together(self.draws, observer) if self.draws.operations else observer
+
+    def why_unshared(self, keeps_draws: bool) -> str | None:
+        """Why a reference cannot have the random numbers of a plain run, if it cannot."""
+        for op in self.draws.operations:
+            if self.draws.drawn_by(op) is None or not keeps_draws:
+                return f"the random numbers of {op.kind} ({op.outputs[0]}) cannot be shared"
+        return None
+
+    def reference_for(self, own: Results, keeps_draws: bool) -> Reference:
+        draws, unshared = self.draws, self.why_unshared(keeps_draws)
+        if unshared or not draws.operations:
+            return Reference(REFERENCE_NAME, own, self.reference, unshared=unshared)
+
+        def run(precise: bool) -> Results:
+            return results_of(self.graph.reference(self.feed, precise, draws))
+
+        return Reference(REFERENCE_NAME, run(False), run, shares_draws=True)
+
+    def cutters(self, finding: Finding) -> Iterator[Cutter]:
+        source = self.graph.source
+        yield Cutter(
+            [op for op in source.operations if op.inputs],
+            [op for op in source.counterparts(finding.suspects) if op.inputs],
+            GraphCutter(self.graph, self.feed).cut,
+            REFERENCE_NAME,
+        )
+
+    def workarounds(self, finding: Finding, executable: Executable) -> Iterator[UntriedWorkaround]:
+        return (untried.then(self.results) for untried in self.edits(finding, executable))
+
+    def edits(self, finding: Finding, executable: Executable) -> Iterator[UntriedWorkaround]:
+        """The workarounds, with runs that give `Outputs`."""
+
+        def run(edited: Proto) -> Outputs:
+            return executable.compiler.run(OnnxModel(edited, Call((), self.feed)))
+
+        for faulty in workarounds.faulty_nodes(self.graph, finding):
+            yield from workarounds.with_explicit_pads(self.graph, self.feed, faulty, run)
+            yield workarounds.by_reference(self.graph, self.feed, faulty, executable)

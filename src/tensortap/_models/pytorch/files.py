@@ -1,0 +1,81 @@
+"""Reading `.pt2` files."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensortap._core import arrays
+from tensortap._core.errors import Error, first_line
+from tensortap._core.model import InputSpec
+
+
+def load_exported(path: Path) -> Any:
+    """The `ExportedProgram` in a file. Loading one can run code, like importing a module."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+            if not start:
+                raise Error(f"{path} is empty. Save the model again with torch.export.save.")
+            if start.startswith(b"version https://git-lfs"):
+                raise Error(f"{path} is a Git LFS pointer, not a model. Run: git lfs pull")
+            if not zipfile.is_zipfile(file):
+                raise Error(f"{path} is truncated or is no .pt2 archive. Copy or save it again.")
+            file.seek(0)
+            with _raising_logged_errors():
+                return torch.export.load(file)
+    except Error:
+        raise
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:
+        raise Error(
+            f"{path} cannot be loaded by torch {torch.__version__} ({first_line(error)}). "
+            "Save it again with torch.export.save."
+        ) from error
+
+
+@contextlib.contextmanager
+def _raising_logged_errors() -> Iterator[None]:
+    """torch logs the real cause with its traceback, tries an older format, and raises vaguely."""
+    causes: list[BaseException] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return not record.exc_info
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(keep)
+    try:
+        yield
+    except Exception as error:
+        if causes:
+            raise causes[0] from error
+        raise
+    finally:
+        logger.removeFilter(keep)
+
+
+def input_specs(program: Any) -> list[InputSpec]:
+    """The tensors that an exported program takes, in the order of its flattened arguments."""
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    examples = {
+        name: nodes[name].meta["val"]
+        for name in program.graph_signature.user_inputs
+        if name in nodes and isinstance(nodes[name].meta.get("val"), torch.Tensor)
+    }
+    return [
+        InputSpec(
+            name,
+            arrays.to_numpy(torch.empty(0, dtype=example.dtype)).dtype,
+            tuple(size if isinstance(size, int) else str(size) for size in example.shape),
+        )
+        for name, example in examples.items()
+    ]

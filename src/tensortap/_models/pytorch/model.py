@@ -1,0 +1,251 @@
+"""A PyTorch model with its example inputs, run without leaving a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch._dynamo import eval_frame
+from torch.utils import _pytree as pytree
+
+from tensortap._core import arrays
+from tensortap._core.errors import Error
+from tensortap._core.results import Drawn
+from tensortap._core.subject import Call
+from tensortap._models.pytorch import control_flow, files, gradients, objects, places
+from tensortap._models.pytorch.copies import Copier
+from tensortap._models.pytorch.draws import Draws
+from tensortap._models.pytorch.failures import explained
+from tensortap._models.pytorch.object_snapshot import ObjectSnapshot
+from tensortap._models.pytorch.precise import model_in_float64
+from tensortap._models.pytorch.reference import Around, EagerReference, sharing_draws
+from tensortap._models.pytorch.run import Run, collect, named_outputs
+from tensortap._models.pytorch.state import Snapshot
+from tensortap._models.pytorch.survey import Survey, Surveyed
+from tensortap._torch import compat
+
+# The random state, the stance and all tracing belong to the process, so their users take turns.
+one_at_a_time = threading.RLock()
+
+
+class _EagerInThisThread:
+    """A stance. `set_stance` would take the compiled code away from all other threads too."""
+
+    def __init__(self, others: Any) -> None:
+        self._others = others
+        self._own = eval_frame.DynamoStance("force_eager")
+        self._thread = threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own if threading.get_ident() == self._thread else self._others, name)
+
+
+class TorchModel:
+    """`function` is the model in eager form: a module or a function, never a compiled one.
+
+    `with_facts` adds to each run's results those that are not arrays, which an export has not.
+    """
+
+    def __init__(
+        self, model: Any, call: Call, backward: bool = False, with_facts: bool = False
+    ) -> None:
+        if isinstance(model, str | os.PathLike):
+            model = files.load_exported(Path(model))
+        self.exported = model if isinstance(model, torch.export.ExportedProgram) else None
+        self.function: Any = self.exported.module() if self.exported else uncompiled(model)
+        self.backward = backward
+        self._with_facts = with_facts
+        self._elsewhere: list[objects.Child] = []  # state that only a run brings to light
+        self._constant: dict[int, torch.Tensor] = {}
+        self._objects: ObjectSnapshot | None = None
+        _refuse_lazy_modules(self.function)
+        self.call = self.copied(self.fitted(call))
+        if backward and not any(t.requires_grad for t in self._reachable_tensors(self.call)):
+            gradients.require_for_inputs(self.call)
+
+    def fitted(self, call: Call) -> Call:
+        """A call as this model takes it."""
+        _check_nesting(call)
+        if self.exported is not None:
+            call = _as_exported(call, self.exported, self.function)
+        try:
+            signature = inspect.signature(getattr(self.function, "forward", self.function))
+        except (TypeError, ValueError):  # a builtin
+            return call
+        try:
+            signature.bind(*call.args, **call.kwargs)
+        except TypeError as error:
+            if getattr(self.function, "_forward_pre_hooks", None):  # they may reshape the call
+                return call
+            takes = ", ".join(signature.parameters) or "nothing"
+            raise Error(f"The inputs do not fit the model: {error}. It takes: {takes}.") from error
+        return call
+
+    def copied(self, call: Call) -> Call:
+        """A call with its own tensors, which share memory and layout as the originals do."""
+        leaf = Copier().leaf
+
+        @functools.cache
+        def duplicate(tensor: torch.Tensor) -> torch.Tensor:
+            if isinstance(tensor, torch.nn.Parameter):
+                return tensor
+            with torch.enable_grad():
+                return leaf(tensor) if tensor.is_leaf else gradients.Computed.apply(leaf(tensor))
+
+        return Call(*pytree.tree_map_only(torch.Tensor, duplicate, (call.args, dict(call.kwargs))))
+
+    def invoke(self, function: Callable[..., Any], call: Call | None) -> Any:
+        """Call `function`, which stands in for the model, with real effects."""
+        call = self.copied(self.call) if call is None else self.fitted(call)
+        with torch.set_grad_enabled(self.backward):
+            return function(*call.args, **call.kwargs)
+
+    @contextlib.contextmanager
+    def preserving(self, call: Call | None) -> Iterator[Call]:
+        """Give a copy of the call, and afterwards undo whatever a run on it changed."""
+        with self._snapshot(call) as (scratch, _):
+            yield scratch
+
+    @contextlib.contextmanager
+    def _snapshot(self, call: Call | None) -> Iterator[tuple[Call, Snapshot]]:
+        with one_at_a_time:
+            scratch = self.copied(self.call if call is None else self.fitted(call))
+            if self._objects is None or not self._objects.intact():
+                self._objects = ObjectSnapshot([("", self.function), *self._elsewhere])
+            snapshot = Snapshot(
+                [ObjectSnapshot(self._inputs(scratch)), self._objects], self._constant
+            )
+            try:
+                yield scratch, snapshot
+                # Weights that a whole run left alone need not be copied again.
+                if not self._constant:
+                    self._constant = {id(p): p for p in snapshot.unchanged_parameters()}
+            finally:
+                snapshot.restore()
+
+    def results(
+        self, function: Callable[..., Any], doing: str, around: Sequence[Around] = ()
+    ) -> Run:
+        """The results of `function` in the model's place, run inside `around`, outermost first.
+
+        `doing` words a failure, as in "fails at run time".
+        """
+        with self._snapshot(None) as (call, snapshot), explained(doing):
+            record, leaves = Draws(), gradients.leaves_among(snapshot.tensors)
+            with contextlib.ExitStack() as stack:
+                # Autocast would hand one run the weights that it cast in another.
+                torch.clear_autocast_cache()
+                stack.callback(torch.clear_autocast_cache)
+                end_forward = stack.enter_context(record.recorded())
+                stack.enter_context(places.model_called_from(sys._getframe()))
+                for context in (*around, torch.set_grad_enabled(self.backward)):
+                    if isinstance(context, Survey):
+                        context.leave_alone(snapshot.tensors.values())
+                    stack.enter_context(context)
+                returned = function(*call.args, **call.kwargs)
+                end_forward()
+                found = gradients.of(named_outputs(returned), leaves) if self.backward else {}
+            return collect(returned, found, snapshot, record, self._with_facts)
+
+    def reference(self, precise: bool = False, around: Sequence[Around] = ()) -> Run:
+        """The results of eager PyTorch."""
+        self.surveyed  # noqa: B018 (it finds all the state that a run must put back)
+        return self._in_eager(precise, around)
+
+    def _in_eager(self, precise: bool, around: Sequence[Around]) -> Run:
+        doing = "does not run in float64" if precise else "fails in eager PyTorch"
+        modes = [control_flow.as_plain_python(), *around, *[model_in_float64()] * precise]
+        with one_at_a_time, compat.patched(eval_frame, "_stance", _EagerInThisThread):
+            return self.results(self.function, doing, modes)
+
+    def reference_for(self, record: Draws, own: Drawn) -> EagerReference:
+        """What to hold a run to that drew `record`. `own` is a result of `reference`."""
+        return dataclasses.replace(
+            sharing_draws(self.reference, record, own),
+            unwritten=self.surveyed.unwritten,
+            coarsest=self.surveyed.coarsest,
+            warnings=list(self.surveyed.warnings),
+        )
+
+    @functools.cached_property
+    def surveyed(self) -> Surveyed:
+        def run(survey: Survey) -> Run:
+            try:
+                return self._in_eager(False, [survey])
+            finally:
+                self._elsewhere += survey.written
+                self._objects = None if survey.written else self._objects
+
+        return Surveyed.by(run)
+
+    def input_names(self, call: Call) -> list[str]:
+        """A name for each positional argument."""
+        try:
+            signature = inspect.signature(getattr(self.function, "forward", self.function))
+        except (TypeError, ValueError):
+            signature = inspect.Signature()
+        named = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+        return [named[i] if i < len(named) else f"inputs[{i}]" for i in range(len(call.args))]
+
+    def _inputs(self, call: Call) -> list[objects.Child]:
+        return [*zip(self.input_names(call), call.args, strict=True), *call.kwargs.items()]
+
+    def _reachable_tensors(self, call: Call) -> Iterator[torch.Tensor]:
+        found = objects.reachable([*self._inputs(call), ("", self.function)])
+        return (value for _, value in found if isinstance(value, torch.Tensor))
+
+
+def uncompiled(model: Any) -> Any:
+    while True:
+        if inspect.isfunction(model) and getattr(model, "_torchdynamo_disable", False):
+            return model
+        inner = (
+            vars(model).get("_modules", {}).get("_orig_mod") if hasattr(model, "__dict__") else None
+        )
+        if inner is None and getattr(model, "_torchdynamo_wrapper_id", None) == id(model):
+            inner = model._torchdynamo_orig_callable
+        if inner is None:
+            return model
+        model = inner
+
+
+def _refuse_lazy_modules(model: Any) -> None:
+    parameters = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    if any(map(torch.nn.parameter.is_lazy, parameters)):
+        raise Error("The model has lazy modules without weights yet. Call it once first.")
+
+
+def _check_nesting(call: Call) -> None:
+    level: list[Any] = [call.args, dict(call.kwargs)]
+    for _ in range(objects.MOST_NESTING):
+        nested = (item.values() if isinstance(item, dict) else item for item in level)
+        containers = (x for items in nested for x in items if isinstance(x, list | tuple | dict))
+        level = list({id(container): container for container in containers}.values())
+        if not level:
+            return
+    raise Error(f"The inputs are nested more than {objects.MOST_NESTING} deep. Flatten them.")
+
+
+def _as_exported(call: Call, program: Any, module: Any) -> Call:
+    """An exported program wants tensors, passed in just the way that it was exported with."""
+    args, kwargs = pytree.tree_map_only(
+        np.ndarray, lambda x: arrays.like(x, torch.empty(0)), (call.args, dict(call.kwargs))
+    )
+    spec = program.call_spec.in_spec
+    exported_args, exported_kwargs = spec.unflatten([None] * spec.num_leaves)
+    names = list(inspect.signature(module.forward).parameters)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if len(given) != len(args) + len(kwargs) or given.keys() != set(names):
+        return Call(args, kwargs)
+    positional = tuple(given[name] for name in names[: len(exported_args)])
+    return Call(positional, {name: given[name] for name in exported_kwargs})

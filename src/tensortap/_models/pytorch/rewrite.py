@@ -1,0 +1,101 @@
+"""Trying out an edit of one statement of the model, without touching its file."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import gc
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from tensortap._core.errors import Error
+from tensortap._core.records import Line
+from tensortap._models.pytorch import source
+
+
+@dataclass(frozen=True)
+class Edit:
+    line: Line  # where the statement starts
+    text: str  # to paste in its place
+    _code: types.CodeType
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        functions = _functions_of(self._code)
+        if not functions:
+            raise Error(f"The function at {self.line} is not in memory, and cannot be edited.")
+        with contextlib.ExitStack() as undo:
+            for function in functions:
+                undo.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = self._code
+                if "torch" not in function.__globals__:
+                    undo.callback(function.__globals__.pop, "torch")
+                    function.__globals__["torch"] = torch
+            yield
+
+
+def in_eager(line: Line) -> Edit | None:
+    """The edit that makes `torch.compile` leave a line's statement to eager, if there is one."""
+    module = source.parse(line.file)
+    located = source.locate(line, module)
+    if module is None or located is None:
+        return None
+    function, statement = located
+    replacement = _eager_form(statement)
+    if replacement is None:
+        return None
+    _replace(function, statement, ast.parse(replacement).body)
+    first_line = min([function.lineno, *(node.lineno for node in function.decorator_list)])
+    compiled = compile(module, line.file, "exec", dont_inherit=True)
+    code = next(
+        c for c in _codes(compiled) if (c.co_name, c.co_firstlineno) == (function.name, first_line)
+    )
+    if not all("torch" in f.__globals__ for f in _functions_of(code)):
+        replacement = f"import torch\n{replacement}"
+    return Edit(Line(line.file, statement.lineno), replacement, code)
+
+
+def _eager_form(statement: ast.stmt) -> str | None:
+    if not isinstance(statement, source.SIMPLE_STATEMENTS):
+        return None
+    targets = getattr(statement, "targets", [getattr(statement, "target", None)])
+    if any(isinstance(target, ast.Subscript) for target in targets):  # the write itself is at issue
+        body = ast.unparse(statement)
+        return f"@torch.compiler.disable\ndef in_eager():\n    {body}\nin_eager()"
+    value = getattr(statement, "value", None)
+    if value is None:
+        return None
+    call = f"torch.compiler.disable(lambda: {ast.unparse(value)})()"
+    statement.value = ast.parse(call, mode="eval").body  # type: ignore[union-attr]
+    return ast.unparse(statement)
+
+
+def _replace(function: ast.FunctionDef, old: ast.stmt, new: list[ast.stmt]) -> None:
+    for node in (node for statement in new for node in ast.walk(statement)):
+        ast.copy_location(node, old)
+    for parent in ast.walk(function):
+        for _, field in ast.iter_fields(parent):
+            if isinstance(field, list) and old in field:
+                position = field.index(old)
+                field[position : position + 1] = new
+                return
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _functions_of(code: types.CodeType) -> list[types.FunctionType]:
+    """The live functions that were compiled from the same place as `code`."""
+
+    def place(code: types.CodeType) -> tuple[str, str, int]:
+        return code.co_filename, code.co_name, code.co_firstlineno
+
+    functions = (x for x in gc.get_objects() if type(x) is types.FunctionType)
+    return [function for function in functions if place(function.__code__) == place(code)]

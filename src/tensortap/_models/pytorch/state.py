@@ -1,0 +1,154 @@
+"""Saving all that a run of a model may change, and putting it back."""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._models.pytorch import objects
+from tensortap._models.pytorch.object_snapshot import ObjectSnapshot
+
+
+class RandomState:
+    """The state of PyTorch's default generators at one moment."""
+
+    def __init__(self) -> None:
+        with torch.utils._python_dispatch._disable_current_modes():
+            self._cpu = torch.get_rng_state()
+            self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+            self._bytes = [state.numpy().tobytes() for state in (self._cpu, *self._cuda)]
+
+    def __eq__(self, other: object) -> bool:
+        """A device that was first used between the two has only one state, and does not count."""
+        return isinstance(other, RandomState) and all(map(operator.eq, self._bytes, other._bytes))
+
+    def __hash__(self) -> int:
+        return hash(self._bytes[0])
+
+    def has_moved(self) -> bool:
+        return self != RandomState()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        if self._cuda:
+            torch.cuda.set_rng_state_all(self._cuda)
+
+
+class SavedTensor:
+    """A tensor as it is now, to tell whether it changes and to put it back."""
+
+    def __init__(self, tensor: torch.Tensor, copied: bool) -> None:
+        self.tensor = tensor
+        self._memory = tensor.data
+        self._copy = self._memory.clone() if copied else None
+        self._version = None if tensor.is_inference() else tensor._version
+        self.grad = tensor.grad if tensor.is_leaf else None
+
+    def has_changed(self) -> bool:
+        if self._copy is None:
+            return self._version is not None and self.tensor._version != self._version
+        return not self.tensor.is_meta and not arrays.same_bits(self.tensor, self._copy)
+
+    def restore(self) -> None:
+        if self._copy is not None and self.has_changed():
+            with torch.inference_mode(self.tensor.is_inference()):
+                self._memory.copy_(self._copy)
+                self.tensor.data = self._memory
+        if self._copy is not None and self._version not in (None, self._version_now()):
+            # Otherwise a backward pass that the caller has yet to run would refuse this tensor.
+            torch._C._autograd._unsafe_set_version_counter([self.tensor], [self._version])
+        if self.tensor.is_leaf and self.tensor.grad is not self.grad:
+            self.tensor.grad = self.grad
+
+    def _version_now(self) -> int | None:
+        return None if self._version is None else int(self.tensor._version)
+
+
+class Snapshot:
+    """The contents of some `holdings`, which must be intact, and the random states.
+
+    Tensors whose ids are in `constant` are not copied.
+    """
+
+    def __init__(self, holdings: Sequence[ObjectSnapshot], constant: Collection[int] = ()) -> None:
+        self._holdings = holdings
+        self._saved: dict[int, SavedTensor] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._arrays: list[tuple[str, Array, Array]] = []
+        self._undo: list[Callable[[], object]] = [
+            RandomState().restore,
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),
+            *(part.restore for part in holdings),
+        ]
+        for path, value in _with_gradients(entry for part in holdings for entry in part.data):
+            if id(value) in self._saved:
+                continue
+            if isinstance(value, torch.Tensor):
+                self.tensors[path + "'" * (path in self.tensors)] = value
+                # The numbers of a subclass are in its inner tensors, which are saved too.
+                is_copied = id(value) not in constant and not objects.is_wrapper(value)
+                self._saved[id(value)] = SavedTensor(value, is_copied)
+            elif isinstance(value, np.ndarray):
+                self._arrays += [(path, value, value.copy())] * value.flags.writeable
+            else:
+                self._undo.append(_rewinder(value))
+
+    def changes(self) -> Iterator[objects.Child]:
+        """The tensors and arrays that were written to, or stored, since the snapshot."""
+        roots = [root for part in self._holdings for root in part.roots]
+        for path, value in _with_gradients(objects.reachable(roots)):
+            if isinstance(value, torch.Tensor) and not objects.is_wrapper(value):
+                saved = self._saved.get(id(value))
+                if saved is None or saved.has_changed():
+                    yield path, value
+        yield from ((path, x) for path, x, old in self._arrays if not arrays.same_bits(x, old))
+
+    def is_saved(self, value: object) -> bool:
+        return id(value) in self._saved
+
+    def python_changes(self) -> Iterator[tuple[str, str]]:
+        """The other variables, attributes and items that changed, each with its value as text."""
+        yield from (change for part in self._holdings for change in part.changes())
+        for path, tensor in self.tensors.items():
+            if self._saved[id(tensor)].grad is not None and tensor.grad is None:
+                yield f"{path}.grad", "None"
+
+    def unchanged_parameters(self) -> list[torch.Tensor]:
+        return [
+            saved.tensor
+            for saved in self._saved.values()
+            if isinstance(saved.tensor, torch.nn.Parameter) and not saved.has_changed()
+        ]
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+        for saved in self._saved.values():
+            saved.restore()
+        for _, array, old in self._arrays:
+            np.copyto(array, old)
+
+
+def _with_gradients(found: Iterable[objects.Child]) -> Iterator[objects.Child]:
+    for path, value in found:
+        yield path, value
+        if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
+            yield f"{path}.grad", value.grad
+
+
+def _rewinder(generator: Any) -> Callable[[], object]:
+    """What puts a generator of random numbers back where it is now."""
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    return partial(generator.set_state, generator.get_state())

@@ -1,0 +1,1 @@
+"""Joining any model to any compiler that takes it."""

@@ -1,0 +1,67 @@
+"""Telling a model's format, and choosing its compiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensortap._core import registry
+from tensortap._core.errors import Error
+from tensortap._core.model import Compiler, Model
+from tensortap._core.registry import Format
+from tensortap._core.subject import Call, Subject
+from tensortap._pipeline.pipeline import Pipeline
+
+_FORMAT_OF_FILE: Mapping[str, Format] = {".onnx": "ONNX", ".pt2": "PyTorch"}
+
+
+def format_of(model: object) -> Format:
+    if isinstance(model, str | os.PathLike):
+        path = Path(model)
+        if path.suffix.lower() not in _FORMAT_OF_FILE:
+            raise Error(f"{path} is not a model file that can be read. Give a .onnx or .pt2 file.")
+        return _FORMAT_OF_FILE[path.suffix.lower()]
+    classes = {(c.__module__.partition(".")[0], c.__name__) for c in type(model).__mro__}
+    if any(name == "ModelProto" for _, name in classes):
+        return "ONNX"
+    if ("tvm", "IRModule") in classes:
+        return "Relax"
+    if callable(model) and not isinstance(model, type):
+        return "PyTorch"
+    raise Error(
+        f"A {type(model).__name__} is not a model. Give a PyTorch module or function, an "
+        "ExportedProgram, an ONNX model, a Relax IRModule, or a path to a .onnx or .pt2 file."
+    )
+
+
+def open_subject(
+    model: object,
+    call: Call,
+    backend: str | None,
+    options: Mapping[str, object] | None,
+    backward: bool,
+) -> Subject:
+    given = format_of(model)
+    choices = [name for name, entry in registry.COMPILERS.items() if entry.takes(given)]
+    name = choices[0] if backend is None else backend
+    if name not in choices:
+        listed = ", ".join(choices)
+        raise Error(f"{name!r} is not a backend for this {given} model. Choose: {listed}.")
+    if options is not None and not isinstance(options, Mapping):
+        raise Error(f"options must be a mapping, not {type(options).__name__}.")
+    entry, options = registry.COMPILERS[name], dict(options or {})
+    captures = "PyTorch" in entry.accepts
+    if backward and not captures:
+        raise Error(f"{name} computes no gradients. Leave out backward, or choose inductor.")
+    registry.require(entry.package)
+    if captures:
+        subject: Subject = registry.load(entry.factory)(model, call, options, backward)
+        return subject
+    compiler: Compiler = registry.load(entry.factory)(options)
+
+    def open_model(model: object, call: Call) -> Model:
+        opener = entry.opener(format_of(model))
+        return registry.load(opener)(model, call) if opener else compiler.own_model(model, call)
+
+    return Pipeline(model, call, compiler, open_model)

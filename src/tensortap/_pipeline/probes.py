@@ -1,0 +1,83 @@
+"""The pipeline's two probes: a fragment compiled alone, and a run judged at some suspects."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias, cast
+
+from tensortap._core import arrays
+from tensortap._core.errors import Error, first_line
+from tensortap._core.experiments import Code, WrongResult
+from tensortap._core.findings import Finding
+from tensortap._core.graph import Graph, Kernel, Operation
+from tensortap._core.model import Compiler, Cutter, Model
+from tensortap._core.observer import Observer, Tap
+from tensortap._core.records import Value
+from tensortap._core.subject import Call
+from tensortap._numerics.judge import judge
+from tensortap._observe.live import LiveValues
+
+OpenModel: TypeAlias = Callable[[object, Call], Model]
+
+
+class CompiledAlone:
+    """The `Fragments` of a cutter. Each takes the way of a user's model, conversion and all."""
+
+    def __init__(self, cutter: Cutter, compiler: Compiler, opener: OpenModel) -> None:
+        self.operations, self.suspects = cutter.operations, cutter.suspects
+        self._cutter, self._compiler, self._open = cutter, compiler, opener
+
+    def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
+        compiler = self._compiler
+        try:
+            fragment = self._cutter.cut(operations)
+            with (
+                contextlib.closing(self._open(fragment.model, fragment.call)) as model,
+                contextlib.closing(compiler.compile(model.converted, model.feed)) as executable,
+            ):
+                outputs = cast(Iterable[Value], model.returned(executable.plain(model.feed)))
+                running = model.code(sum(executable.code(), Code()))
+        except Exception as error:
+            raise Error(f"a part of the model does not run: {first_line(error)}") from error
+        pairs = zip(fragment.expected, outputs, strict=True)
+        actual = {name: value for name, value in pairs if arrays.is_array(value)}
+        deviations = judge(operations, fragment.given, actual, compiler.stays_half).deviations
+        wrong = {name: x.mismatch for name, x in deviations.items() if x.is_wrong and x.mismatch}
+        if not wrong:
+            return None
+        name = max(wrong, key=lambda name: wrong[name].severity)
+        at = [*fragment.expected].index(name)
+        return WrongResult(
+            wrong[name],
+            actual[name],
+            fragment.expected[name],
+            f"On {compiler.name}, this model disagrees with {self._cutter.reference_name}.",
+            lambda: (
+                fragment.code(running) + Code([f"actual, expected = outputs[{at}], expected[{at}]"])
+            ),
+        )
+
+
+class SuspectsJudge(Observer, Tap):
+    """An observer that judges only the kernels which cover a finding's suspects."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.is_right = True
+        self._names = {name for op in finding.suspects for name in op.outputs}
+        self._severity = finding.mismatch.severity
+
+    def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
+        self._kernels = [k for k in graph.kernels if not self._names.isdisjoint(k.producers)]
+        self._live = LiveValues(graph, inputs, self._kernels)
+        self._stays_half = graph.stays_half
+        return self
+
+    def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
+        if kernel in self._kernels:
+            judged = judge(
+                kernel.operations, self._live.inputs_of(kernel), values, self._stays_half
+            )
+            found = (x.mismatch for x in judged.deviations.values() if x.mismatch)
+            self.is_right &= all(mismatch.severity < self._severity for mismatch in found)
+        self._live.advance(kernel, values)

@@ -1,0 +1,118 @@
+"""What a report says."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from tensortap._core.experiments import Scope
+from tensortap._core.findings import Cause, Row
+from tensortap._core.lines import source_text
+from tensortap._core.records import Line, Phase, Stage
+
+Verdict: TypeAlias = Literal["match", "benign", "fault", "diverged", "inconclusive"]
+
+
+class _Keyed:
+    """Lets a record be read like its JSON object."""
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+
+@dataclass(frozen=True)
+class Coverage(_Keyed):
+    """How many steps the program runs, and how many were compared with a reference."""
+
+    steps: int
+    checked: int
+
+
+@dataclass(frozen=True)
+class Unchecked(_Keyed):
+    """A step that was not compared with a reference."""
+
+    step: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Workaround(_Keyed):
+    """A change that makes the results right, as text to paste."""
+
+    scope: Scope
+    text: str
+    verified: bool
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """Where the program first goes wrong. `lines` come likeliest first."""
+
+    stage: Stage | None
+    pass_name: str | None
+    phase: Phase
+    ops: tuple[str, ...]
+    values: tuple[str, ...]
+    lines: tuple[Line, ...]
+    module: str | None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the views show beyond the JSON keys."""
+
+    # Sentences that say what was found, most important first.
+    findings: tuple[str, ...] = ()
+    # Sentences that say how far that can be trusted, on one line.
+    scope: tuple[str, ...] = ()
+    # The place to show: the culprit's, or where a harmless difference grows.
+    lines: tuple[Line, ...] = ()
+    module: str | None = None
+    code: tuple[str, ...] = ()  # its operations, for a model without source lines
+    step: int | None = None  # the index of its row
+    rows: tuple[Row, ...] = ()
+    headline: str | None = None  # in place of the verdict
+    # The code on a line. A recording brings its own, since the files that it names are not read.
+    source: Callable[[Line], str] = source_text
+    recordings: tuple[str, ...] = ()  # the two that were compared, under `diff`
+    # Verifies a reproducer and writes it, or raises.
+    save_repro: Callable[[Path], None] | None = None
+
+
+@dataclass(frozen=True)
+class ReportContent:
+    """All of a `Report` but its views, which are made from this."""
+
+    verdict: Verdict
+    cause: Cause | None = None
+    undisturbed: bool | None = None
+    coverage: Coverage = Coverage(0, 0)
+    unchecked: tuple[Unchecked, ...] = ()
+    warnings: tuple[str, ...] = ()
+    culprit: Culprit | None = None
+    workaround: Workaround | None = None
+    schema: int = 1
+    _evidence: Evidence = field(default=Evidence(), repr=False, compare=False)
+
+
+_Content = TypeVar("_Content", bound=ReportContent)
+
+
+def evidence_of(report: ReportContent) -> Evidence:
+    """It is private to users, and so not an attribute."""
+    return report._evidence
+
+
+def with_evidence(report: _Content, evidence: Evidence | None = None, **changes: Any) -> _Content:
+    """A copy of the report with other evidence, or with changes to its own."""
+    changed = dataclasses.replace(evidence or report._evidence, **changes)
+    return dataclasses.replace(report, _evidence=changed)
+
+
+def coverage_of(rows: tuple[Row, ...]) -> tuple[Coverage, tuple[Unchecked, ...]]:
+    unchecked = tuple(Unchecked(row.step.name, row.unchecked) for row in rows if row.unchecked)
+    return Coverage(len(rows), len(rows) - len(unchecked)), unchecked

@@ -1,0 +1,119 @@
+"""Joins a watch to the framework that it follows."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from tensortap._core import lines, registry
+from tensortap._core.outline import Moment
+from tensortap._core.records import Event, Value
+from tensortap._report.report import Report
+from tensortap._watch.alarm import NonFiniteError
+from tensortap._watch.imports import once_imported
+from tensortap._watch.torch_compile.memory import memory_of
+from tensortap._watch.watch import Listener, Settings, Watch, rank_and_ranks
+
+__all__ = ["NonFiniteError", "Watcher", "watch"]
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """What `watch` yields. `reports` has one report for each judged call, in order."""
+
+    reports: list[Report] = field(default_factory=list)
+
+
+def watch(
+    *,
+    callback: Callable[[str, Value], object] | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    select: str | Sequence[str] | None = None,
+    nan: bool = False,
+    check_every: int | None = None,
+    record: str | os.PathLike[str] | None = None,
+) -> contextlib.AbstractContextManager[Watcher]:
+    """Observe all that `torch.compile` runs in a `with` block, forward and backward.
+
+    `callback(name, value)` and `on_event(event)` get each value, or those that `select` names.
+    With `nan`, a NaN or an infinity that reaches a result raises `NonFiniteError`. `check_every=N`
+    judges every Nth call of each compiled function. `record` is a new folder, for the statistics
+    of every value and the selected values themselves.
+    """
+    settings = Settings(
+        callback, on_event, select, nan=nan, check_every=check_every, record=record, title="watch"
+    )
+    caller = _Caller()
+    return _watching_block(open_watch(settings, caller), caller.watcher)
+
+
+def open_watch(settings: Settings, listener: Listener) -> Watch:
+    opened = Watch(settings, listener, memory_of)
+    opened.require_room(*rank_and_ranks())
+    return opened
+
+
+def close_watch(opened: Watch, ran_through: bool) -> None:
+    opened.close(*rank_and_ranks(), ran_through)
+
+
+@contextlib.contextmanager
+def _watching_block(opened: Watch, watcher: Watcher) -> Iterator[Watcher]:
+    registry.require("torch")
+    from tensortap._watch.torch_compile.attach import attached
+
+    ran_through = False
+    try:
+        with attached(opened):
+            yield watcher
+        ran_through = True
+    finally:
+        close_watch(opened, ran_through)
+
+
+@contextlib.contextmanager
+def watching_process(opened: Watch) -> Iterator[None]:
+    """Watch all threads. Torch is left for the program to import, after it has set its options."""
+    with contextlib.ExitStack() as stack:
+
+        def attach() -> None:
+            from tensortap._watch.torch_compile.attach import attached
+
+            stack.enter_context(attached(opened, everywhere=True))
+
+        with once_imported("torch._dynamo", attach):
+            yield
+
+
+class _Caller:
+    """Tells the code around a `with` block, in Python's own ways."""
+
+    def __init__(self) -> None:
+        self.watcher = Watcher()
+        self._positions: dict[int, int] = {}
+
+    def judged(self, moment: Moment, report: Report, earlier: Report | None) -> None:
+        reports, position = self.watcher.reports, self._positions.get(moment.call, -1)
+        if 0 <= position < len(reports) and reports[position] is earlier:
+            reports[position] = report
+        else:
+            self._positions[moment.call] = len(reports)
+            reports.append(report)
+
+    def stop(self, moment: Moment, report: Report) -> NoReturn:
+        raise NonFiniteError(report)
+
+    def warn(self, text: str) -> None:
+        warnings.warn(f"tensortap.watch: {text}", RuntimeWarning, stacklevel=_levels_to_user())
+
+
+def _levels_to_user() -> int:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    own = (at for at, x in enumerate(frames, 1) if not lines.is_plumbing(x.f_code.co_filename))
+    return next(own, 1)

@@ -1,0 +1,97 @@
+"""One backward pass. Its results are the gradients that arrive at leaves."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tensortap._watch.torch_compile.graph_run import GraphRun
+from tensortap._watch.torch_compile.memory import local_parts
+from tensortap._watch.torch_compile.scope import Call
+
+# The engine holds each pass through its callback, and lets go even if the pass fails.
+_passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
+
+
+def current_pass() -> Pass:
+    task = torch._C._current_graph_task_id()
+    found = _passes.get(task)
+    if found is None:
+        found = _passes[task] = Pass(task)
+        torch.autograd.Variable._execution_engine.queue_callback(found.finish)
+    return found
+
+
+class Pass:
+    def __init__(self, task: int) -> None:
+        self._task = task
+        self._calls: dict[Call, None] = {}
+        self._suspect: tuple[Call, Mapping[str, Any]] | None = None  # the first such graph
+        self._visited: set[Any] = set()
+        self._has_reached_leaf = False
+        self._hooks = contextlib.ExitStack()
+        self._remove_hooks = weakref.finalize(self, self._hooks.close)
+
+    def run(self, call: Call, run: GraphRun, forward_inputs: Mapping[str, Any]) -> None:
+        self._calls[call] = None
+        if self._suspect:
+            call.watched.continue_from(self._suspect[0].watched)
+        if not call.run(run):
+            return
+        # The backward pass of an earlier graph may still clean it, as that of `where` does.
+        self._suspect = self._suspect or (call, _titled(run))
+        names = {id(value): name for name, value in forward_inputs.items()}
+        for leaf in self._new_leaves(torch._C._current_autograd_node()):
+            name = names.get(id(leaf), f"a leaf of shape {list(leaf.shape)}")
+            hook = functools.partial(_at_leaf, weakref.ref(self), f"the gradient of {name}")
+            self._hooks.callback(leaf.register_hook(hook).remove)
+
+    def _new_leaves(self, start: Any) -> Iterator[torch.Tensor]:
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in self._visited:
+                self._visited.add(node)
+                pending.extend(following for following, _ in node.next_functions)
+                if hasattr(node, "variable") and node.variable.requires_grad:
+                    yield node.variable
+
+    def reach(self, name: str, gradient: Any) -> None:
+        if self._suspect and torch._C._current_graph_task_id() == self._task:
+            self._has_reached_leaf = True
+            self._require_finite(self._suspect[0], dict.fromkeys([name], gradient))
+
+    def _require_finite(self, call: Call, gradients: Mapping[str, Any]) -> None:
+        parts = {name: part for name, x in gradients.items() for part in local_parts(x)}
+        if report := call.watched.alarm_for(parts, "backward"):
+            self._remove_hooks()
+            self._publish()
+            call.stop(report)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def finish(self) -> None:
+        self._remove_hooks()
+        if self._suspect and not self._has_reached_leaf:  # as with `autograd.grad`
+            self._require_finite(*self._suspect)
+        self._publish()
+
+    def _publish(self) -> None:
+        for call in self._calls:
+            call.awaits_backward = False
+            if not call.is_running:
+                call.publish()
+
+
+def _titled(run: GraphRun) -> dict[str, Any]:
+    return {run.outline.title(name): value for name, value in run.results.items()}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _at_leaf(owner: weakref.ref[Pass], name: str, gradient: Any) -> None:
+    if found := owner():
+        found.reach(name, gradient)

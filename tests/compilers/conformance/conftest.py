@@ -1,0 +1,35 @@
+"""The suite that every compiler in the registry must pass.
+
+Each brings a module `plant_<name>.py` with context managers that plant a fault in the sine, while
+eager PyTorch and the back end's own reference stay right:
+
+- `wrong_sine()` makes it 1% too large at some stage, and yields the `options` to compile with.
+- `wrong_pass()`, where the compiler has passes, does it in one. It yields those and its name.
+"""
+
+import importlib
+
+import pytest
+from compilers.conformance.models import Net, net_inputs
+from compilers.toy.compiler import REGISTRATION
+
+import tensortap as tt
+from tensortap._core import registry
+
+
+@pytest.fixture(scope="module", params=[*registry.COMPILERS, "toy"])
+def backend(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(registry.COMPILERS, "toy", REGISTRATION)
+        pytest.importorskip(registry.COMPILERS[request.param].package)
+        yield request.param
+
+
+@pytest.fixture(scope="module")
+def program(backend):
+    return tt.load(Net(), net_inputs(), backend=backend)
+
+
+@pytest.fixture
+def plant(backend):
+    return importlib.import_module(f"compilers.conformance.plant_{backend}")

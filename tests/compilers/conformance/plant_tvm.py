@@ -1,0 +1,19 @@
+import contextlib
+
+import pytest
+from compilers.tvm.modules import replacing, with_pass
+from tvm import relax
+
+
+@contextlib.contextmanager
+def wrong_sine():
+    """The importer translates the sine wrongly."""
+    sine = relax.op.sin
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(relax.op, "sin", lambda x: sine(x) * relax.const(1.01, "float32"))
+        yield {}
+
+
+@contextlib.contextmanager
+def wrong_pass():
+    yield with_pass(replacing(relax.op.abs, "relax.sin", "DropSines")), "DropSines"

@@ -1,0 +1,106 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from compilers.conformance.models import Block, Counter, Net, Structured, line_of, net_inputs
+from compilers.onnxruntime.graphs import model_of, normal
+
+import tensortap as tt
+from tensortap._core import registry
+from tensortap.testing import assert_compiles_correctly
+
+
+def test_a_healthy_model_matches(backend):
+    report = assert_compiles_correctly(Net(), net_inputs(), backend=backend)
+    assert (report.verdict, report.undisturbed, report.culprit) == ("match", True, None)
+    assert report.coverage.checked == report.coverage.steps > 0
+    assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["schema"] == 1
+
+
+def test_keyword_inputs_and_nested_outputs_are_compared(backend):
+    inputs = {"x": torch.randn(2, 4), "shift": torch.randn(4)}
+    assert tt.check(Structured(), inputs, backend=backend).verdict == "match"
+
+
+def test_a_planted_fault_is_located(backend, plant):
+    with plant.wrong_sine() as options:
+        report = tt.check(Net(), net_inputs(), backend=backend, options=options)
+    assert report.verdict == "fault", report
+    assert report.culprit.lines[0].line == line_of(Block, "torch.sin"), report
+    assert report.culprit.module == "block"
+    assert "wave = torch.sin(projected)" in str(report)
+    assert (report.workaround.scope, report.workaround.verified) == ("operation", True), report
+
+
+@pytest.mark.parametrize("given", ["PyTorch", "ONNX"])
+def test_a_faulty_pass_is_named_and_turned_off(backend, plant, given):
+    if not (hasattr(plant, "wrong_pass") and registry.COMPILERS[backend].takes(given)):
+        pytest.skip("it has no passes, or does not take such a model")
+    feed = {"x": normal(4, 8)}
+    graph = model_of("h = Relu(x) s = Sin(h) y = Tanh(s)", feed)
+    model, inputs = (graph, feed) if given == "ONNX" else (Net(), net_inputs())
+    with plant.wrong_pass() as (options, name):
+        report = tt.check(model, inputs, backend=backend, options=options)
+    assert (report.culprit.stage, report.culprit.pass_name) == ("graph-pass", name), report
+    assert "sin" in [op.lower() for op in report.culprit.ops], report
+    assert (report.workaround.scope, report.workaround.verified) == ("pass", True), report
+    assert name in report.workaround.text
+
+
+@pytest.mark.slow
+def test_a_reproducer_fails_while_the_fault_is_there_and_only_then(
+    backend, plant, tmp_path, monkeypatch
+):
+    with plant.wrong_sine() as options:
+        report = tt.check(Net(), net_inputs(), backend=backend, options=options)
+    script, tests = tmp_path / "new" / "repro.py", Path(__file__).parents[2]
+    monkeypatch.setenv("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{tests}")
+    with pytest.raises(tt.Error, match="does not reproduce"):
+        report.save_repro(script)
+    assert not script.parent.exists()
+
+    # Python imports this at start-up, which plants the fault in other processes too.
+    planting = f"from {plant.__name__} import wrong_sine\n(fault := wrong_sine()).__enter__()\n"
+    (tmp_path / "sitecustomize.py").write_text(planting)
+    report.save_repro(script)
+    text = script.read_text().lower()
+    assert "sin(" in text.replace("sin.default", "sin").replace("sin (", "sin(")
+    assert "tanh" not in text and "tensortap" not in text
+
+
+def test_a_fault_fails_an_assertion_even_without_a_budget(backend, plant):
+    with plant.wrong_sine() as options, pytest.raises(AssertionError, match="FAULT"):
+        assert_compiles_correctly(Net(), net_inputs(), backend=backend, options=options, budget=0)
+
+
+def test_a_nan_on_both_sides_is_told_with_its_birthplace(backend):
+    class Root(torch.nn.Module):
+        def forward(self, x):
+            root = torch.sqrt(x)
+            return root * 2
+
+    report = tt.check(Root().eval(), -torch.ones(2, 4), backend=backend)
+    assert report.verdict == "match"
+    (warning,) = report.warnings
+    assert "NaN in output" in warning and f"py:{line_of(Root, 'torch.sqrt')})" in warning
+
+
+def test_a_check_leaves_the_state_alone(backend):
+    model, x = Counter(), torch.ones(2, 4)
+    random_state = torch.get_rng_state()
+    assert tt.check(model, x, backend=backend).verdict == "match"
+    assert not model.total.any()
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_model_that_fails_in_eager_is_an_error_with_its_line(backend):
+    with pytest.raises(tt.Error, match=rf"models\.py:{line_of(Net, 'self.embed(x)')}"):
+        tt.check(Net(), torch.ones(5, 7), backend=backend)
+
+
+def test_an_unknown_option_is_an_error(backend):
+    with pytest.raises(tt.Error, match="speed"):
+        tt.check(Net(), net_inputs(), backend=backend, options={"speed": 11})

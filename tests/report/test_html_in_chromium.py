@@ -1,0 +1,186 @@
+"""The HTML report, driven in a real browser."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cli.command import MLP, save_onnx, tensortap
+from recording.recorded import event, record, write
+
+import tensortap as tt
+from tensortap._core.findings import Row
+from tensortap._core.records import Anatomy
+from tensortap._report.content import Evidence
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
+
+CASES = Path(__file__).parents[1] / "cases"
+CHOSEN = "[role=option][aria-selected=true]"
+PIXELS = "canvas => canvas.toDataURL()"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. Any console message, script error or request fails the test."""
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    trouble, opened = [], []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on("dialog", trouble.append)
+    page.on("request", lambda request: request.url in opened or trouble.append(request.url))
+
+    def open_file(path):
+        opened.append(path.as_uri())
+        page.goto(opened[-1])
+        return page
+
+    yield open_file
+    page.close()
+    assert trouble == []
+
+
+def html_of(folder, *words):
+    path = folder / "report.html"
+    assert tensortap(*words, "--html", path).status in (0, 1)
+    return path
+
+
+@pytest.fixture(scope="module")
+def fault(tmp_path_factory):
+    model = f"{CASES / 'ort_rms_norm_without_keepdims.py'}:build"
+    return html_of(tmp_path_factory.mktemp("fault"), "check", model)
+
+
+def test_a_fault_opens_at_its_culprit(visit, fault):
+    page = visit(fault)
+    expect(page.locator("h1")).to_contain_text("FAULT")
+    expect(page.locator(".workaround")).to_contain_text("SimplifiedLayerNormFusion")
+    expect(page.locator(f"{CHOSEN}.flagged")).to_be_visible()
+    expect(page.locator("#detail")).to_contain_text("beyond rounding")
+    expect(page.locator("#detail .histogram")).to_be_visible()
+    expect(page.locator("#detail .map")).to_be_visible()
+
+
+def test_a_fused_step_goes_by_its_culprit(visit, tmp_path):
+    operations = (("bins = floordiv(x)", None), ("y = norm(bins)", None))
+    step = tt.Step(
+        0, "y", ("y",), ("floordiv", "norm"), _anatomy=lambda: Anatomy((), (), operations)
+    )
+    culprit = tt.Culprit("codegen", None, "forward", ("floordiv",), ("bins",), (), "clock")
+    evidence = Evidence(step=0, rows=(Row(step, error=1.0, allowance=1e-6, wrong=True),))
+    tt.Report("fault", culprit=culprit, _evidence=evidence).save_html(tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
+    expect(page.locator(CHOSEN)).to_contain_text("bins = floordiv(x)")
+    expect(page.locator("#detail .blamed")).to_have_text("bins = floordiv(x)")
+
+
+def test_search_and_choosing_by_mouse_and_keyboard(visit, tmp_path):
+    (tmp_path / "mlp.py").write_text(MLP)
+    page = visit(html_of(tmp_path, "check", f"{tmp_path}/mlp.py:build", "--backend", "fx"))
+    rows, detail = page.get_by_role("option"), page.locator("#detail")
+    everything = rows.count()
+    page.keyboard.press("/")
+    page.keyboard.type("RELU")
+    expect(rows).to_have_count(1)
+    expect(detail).to_contain_text("hidden = torch.relu(hidden)")
+    page.keyboard.press("Escape")
+    expect(rows).to_have_count(everything)
+    page.keyboard.press("ArrowUp")
+    expect(page.locator(CHOSEN)).to_contain_text("self.first(x)")
+    detail.get_by_role("button", name="x", exact=True).press("Enter")
+    expect(detail.locator("h2")).to_contain_text("x")
+    expect(rows.first).to_have_attribute("aria-selected", "true")
+    rows.filter(has_text="self.last").click()
+    expect(detail.locator("h2")).to_contain_text("out")
+    page.keyboard.press("End")
+    expect(rows.last).to_have_attribute("aria-selected", "true")
+    page.locator("canvas").click(position={"x": 60, "y": 90})
+    expect(rows.first).to_have_attribute("aria-selected", "true")
+    page.locator("#search").fill("no such step")
+    expect(page.locator("#steps")).to_have_text("No step matches.")
+
+
+def test_the_theme_follows_the_system_and_the_button(visit, fault):
+    page = visit(fault)
+    body, chart = page.locator("body"), page.locator("canvas")
+    light, light_chart = body.evaluate("x => getComputedStyle(x).color"), chart.evaluate(PIXELS)
+    page.emulate_media(color_scheme="dark")
+    expect(body).not_to_have_css("color", light)
+    page.locator("#theme").press("Enter")
+    expect(body).to_have_css("color", light)
+    assert chart.evaluate(PIXELS) == light_chart
+    page.locator("#theme").press("Enter")
+    assert chart.evaluate(PIXELS) != light_chart
+
+
+def test_a_diff_marks_the_changed_line(visit, tmp_path):
+    before = record(tmp_path / "a", MLP)
+    after = record(tmp_path / "b", MLP.replace("torch.relu", "torch.tanh"))
+    page = visit(html_of(tmp_path, "diff", before, after))
+    expect(page.locator("h1")).to_contain_text("DIVERGED")
+    expect(page.locator(".culprit")).to_contain_text("hidden = torch.tanh(hidden)")
+    page.locator("#flagged").check()
+    expect(page.get_by_role("option").first).to_contain_text("tanh")
+
+
+def test_a_recording_shows_each_value_over_the_calls(visit, tmp_path):
+    events = [
+        event(name, np.array([0, call if name == "rises" else np.nan]), index, call)
+        for call in range(500)
+        for index, name in enumerate(["rises", "broken"])
+    ]
+    page = visit(html_of(tmp_path, "view", write(tmp_path / "recording", events, keep=False)))
+    history = page.locator(".chart").last
+    expect(history).to_contain_text("broken over the calls")
+    page.get_by_role("option").first.click()
+    expect(history).to_contain_text("rises over the calls")
+    history.locator("canvas").hover(position={"x": 1204, "y": 60})
+    expect(history.locator(".tooltip")).to_contain_text("0 to 499")
+
+
+def test_names_stay_text_in_a_file_and_in_a_notebook(visit, tmp_path):
+    name = "</script><img src=x onerror=alert(1)>{{7*7}}'&amp;"
+    graph = f'g (float[2] x) => (float[2] "{name}") {{ "{name}" = Neg(x) }}'
+    model = save_onnx(tmp_path / "<b>.onnx", graph)
+    page = visit(html_of(tmp_path, "trace", model, "--time"))
+    expect(page.locator("#detail h2")).to_have_text(name)
+    expect(page.locator("h1")).to_contain_text("<b>.onnx")
+    notebook = tmp_path / "notebook.html"
+    notebook.write_text(tt.check(model, np.ones(2, "f4"))._repr_html_() * 2, "utf-8-sig")
+    for frame in visit(notebook).locator("iframe").all():
+        expect(frame.content_frame.locator("#detail h2")).to_contain_text(name)
+
+
+def test_a_report_without_steps(visit, tmp_path):
+    tt.Report("inconclusive", warnings=("<i>Nothing ran.",)).save_html(tmp_path / "empty.html")
+    page = visit(tmp_path / "empty.html")
+    page.locator("#theme").click()
+    expect(page.locator("li")).to_have_text("<i>Nothing ran.")
+
+
+@pytest.mark.slow
+def test_ten_thousand_steps(visit, tmp_path):
+    nodes = " ".join(f"v{index + 1} = Sin(v{index})" for index in range(10_000))
+    model = save_onnx(
+        tmp_path / "m.onnx", f"g (float[4, 8] v0) => (float[4, 8] v10000) {{{nodes}}}"
+    )
+    path = html_of(tmp_path, "check", model)
+    page = visit(path)
+    expect(page.locator("#count")).to_have_text("10,000 steps")
+    assert page.get_by_role("option").count() < 50 and path.stat().st_size < 6e6
+    page.locator("#steps").press("End")
+    expect(page.locator(CHOSEN)).to_be_in_viewport()
+    expect(page.locator(CHOSEN)).to_contain_text("v10000")
+    page.locator("#search").fill("v7777")
+    expect(page.get_by_role("option")).to_have_count(2)
