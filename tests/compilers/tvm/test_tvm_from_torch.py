@@ -81,7 +81,7 @@ def test_cond_and_bfloat16():
 
 def test_state_that_tvm_drops_is_said_to_be_unchecked():
     (warning,) = tt.check(Counter(), torch.ones(2, 4), backend="tvm").warnings
-    assert warning.startswith("Not checked: the model changes total")
+    assert warning.startswith("Not compared: the model changes total")
 
 
 @pytest.mark.parametrize(
