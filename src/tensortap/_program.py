@@ -17,11 +17,9 @@ from tensortap._core.observer import Stop
 from tensortap._core.records import Event, Step, Value
 from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted, listing, printable
-from tensortap._observe.catalog import Catalog
 from tensortap._observe.log import logged
-from tensortap._observe.select import closest_first
-from tensortap._observe.stream import Stream
-from tensortap._observe.subscription import Subscription
+from tensortap._observe.select import Catalog, closest_first
+from tensortap._observe.stream import Stream, Subscription
 
 
 class Program:

@@ -181,7 +181,7 @@ def test_a_named_dimension_is_shared_with_the_generated_inputs():
     [
         ("x:[1000000000000,3]", ["too large", "268,435,456"]),
         ("x:[2]", ["rank 2"]),
-        ("x:[2,-3]", ["'-3' is no size"]),
+        ("x:[2,-3]", ["'-3' is not a size"]),
         ("y:[2,3]", ["'y'", "counts"]),
         ("[2,3]", ["name"]),
         ("x:2x3", ["NAME:[SIZES]"]),

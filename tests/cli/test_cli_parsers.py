@@ -13,7 +13,7 @@ import tensortap as tt
 from tensortap._cli.inputs import files, fitting
 from tensortap._cli.model import parse_option
 from tensortap._cli.sizes import parse_shapes, parse_size
-from tensortap._core.model import InputSpec
+from tensortap._core.inputs import InputSpec
 from tensortap._observe.select import Candidate, Selection
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)

@@ -48,7 +48,7 @@ def test_a_script_or_module_runs_as_it_does_alone(words, tmp_path):
         (["--max-size", "1MB", __file__], "Add --record"),
         (["--record", "new", "--max-size", "10", __file__], "at least 4,096 bytes"),
         (["--record", str(SCRIPTS), __file__], "nothing is overwritten"),
-        (["--select", " ", __file__], "is no pattern"),
+        (["--select", " ", __file__], "is not a pattern"),
     ],
 )
 def test_bad_usage(words, cause, capsys):

@@ -5,7 +5,10 @@ from __future__ import annotations
 import argparse
 import difflib
 import functools
+import importlib.metadata
+import importlib.util
 import os
+import platform
 import re
 import signal
 import sys
@@ -14,7 +17,7 @@ from collections.abc import Sequence
 
 from tensortap._cli import check, crashes, diff, get, model, run, terminal, trace, view
 from tensortap._cli.status import FAILED, killed_by
-from tensortap._cli.version import ShowVersions
+from tensortap._core import registry
 from tensortap._core.errors import Error, first_line
 
 # Each has `add_parser(subparsers)`, which sets the default `handler`: arguments -> exit status.
@@ -74,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(loads_model=False, traceback=False)
     parser.add_argument(
-        "--version", action=ShowVersions, nargs=0, help="show our version and the compilers found"
+        "--version", action=_ShowVersions, nargs=0, help="show our version and the compilers found"
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
@@ -115,3 +118,22 @@ def _unexpected(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "There is not enough memory. Try smaller inputs."
     return f"Unexpected {first_line(error)}\nRun again with --traceback to see where."
+
+
+class _ShowVersions(argparse.Action):
+    """The action that prints our version and those of the frameworks."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        print(f"tensortap {importlib.metadata.version('tensortap')}")
+        print(f"  {'python':12} {platform.python_version()}")
+        # By module, since builds go by other names, such as onnxruntime-gpu.
+        distributions = importlib.metadata.packages_distributions()
+        for module, extra in registry.extras().items():
+            if module in distributions:
+                state = importlib.metadata.version(distributions[module][0])
+            elif importlib.util.find_spec(module):
+                state = "found, but not installed as a package"
+            else:
+                state = f"not found: pip install 'tensortap[{extra}]'"
+            print(f"  {module:12} {state}")
+        parser.exit()

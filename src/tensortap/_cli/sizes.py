@@ -19,7 +19,7 @@ def parse_size(text: str) -> int:
     """Bytes, from `500MB` (powers of 1000), `2GiB` (powers of 1024) or a plain number."""
     found = _SIZE.fullmatch(text.strip().upper())
     if not found:
-        raise Error(f"{text!r} is no size. Write it like 500MB or 2GiB.")
+        raise Error(f"{text!r} is not a size. Write it like 500MB or 2GiB.")
     power = " KMGT".index(found[2] or " ")
     unit: int = (1024 if found[3] else 1000) ** power
     return int(Fraction(found[1]) * unit)
@@ -50,7 +50,7 @@ def _lengths(inside: str, text: str) -> tuple[int, ...]:
     for length in lengths:
         if not _LENGTH.fullmatch(length):
             raise Error(
-                f"--input-shapes {text[:80]!r}: {length[:30]!r} is no size. "
+                f"--input-shapes {text[:80]!r}: {length[:30]!r} is not a size. "
                 "Give whole numbers from 0 up, of at most 18 digits."
             )
     return tuple(map(int, lengths))

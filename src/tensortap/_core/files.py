@@ -29,14 +29,18 @@ def write(path: Path, content: bytes) -> None:
 
 
 def require_file(path: Path) -> None:
+    """Say what is wrong with a file that cannot hold a model or an input."""
     try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+        refuse_pointer(path)
+        if not path.stat().st_size:
+            raise Error(f"{path} is empty. Save or download it again.")
     except FileNotFoundError as error:
         raise Error(f"{path} does not exist. Check the path.") from error
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}.") from error
-    if not start:
-        raise Error(f"{path} is empty. Save or download it again.")
-    if start == _LFS_POINTER:
-        raise Error(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
+
+
+def refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise Error(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from tensortap._core.graph import Operation, Source
+from tensortap._core.lines import merge
 from tensortap._core.records import Line, Phase, Stage, Step
 
 Cause: TypeAlias = Literal["rounding", "tie", "randomness", "quantization"]
@@ -51,6 +52,11 @@ class Finding:
     passes: tuple[str, ...] = ()  # those that cure it when they are turned off together
     # The program that the suspects belong to, where that is earlier than what the compiler got.
     source: Source | None = None
+
+    @property
+    def all_lines(self) -> tuple[Line, ...]:
+        """Its own and its suspects', likeliest first."""
+        return merge([*((line,) for line in self.lines), *(op.lines for op in self.suspects)])
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -179,3 +180,20 @@ class Source:
 
     def ordered(self, operations: Iterable[Operation]) -> tuple[Operation, ...]:
         return tuple(sorted(operations, key=self._position.__getitem__))
+
+
+class UnusedNames:
+    """A source of names for the values that a compiler adds. The second `x` is `x_{second}`."""
+
+    def __init__(self, taken: Iterable[str], second: int = 1) -> None:
+        self._taken = set(taken)
+        self._uses: Counter[str] = Counter()
+        self._second = second
+
+    def unused(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            name = f"{stem}_{self._second + self._uses[stem]}"
+            self._uses[stem] += 1
+        self._taken.add(name)
+        return name

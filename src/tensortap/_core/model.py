@@ -7,9 +7,7 @@ import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import TypeAlias
 
 from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
@@ -23,17 +21,6 @@ from tensortap._core.subject import Call
 # The inputs and the outputs of one call, under the names of the model that the compiler got.
 Feed: TypeAlias = Mapping[str, Value]
 Outputs: TypeAlias = Mapping[str, Value]
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """What a model file says about one of its inputs."""
-
-    name: str
-    dtype: np.dtype[Any]
-    # An open dimension is its symbol, or None where it has none. The shape is None if the rank is.
-    shape: tuple[int | str | None, ...] | None
-    optional: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ class Stop(BaseException):
 
 
 class Tap:
-    """Follows one execution of one graph. This base class ignores everything.
+    """The follower of one execution of one graph. This base class ignores everything.
 
     Values are lent: they may be live buffers, good only until the method returns. Whatever a
     method raises must reach the caller of the run as it is, and the program must stay usable.
@@ -34,7 +34,7 @@ class Tap:
 
 
 class Observer:
-    """Follows one call of a model. This base class ignores everything."""
+    """The follower of one call of a model. This base class ignores everything."""
 
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
         """A graph is about to run on `inputs`: all that its kernels read from outside."""

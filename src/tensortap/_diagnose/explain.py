@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensortap._core import lines
 from tensortap._core.findings import Finding, Growth, Severity
 from tensortap._core.graph import Operation
 from tensortap._core.text import counted, listing
@@ -43,7 +42,6 @@ _UNDISTURBED = {
 
 def culprit(finding: Finding) -> Culprit:
     suspects = finding.suspects
-    stacks = [(line,) for line in finding.lines] + [op.lines for op in suspects]
     in_order = _in_program_order(suspects)
     return Culprit(
         finding.stage,
@@ -51,7 +49,7 @@ def culprit(finding: Finding) -> Culprit:
         finding.phase,
         tuple(op.kind for op in in_order),
         tuple(name for op in in_order for name in op.outputs),
-        lines.merge(stacks),
+        finding.all_lines,
         next((op.module for op in suspects), None),
     )
 

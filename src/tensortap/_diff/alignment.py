@@ -48,7 +48,7 @@ def looks_alike(found: Difference) -> bool:
 
 
 def may_be_result(flow: Flow, end: int) -> bool:
-    """Whether an unpaired end matters, and is no mere buffer that one compile happens to keep."""
+    """Whether an unpaired end matters, and is not just a buffer that one compile keeps."""
     if end == len(flow.events) - 1:
         return True
     if flow.text(end) is None:  # an input that nothing reads does not

@@ -225,7 +225,7 @@ def _missing(a: Recording, b: Recording) -> Iterator[str]:
 def _rows(comparison: Comparison) -> tuple[Row, ...]:
     """One for each of B's values."""
     by_position = {judged.pair.b: judged for judged in comparison.judged}
-    parting = comparison.first.pair.b if comparison.first else len(comparison.b.events)
+    divergence = comparison.first.pair.b if comparison.first else len(comparison.b.events)
     rows = []
     for position, event in enumerate(comparison.b.events):
         step = dataclasses.replace(
@@ -243,7 +243,7 @@ def _rows(comparison: Comparison) -> tuple[Row, ...]:
             error, wrong = min(judged.found.error, 1e3), judged.parts
             drawn = _picture(comparison, judged) if judged.found.by_value else None
             # An allowance that follows a difference from its birth says nothing any more.
-            allowance = None if position > parting and error and not wrong else judged.allowance
+            allowance = None if position > divergence and error and not wrong else judged.allowance
             rows.append(Row(step, reads, error, allowance, wrong=wrong, picture=drawn))
     return tuple(rows)
 

@@ -104,7 +104,7 @@ def describe(a: RecordedEvent, b: RecordedEvent, found: Difference) -> str:
         if in_a != in_b and math.isinf(found.error):
             return f"has {in_a:,} {kind} elements in A and {in_b:,} in B"
     if math.isinf(found.error):
-        return "differs in elements that are no finite numbers"
+        return "differs in elements that are not finite numbers"
     if found.by_value and not found.roundoff:
         size = math.prod(x.shape)
         return f"differs in {round(found.error**2 * size):,} of {size:,} elements"

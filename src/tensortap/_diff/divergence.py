@@ -65,7 +65,7 @@ class Drift:
 
 
 class Comparison:
-    """Of one call on one rank. `drift` carries over from the call before."""
+    """Two recordings of one call on one rank. `drift` carries over from the call before."""
 
     def __init__(self, a: Flow, b: Flow, drift: Drift) -> None:
         self.a, self.b = a, b

@@ -22,7 +22,7 @@ def _without_echoes(part: Part, call: int) -> Iterator[RecordedEvent]:
 
 
 class Flow:
-    """Values are known by their position in `events`."""
+    """The values of one call and what each was computed from, by their position in `events`."""
 
     def __init__(self, part: Part, call: int, revised: Mapping[Line, Change]) -> None:
         self.part = part

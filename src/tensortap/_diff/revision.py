@@ -46,7 +46,7 @@ class _Row(NamedTuple):
 
 
 class Revision:
-    """`in_a` and `in_b` give the change for each line of a statement that has one."""
+    """The edits between two sources. `in_a` and `in_b` give the change for each line."""
 
     def __init__(self, a: Part, b: Part) -> None:
         old, new = _edited_files(a, b), _edited_files(b, a)

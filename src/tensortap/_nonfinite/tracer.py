@@ -27,7 +27,7 @@ _RISKY_WORDS = {"div", "exp", "expm1", "log", "log1p", "pow", "reciprocal", "rsq
 
 
 class Tracer(Observer, Tap):
-    """Follows one execution. `recall` gives the trail of an input that an earlier graph made."""
+    """The tap that finds births in one execution. `recall` gives an earlier graph's trails."""
 
     def __init__(
         self,

@@ -25,6 +25,8 @@ class Origin(enum.Enum):
 
 @dataclass(eq=False)
 class Birth:
+    """The place where a NaN or an infinity first appeared."""
+
     origin: Origin
     kind: Kind
     moment: Moment
@@ -42,6 +44,8 @@ class Birth:
 
 @dataclass(frozen=True)
 class Trail:
+    """A birth, and what became of that value on its way here."""
+
     birth: Birth
     turned_nan_at: Operation | None = None
     # It sits in a buffer that nobody has filled yet, and no operation has computed with it.

@@ -23,7 +23,7 @@ _SPREAD_MARGIN = 2.0
 
 @dataclass(frozen=True)
 class Deviation:
-    """Errors are root mean squares, relative to the size of the value."""
+    """How far a value is off. Errors are root mean squares, relative to its size."""
 
     error: float = 0.0
     allowance: float = 0.0

@@ -22,6 +22,8 @@ _MOST_TRIALS = 48
 
 @dataclass(frozen=True)
 class Judgement:
+    """How far each value of one step is from its reference."""
+
     native: Replay
     # For each observed value that the operations could compute, in their order.
     deviations: Mapping[str, Deviation]

@@ -15,7 +15,7 @@ from tensortap._numerics import measure
 _LIBRARY_ROUNDINGS = 4  # a vectorized float32 function is good to about this many
 # Adding n equal terms one by one errs by up to a sixth of the worst case, n roundings.
 _BIASED_SHARE = 1 / 6
-# A sum in a half type that errs by more has stopped growing, which is no mere rounding.
+# A sum in a half type that errs by more has stopped growing, which is not just rounding.
 _MOST_HALF_ROUNDINGS = 64
 
 
@@ -46,7 +46,7 @@ class Noisy(Precise):
 
     Noise on an operation's inputs shows what it amplifies, and noise on its outputs what later
     ones do. One that rounds nothing, like a view or a floor, gets none: the inputs of a step are
-    given, so a wrong choice among them is no tie.
+    given, so a wrong choice among them is not a tie.
     """
 
     def __init__(

@@ -1,17 +1,20 @@
-"""Choosing values by name, module path or source line."""
+"""The values that can be asked for, and choosing among them by pattern."""
 
 from __future__ import annotations
 
 import difflib
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from tensortap._core.errors import Error
-from tensortap._core.records import Line
+from tensortap._core.graph import Graph, Kernel
+from tensortap._core.observer import Observer, Tap
+from tensortap._core.records import Line, Step, Value
 from tensortap._core.text import listing
+from tensortap._observe.numbering import Labels, Numbering
 
 _SOURCE_LINE = re.compile(r"(.+):([0-9]{1,9})", re.DOTALL)
 
@@ -34,7 +37,7 @@ class Selection:
             raise Error(f"select must be a pattern or a list of patterns, not {select!r}.")
         for pattern in patterns:
             if not isinstance(pattern, str) or not pattern.strip():
-                raise Error(f"{pattern!r} is no pattern. Try 'encoder.*' or 'model.py:42'.")
+                raise Error(f"{pattern!r} is not a pattern. Try 'encoder.*' or 'model.py:42'.")
         self.patterns: tuple[str, ...] = tuple(pattern.strip() for pattern in patterns)
 
     def matches(self, candidate: Candidate) -> bool:
@@ -80,3 +83,25 @@ def closest_first(wanted: str, texts: Iterable[str]) -> list[str]:
     unique = list(dict.fromkeys(texts))
     close = difflib.get_close_matches(wanted.strip("*")[:200], unique, n=4, cutoff=0.5)
     return list(dict.fromkeys([*close, *unique]))
+
+
+def candidate(kernel: Kernel, name: str, labels: Labels) -> Candidate:
+    origin = kernel.producers.get(name, kernel)
+    return Candidate(labels.name(name), origin.module, origin.lines)
+
+
+class Catalog(Observer):
+    """Every step of one call, and every value that can be asked for."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.candidates: list[Candidate] = []
+        self._numbering = Numbering()
+
+    def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
+        labels = self._numbering.enter(graph)
+        for kernel in graph.kernels:
+            self.steps.append(labels.next_step(kernel))
+            names = (*graph.fused[kernel], *kernel.values)
+            self.candidates.extend(candidate(kernel, name, labels) for name in names)
+        return Tap()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from tensortap._core import arrays
@@ -11,10 +12,9 @@ from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Event, Value
 from tensortap._core.replay import Replay, replay
 from tensortap._core.text import printable
-from tensortap._observe.catalog import candidate
 from tensortap._observe.live import LiveValues
 from tensortap._observe.numbering import Labels, Numbering
-from tensortap._observe.select import Candidate
+from tensortap._observe.select import Candidate, Selection, candidate
 
 
 class Stream(Observer):
@@ -148,4 +148,37 @@ class _StreamTap(Tap):
             name not in kernel.holds,
             origin.lines,
             origin.module,
+        )
+
+
+class Subscription:
+    def __init__(
+        self,
+        callback: Callable[[str, Value], object] | None,
+        on_event: Callable[[Event], object] | None,
+        select: str | Sequence[str] | None,
+        include_fused: bool = False,
+        copy: bool = True,
+    ) -> None:
+        for name, function in [("callback", callback), ("on_event", on_event)]:
+            if function is not None and not callable(function):
+                raise Error(f"{name} must be a function, not {type(function).__name__}.")
+        self.selection = None if select is None else Selection(select)
+        self._callback = callback
+        self._on_event = on_event
+        self._include_fused = include_fused
+        self._copy = copy
+
+    def observer(self, call: int, rank: int = 0) -> Observer:
+        if self._callback is None and self._on_event is None:
+            return Observer()
+        return Stream(
+            self._on_event,
+            lambda gap: warnings.warn(str(gap), stacklevel=2),
+            callback=self._callback,
+            wanted=self.selection.matches if self.selection else None,
+            include_fused=self._include_fused,
+            copy=self._copy,
+            call=call,
+            rank=rank,
         )

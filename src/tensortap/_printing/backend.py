@@ -13,7 +13,7 @@ from tensortap._torch import compat
 
 @dataclasses.dataclass
 class Backend:
-    """Dynamo reuses code only between equal backends, so a plain compile never gets ours."""
+    """A compiler marked as ours. Dynamo shares code only between equal backends."""
 
     compiler: Any
     fallback: Fallback | None = None

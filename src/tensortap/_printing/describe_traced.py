@@ -30,7 +30,7 @@ def _is_variable(value: Any) -> bool:
 
 
 class TracedDescriber(Describer):
-    """With `guard`, the graph holds only for values of which the text is true."""
+    """A describer of traced values. With `guard`, the graph holds only while the text is true."""
 
     def __init__(self, tx: Any, guard: bool) -> None:
         super().__init__()

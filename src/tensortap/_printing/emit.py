@@ -1,10 +1,11 @@
 """Add output to the graph."""
 
+import functools
 from typing import Any
 
 import torch
 
-from tensortap._printing import barrier, regions, runtime
+from tensortap._printing import regions, runtime
 from tensortap._printing.capture import Capture
 from tensortap._printing.leaves import ObjectLeaf, add_node
 from tensortap._printing.recipe import Recipe
@@ -16,7 +17,7 @@ class _Channel:
     """One graph's link to Python: its handle, its sites, and the objects lent to each run."""
 
     def __init__(self, tx: Any) -> None:
-        barrier.install()
+        _install_barrier()
         self.output = tx.output
         self.handle = self.output.synthetic_graph_input(runtime.open_handle, ())
         self.sites: list[runtime.Site | runtime.Flush] = []
@@ -83,3 +84,29 @@ def flush_after_control_flow(tx: Any, result: Any) -> None:
         )
     positions, channel.first_queued = range(channel.first_queued, len(channel.sites)), None
     channel.add(runtime.emit, runtime.Flush(positions), tensors)
+
+
+@functools.cache
+def _install_barrier() -> None:
+    """Keep Inductor from moving anything ahead of an earlier print.
+
+    Effect tokens order the prints in the graph that Inductor is given, but its scheduler loses that
+    order. A kernel that fails must also wait, or the print that was meant to explain it never runs.
+    """
+    compat.require("printing on inductor")
+    from torch._inductor import lowering, virtualized
+
+    call_in_python = lowering.fallback_handler(runtime.emit, add_to_fallback_set=False)
+
+    @lowering.register_lowering(runtime.emit, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+    def lower_emit(*args: Any) -> Any:
+        result, graph = call_in_python(*args), virtualized.V.graph
+        printed = graph.operations[-1].get_name()
+
+        def register_after_print(operation: Any) -> str:
+            name: str = type(graph).register_operation(graph, operation)
+            graph.additional_buffer_deps[name].add(printed)
+            return name
+
+        graph.register_operation = register_after_print
+        return result

@@ -1,7 +1,9 @@
 """Defer the operations that build text, until the values that they need exist."""
 
 import functools
+import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +12,13 @@ from tensortap._printing.capture import Capture, Uncapturable
 from tensortap._printing.deferred import Deferred, Postponed, Promise, is_deferred
 from tensortap._printing.frames import can_catch
 from tensortap._printing.leaves import NumberLeaf, ObjectLeaf, TensorLeaf
-from tensortap._printing.recipe import Call, Recipe
-from tensortap._printing.rehearsal import may_fail_on_some_values, rehearse
+from tensortap._printing.recipe import Call, Recipe, evaluate
 from tensortap._printing.session import Place, place_of, session_of
 from tensortap._torch import compat
 
 _PLAIN_RESULTS = (str, bool, int, float, complex, list, tuple)
+ORDINARY = 1.0
+AWKWARD = (0.0, math.nan, -math.inf)
 
 
 def defer_text(tx: Any, function: Callable[..., str], args: list[Any], kwargs: Any = ()) -> Any:
@@ -143,3 +146,23 @@ def _promise(capture: Capture, recipe: Recipe, kind: type) -> Promise:
 def _deferred(capture: Capture, recipe: Call, kind: type) -> Deferred:
     session_of(capture.tx).has_deferred = True
     return Deferred(_promise(capture, recipe, kind))
+
+
+def rehearse(capture: Capture, recipe: Recipe, fill: float = ORDINARY) -> tuple[Any, Any]:
+    """Run a recipe on tensors full of `fill`. Gives its result or its exception, and a None."""
+    known = session_of(capture.tx).rehearsals.setdefault(fill, {})
+    with compat.outside_transforms(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real run will give them
+        for part, leaf in capture.leaves.items():
+            if part not in known:
+                known[part] = leaf.stand_in(fill)
+        try:
+            return evaluate(recipe, known), None
+        except Exception as error:
+            return None, error
+
+
+def may_fail_on_some_values(capture: Capture, recipe: Recipe) -> bool:
+    return capture.runs_user_code or any(
+        rehearse(capture, recipe, fill)[1] is not None for fill in (ORDINARY, *AWKWARD)
+    )

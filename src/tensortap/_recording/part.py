@@ -69,7 +69,7 @@ class RecordedEvent(Event):
 
 
 class Part:
-    """Opening raises only if the manifest is unreadable. Any other damage is listed."""
+    """One rank's folder. Only an unreadable manifest raises; other damage is listed."""
 
     def __init__(self, root: Path, rank: int) -> None:
         self.rank = rank

@@ -95,5 +95,5 @@ def known_dtype(name: str) -> np.dtype[Any] | None:
 def _named(name: str) -> np.dtype[Any]:
     dtype = known_dtype(name)
     if dtype is None:
-        raise Malformed(f"{name!r} is no dtype that NumPy or ml_dtypes knows")
+        raise Malformed(f"{name!r} is not a dtype that NumPy or ml_dtypes knows")
     return dtype

@@ -66,7 +66,7 @@ def _to_stderr(message: str) -> None:
 
 
 class Writer:
-    """Every record goes to the system at once, so a killed process loses at most the last one.
+    """The writer of one rank's folder. A killed process loses at most the last record.
 
     Only opening raises. A full disk must not end the run that is being recorded: writing stops,
     `warn` is told, and `failure` says why. `max_size` is in bytes, for all `ranks` together.

@@ -18,7 +18,7 @@ _OVERFLOWED = "the scaled gradients overflowed, which a gradient scaler does on 
 
 
 class WatchedCall:
-    """It keeps no value alive, since a backward pass that never runs would keep it."""
+    """One call under a watch. It holds no value, since its backward pass may never run."""
 
     def __init__(
         self,

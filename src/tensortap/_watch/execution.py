@@ -17,7 +17,7 @@ class NoReference(Error):
 
 
 class Execution(Protocol):
-    """One run of one compiled graph. What it saves for a backward pass is no result."""
+    """One run of one compiled graph. What it saves for a backward pass is not a result."""
 
     @property
     def outline(self) -> Outline: ...

@@ -30,7 +30,7 @@ _LINES_IN_EXCERPT, _MOST_LINES = 3, 20
 
 
 class _FailureGuard(Observer, Tap):
-    """A failure to judge one graph, as for lack of memory, must not end a long run."""
+    """An observer that survives a failure to judge, as for lack of memory, in a long run."""
 
     def __init__(self, observer: Observer) -> None:
         self.failure = ""
@@ -61,7 +61,7 @@ class _FailureGuard(Observer, Tap):
 
 
 class Judging:
-    """Each step is held to its operations, and each graph's results to eager PyTorch."""
+    """The judgement of one call: of each step, and of each graph's results against eager."""
 
     def __init__(self, moment: Moment) -> None:
         self._moment = moment

@@ -17,7 +17,7 @@ from tensortap._report.report import Report
 
 
 class Recorder:
-    """Statistics of every value in memory, and the values that `wanted` chooses.
+    """The observer that records all statistics, and the values that `wanted` chooses.
 
     The folder is made at the first call, when the process knows its rank.
     """

@@ -17,10 +17,9 @@ from tensortap._core.observer import Observer
 from tensortap._core.outline import Moment, Outline
 from tensortap._core.records import Event, Value
 from tensortap._core.text import counted
-from tensortap._observe.catalog import Catalog
 from tensortap._observe.log import logged, logger
-from tensortap._observe.select import Selection
-from tensortap._observe.subscription import Subscription
+from tensortap._observe.select import Catalog, Selection
+from tensortap._observe.stream import Subscription
 from tensortap._report.report import Report
 from tensortap._watch.call import WatchedCall
 from tensortap._watch.judging import Judging
@@ -36,6 +35,8 @@ _NOTHING_SEEN = (
 
 @dataclass(frozen=True)
 class Settings:
+    """What a watch was asked to do."""
+
     callback: Callable[[str, Value], object] | None = None
     on_event: Callable[[Event], object] | None = None
     select: str | Sequence[str] | None = None
@@ -67,6 +68,8 @@ class Listener(Protocol):
 
 
 class Watch:
+    """The state of one `tt.watch` block or one `tensortap run`."""
+
     def __init__(self, settings: Settings, listener: Listener, memory_of: MemoryOf) -> None:
         self.settings = settings
         self.calls = self.steps = 0

@@ -73,7 +73,7 @@ def test_a_missing_hook_names_the_versions(monkeypatch):
         ({"inputs": {"y": torch.ones(1)}}, "It takes: x"),
         ({"backend": "tensorrt"}, "Choose: inductor, fx"),
         ({"budget": -1}, "0 or more"),
-        ({"model": 3}, "is no model"),
+        ({"model": 3}, "is not a model"),
         ({"model": lambda x: x.argmax(), "backward": True}, "no backward pass"),
     ],
 )

@@ -14,7 +14,6 @@ from compilers.onnxruntime.graphs import (
 )
 
 import tensortap as tt
-from tensortap._compilers.onnxruntime import optimizers
 
 X = normal(8, 8)
 IMAGE = normal(1, 8, 8, 8)
@@ -68,7 +67,9 @@ def test_a_faulty_optimizer_is_named_and_turned_off(optimizer):
 def test_a_lower_level_is_the_last_resort(monkeypatch):
     model, feed, right = live_bug("MatmulTransposeFusion")
     # As for an optimizer of a newer runtime, on nodes that onnx.reference cannot run.
-    monkeypatch.setattr(optimizers, "IN_ORDER", ("ConstantFolding",))
+    monkeypatch.setattr(
+        "tensortap._compilers.onnxruntime.compiler.OPTIMIZERS", ("ConstantFolding",)
+    )
     monkeypatch.delattr("onnx.reference.ReferenceEvaluator")
     report = tt.check(model, feed)
     assert (report.culprit.stage, report.culprit.pass_name) == ("graph-pass", None)

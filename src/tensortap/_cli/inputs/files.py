@@ -47,7 +47,7 @@ class Given:
         try:
             return np.array(self.content)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise Error(f"{self.label} is no array: its lists differ in length.") from error
+            raise Error(f"{self.label} is not an array: its lists differ in length.") from error
 
 
 def read(argument: str) -> list[Given]:
@@ -58,7 +58,7 @@ def read(argument: str) -> list[Given]:
     require_file(path)
     reader = READERS.get(path.suffix.lower())
     if reader is None:
-        raise Error(f"{path} is no input file that can be read. Give {listing(list(READERS))}.")
+        raise Error(f"{path} is not an input file that can be read. Give {listing(list(READERS))}.")
     damaged = f"{path} is damaged, or is no {path.suffix.lower()} file"
     # Each library has errors of its own for a damaged file.
     with reworded(lambda error: Error(f"{damaged} ({first_line(error)}). Save it again.")):
@@ -141,7 +141,7 @@ def _json(path: Path) -> _Contents:
         rest = error.doc[error.pos : error.pos + 20].partition("\n")[0]
         found = repr(rest) if rest else "the end"
         raise Error(
-            f"{path} is no valid JSON at {place}: {error.msg}, but found {found}. "
+            f"{path} is not valid JSON at {place}: {error.msg}, but found {found}. "
             "JSON has no comments, trailing commas or single quotes."
         ) from error
     except UnicodeDecodeError as error:

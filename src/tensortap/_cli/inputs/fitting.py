@@ -13,7 +13,7 @@ from tensortap._cli.inputs.files import Given
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.model import InputSpec
+from tensortap._core.inputs import InputSpec
 from tensortap._core.text import counted, listing
 
 _NUMERAL = re.compile(r"[-+.0-9eE]+")
@@ -93,17 +93,8 @@ def check_shape(
     shape: tuple[int, ...], spec: InputSpec, origin: object, symbols: dict[str, int]
 ) -> None:
     """`symbols` collects the size of each named dimension."""
-    if spec.shape is None:
-        return
-    found = (
-        f"The input {spec.name!r} from {origin} has shape {list(shape)}, "
-        f"but the model takes {_shape(spec)}"
-    )
-    if len(shape) != len(spec.shape):
-        raise Error(f"{found}: rank {len(spec.shape)}, not {len(shape)}.")
-    for axis, (length, wanted) in enumerate(zip(shape, spec.shape, strict=True)):
-        if isinstance(wanted, int) and length != wanted:
-            raise Error(f"{found}: axis {axis} must have size {wanted}.")
+    spec.require_shape(shape, f" from {origin}")
+    for length, wanted in zip(shape, spec.shape or (), strict=False):
         if isinstance(wanted, str):
             symbols.setdefault(wanted, length)
 

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensortap._cli.inputs import fitting, generation, signatures
+import numpy as np
+
+from tensortap._cli.inputs import fitting, signatures
 from tensortap._cli.inputs.files import Given
 from tensortap._core import arrays
+from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.model import InputSpec
+from tensortap._core.inputs import InputSpec
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
+
+_MOST_ELEMENTS = 2**28
+_OPEN_LENGTH = 2  # compilers treat 0 and 1 specially
 
 
 class Prepared(NamedTuple):
@@ -47,12 +55,12 @@ def prepare(
     lacking = {
         name: wanted[name]
         if name in wanted
-        else generation.choose_shape(spec, symbols, signature.examples.get(name))
+        else _choose_shape(spec, symbols, signature.examples.get(name))
         for name, spec in specs.items()
         if name not in named and (name in wanted or not spec.optional)
     }
-    generation.require_affordable(lacking)
-    made = {name: generation.generate(specs[name], shape, seed) for name, shape in lacking.items()}
+    _require_affordable(lacking)
+    made = {name: generate(specs[name], shape, seed) for name, shape in lacking.items()}
     if described := [f"{name} {arrays.describe(array)}" for name, array in made.items()]:
         origins.extend(f"{each} generated" for each in described)
         listed = listing(described)
@@ -74,3 +82,45 @@ def _by_name(
             )
         named[required[0].name if name is None else name] = shape
     return named
+
+
+def _choose_shape(
+    spec: InputSpec, symbols: Mapping[str, int], example: tuple[int, ...] | None
+) -> tuple[int, ...]:
+    if spec.shape is None:
+        raise Error(
+            f"The model does not say what rank its input {spec.name!r} has. "
+            f"Give --input-shapes '{spec.name}:[...]' or --inputs."
+        )
+    fallbacks = example or (_OPEN_LENGTH,) * len(spec.shape)
+    return tuple(
+        length if isinstance(length, int) else symbols.get(length or "", fallback)
+        for length, fallback in zip(spec.shape, fallbacks, strict=True)
+    )
+
+
+def _require_affordable(shapes: Mapping[str, tuple[int, ...]]) -> None:
+    sizes = {name: math.prod(filter(None, shape)) for name, shape in shapes.items()}
+    if sum(sizes.values()) > _MOST_ELEMENTS:
+        name = max(sizes, key=sizes.__getitem__)
+        raise Error(
+            f"The input {name!r} of shape {list(shapes[name])} is too large to generate: the "
+            f"limit is {_MOST_ELEMENTS:,} elements in all. Make it smaller, or give --inputs."
+        )
+
+
+def generate(spec: InputSpec, shape: tuple[int, ...], seed: int) -> Array:
+    # Seeded by name too, so that giving one input does not change the others.
+    random = np.random.default_rng([seed, zlib.crc32(spec.name.encode(errors="replace"))])
+    dtype = spec.dtype
+    if dtype.kind in "OSU":
+        raise Error(f"The input {spec.name!r} is text, which cannot be generated. Give --inputs.")
+    if dtype.kind == "c":
+        return np.asarray(random.standard_normal(shape) + 1j * random.standard_normal(shape), dtype)
+    if arrays.float_info(dtype) is not None:
+        return np.asarray(random.standard_normal(shape, np.float32), dtype)
+    if dtype.name in ("int8", "uint8"):  # pixels and quantized data
+        bounds = np.iinfo(dtype)
+        return np.asarray(random.integers(bounds.min, bounds.max, shape, dtype, endpoint=True))
+    # Wider integers are mostly indices and masks, for which only 0 and 1 are always valid.
+    return np.asarray(random.integers(0, 2, shape, np.int8), dtype)

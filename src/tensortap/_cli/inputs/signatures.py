@@ -13,7 +13,7 @@ from tensortap._cli.inputs.files import Given
 from tensortap._core import arrays, registry
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.model import InputSpec
+from tensortap._core.inputs import InputSpec
 from tensortap._core.subject import Call
 from tensortap._pipeline.choice import format_of
 

@@ -15,7 +15,7 @@ from tensortap._models.pytorch.translation import Labelling
 
 
 class Captured:
-    """Make this inside a Dynamo back end. It keeps a copy, since compilers edit the graph."""
+    """A copy of a captured graph, since compilers edit it. Make it inside a Dynamo back end."""
 
     def __init__(self, module: torch.fx.GraphModule, root: Any = None) -> None:
         from torch._dynamo.symbolic_convert import InstructionTranslator

@@ -20,7 +20,7 @@ MakeBackend = Callable[[Mapping[str, Any]], Backend]
 
 
 class Compiled:
-    """Compiles at its first call. Compiled functions inside the model get the back end too."""
+    """A model that compiles at its first call. Compiled functions in it get the back end too."""
 
     def __init__(self, model: TorchModel, keywords: Mapping[str, Any], make: MakeBackend) -> None:
         self._model = model

@@ -1,36 +1,16 @@
-"""Which observer the graphs of a compiled model report to."""
+"""Telling the exception of an observer from one of the model that it follows."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Value
 
 
-class CurrentObserver:
-    """One observer for each thread that runs the model."""
-
-    def __init__(self) -> None:
-        self._observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
-
-    def current(self) -> Observer | None:
-        return self._observer.get()
-
-    @contextlib.contextmanager
-    def of(self, observer: Observer) -> Iterator[None]:
-        token = self._observer.set(observer)
-        try:
-            yield
-        finally:
-            self._observer.reset(token)
-
-
 class GuardedObserver(Observer):
-    """Passes a run on, and tells an observer's exception from one of the model's."""
+    """An observer that passes a run on, counts its graphs, and notes what the other one raises."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer

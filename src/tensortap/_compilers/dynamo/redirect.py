@@ -41,7 +41,7 @@ def _routing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if stance.backend is not None:
             return router(original(callback), sys._getframe(1))
         routed = router(callback, sys._getframe(1))
-        # Compiling our copy of a function is no recompile of the user's.
+        # Compiling our copy of a function is not a recompile of the user's.
         is_ours = routed is not callback and stance.stance == "fail_on_recompile"
         return routed if is_ours else original(routed)
 
@@ -75,7 +75,7 @@ class _Learned:
                 pgo._CODE_STATE, convert_frame.FRAME_COMPILE_COUNTER = theirs
 
 
-class _Twin(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
+class _Redirected(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
     """A compiled function's frame callback, with another back end."""
 
     def __init__(
@@ -92,7 +92,7 @@ class _Twin(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
 
 
 class Redirect:
-    """While active, every compiled function runs code from the back end that `choose` gives.
+    """A switch that, while active, gives each compiled function the back end that `choose` picks.
 
     `choose` gets the function's own back end, and returns None to leave it alone. Our code lives
     in cache regions of its own, so it neither evicts the user's nor counts against its limit.
@@ -103,40 +103,42 @@ class Redirect:
     def __init__(self, choose: Callable[[Backend], Backend | None], apart: bool) -> None:
         compat.require("dynamo")
         self._choose = choose
-        self._twins: weakref.WeakKeyDictionary[Any, _Twin | None] = weakref.WeakKeyDictionary()
+        self._callbacks: weakref.WeakKeyDictionary[Any, _Redirected | None] = (
+            weakref.WeakKeyDictionary()
+        )
         self._regions: dict[tuple[int, int], tuple[Backend, int]] = {}
         self._learned = _Learned() if apart else None
 
-    def twin_of(self, callback: Any, _caller: FrameType | None = None) -> Any:
+    def callback_for(self, callback: Any, _caller: FrameType | None = None) -> Any:
         if not isinstance(callback, convert_frame.CatchErrorsWrapper):
             return callback
-        if callback not in self._twins:
-            self._twins[callback] = self._make_twin(callback)
-        twin = self._twins[callback]
-        if twin is None:
+        if callback not in self._callbacks:
+            self._callbacks[callback] = self._redirected(callback)
+        ours = self._callbacks[callback]
+        if ours is None:
             return callback
-        eval_frame.set_eval_frame_isolate_recompiles_id(twin.region)  # the caller restores it
-        return twin
+        eval_frame.set_eval_frame_isolate_recompiles_id(ours.region)  # the caller restores it
+        return ours
 
-    def _make_twin(self, callback: Any) -> _Twin | None:
+    def _redirected(self, callback: Any) -> _Redirected | None:
         backend = self._choose(eval_frame.innermost_backend(callback))
         if backend is None:
             return None
         region = next(eval_frame._next_isolate_recompiles_id)
         users_region = eval_frame.set_eval_frame_isolate_recompiles_id(region)
         _, region = self._regions.setdefault((id(backend), users_region), (backend, region))
-        return _Twin(callback, backend, region, self._learned)
+        return _Redirected(callback, backend, region, self._learned)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Redirect the calls that this thread makes."""
-        with _hook, _set(self.twin_of):
+        with _hook, _set(self.callback_for):
             yield
 
     def close(self) -> None:
         """Drop our compiled code. Dynamo can forget only all of a function's, or none."""
         regions = [region for _, region in self._regions.values()]
-        self._twins.clear()
+        self._callbacks.clear()
         self._regions.clear()
         _closed_regions.update(regions)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from tensortap._compilers.dynamo import workarounds
 from tensortap._compilers.dynamo.compiled import Compiled, MakeBackend, run_once
 from tensortap._compilers.dynamo.fragments import graphs, statements
 from tensortap._compilers.dynamo.fragments.runner import FragmentRunner
-from tensortap._compilers.dynamo.observing import CurrentObserver, GuardedObserver
+from tensortap._compilers.dynamo.observing import GuardedObserver
 from tensortap._compilers.dynamo.redirect import Backend, keywords_of
 from tensortap._compilers.dynamo.stages.search import DYNAMO, StageBackend, StageSearch
 from tensortap._core.errors import Error
@@ -50,7 +52,8 @@ class DynamoSubject(Subject):
             raise Error("Choose the back end with the backend argument, not among the options.")
         self.keywords = {k: v for k, v in (options or keywords_of(model)).items() if k != "backend"}
         self.model = TorchModel(model, call, backward, with_facts=True)
-        self.observer = CurrentObserver()
+        # Whom the graphs report to, in each thread that runs the model.
+        self.observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
         self._notes = compat.caveats()
         self.instrumented: Callable[..., Any]
         self.stage_search: StageSearch  # once the earlier stages have been asked for
@@ -60,16 +63,27 @@ class DynamoSubject(Subject):
         return self._notes
 
     def run(self, call: Call | None, observer: Observer) -> object:
-        guarded = GuardedObserver(observer)
+        with self._followed_by(observer):
+            return self.model.invoke(self.instrumented, call)
+
+    @contextlib.contextmanager
+    def _followed_by(self, observer: Observer) -> Iterator[GuardedObserver]:
+        token = self.observer.set(guarded := GuardedObserver(observer))
         try:
-            with self.observer.of(guarded):
-                outputs = self.model.invoke(self.instrumented, call)
+            yield guarded
         except Exception as error:
-            if error is guarded.raised or isinstance(error, Error):
+            if error is guarded.raised or (isinstance(error, Error) and not guarded.raised):
                 raise
+            if guarded.raised and isinstance(error, Error):
+                raise guarded.raised from None  # it is not a failure of the model's
             raise failures.describe(error, "fails") from error
-        _require_graph(guarded)
-        return outputs
+        finally:
+            self.observer.reset(token)
+        if guarded.graphs == 0 and _is_switched_off():
+            raise Error(
+                "torch.compile is switched off, so there is nothing to observe. Unset "
+                "TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and keep the default stance."
+            )
 
     def trial(self, call: Call | None, observer: Observer) -> None:
         with self.model.preserving(call) as scratch:
@@ -124,27 +138,12 @@ class DynamoSubject(Subject):
                 compiled.close()
 
     def observed(self, observer: Observer) -> Results:
-        guarded = GuardedObserver(observer)
-        try:
-            with self.observer.of(guarded):
-                found = self.model.results(self.instrumented, "fails at run time once compiled")
-        except Error:
-            if guarded.raised is None:
-                raise
-            raise guarded.raised from None  # it is no failure of the model's
-        _require_graph(guarded)
+        with self._followed_by(observer) as guarded:
+            found = self.model.results(self.instrumented, "fails at run time once compiled")
         if guarded.graphs == 0:
             self.why_uncompiled = "nothing was compiled"
             self._notes.append(_NOTHING_COMPILED)
         return found
-
-
-def _require_graph(guarded: GuardedObserver) -> None:
-    if guarded.graphs == 0 and _is_switched_off():
-        raise Error(
-            "torch.compile is switched off, so there is nothing to observe. Unset "
-            "TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and leave the stance at its default."
-        )
 
 
 def _is_switched_off() -> bool:

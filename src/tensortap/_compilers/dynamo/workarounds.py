@@ -24,8 +24,7 @@ Run = Callable[[], Results]
 
 def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[UntriedWorkaround]:
     """One statement at a time, and then the module. `run` compiles the model afresh."""
-    stacks = [*((line,) for line in finding.lines), *(op.lines for op in finding.suspects)]
-    own = (line for line in lines.merge(stacks) if not lines.is_plumbing(line.file))
+    own = (line for line in finding.all_lines if not lines.is_plumbing(line.file))
     edits = {edit.line: edit for edit in map(rewrite.in_eager, own) if edit}
     for edit in list(edits.values())[:_MOST_EDITS]:
         text = f"# In place of {edit.line}, to run it in eager:\n{edit.text}"

@@ -67,7 +67,7 @@ class _FxSubject(DynamoSubject):
 class _CapturedGraphs(_FxSubject):
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
-        backend = SteppingBackend(self.observer.current, self.model.function)
+        backend = SteppingBackend(self.observer.get, self.model.function)
         self.instrumented = Compiled(self.model, self.keywords, lambda _: backend)
 
 
@@ -91,7 +91,7 @@ class _GivenGraph(_FxSubject):
         return list(self.model.function.graph.process_inputs(*bound.arguments.values()))
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._stepper.run(self._arguments(*args, **kwargs), self.observer.current())
+        result = self._stepper.run(self._arguments(*args, **kwargs), self.observer.get())
         return self.model.function.graph.process_outputs(result)
 
     def plain(self) -> Results:

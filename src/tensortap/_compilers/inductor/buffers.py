@@ -28,7 +28,7 @@ class LoweredValue:
 
 @dataclass(frozen=True, eq=False)
 class HeldValue:
-    """After `writer`, the value `name` is the view `result` of the buffer `memory`."""
+    """A value in memory: after `writer`, `name` is the view `result` of the buffer `memory`."""
 
     name: str
     memory: str
@@ -37,7 +37,7 @@ class HeldValue:
 
 
 class LoweredValues:
-    """Follows the lowering of one graph."""
+    """What the lowering of one graph has made of its values so far."""
 
     def __init__(self, lowering: Any, translation: Translation) -> None:
         self._lowering = lowering

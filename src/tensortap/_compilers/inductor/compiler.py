@@ -55,7 +55,7 @@ class PlainInductor:
 
 
 class ObservedInductor(PlainInductor):
-    """Its graphs report to what `observer` returns when they start. `root` names the modules."""
+    """Inductor with graphs that report to what `observer` returns. `root` names the modules."""
 
     def __init__(
         self,

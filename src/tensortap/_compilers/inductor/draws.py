@@ -169,7 +169,7 @@ class Sites:
 
     def __init__(self, graph: Graph, translation: Translation) -> None:
         self._is_backward = graph.phase == "backward"
-        # What a backward graph recomputes is no new draw, even if it draws anew.
+        # What a backward graph recomputes is not a new draw, even if it draws anew.
         own = {
             op: node
             for op, node in translation.nodes.items()

@@ -24,7 +24,7 @@ from tensortap._torch import compat
 
 
 class Instrumentation:
-    """Adds a line after each launch in the wrapper code of one graph.
+    """The hooks that add a line after each launch in the wrapper code of one graph.
 
     A subgraph, as of `torch.cond`, is part of the step that calls it.
     """

@@ -21,7 +21,7 @@ _VALUE_OF = "tensortap_value_of"
 
 
 class Provenance:
-    """Links the graphs that AOTAutograd derives from one captured graph back to it."""
+    """The links from the graphs that AOTAutograd derives back to the captured one."""
 
     def __init__(self, captured: Captured) -> None:
         self.captured = captured

@@ -15,7 +15,7 @@ from tensortap._models.pytorch.translation import Translation, view_chain
 
 
 class Steps:
-    """Collects the kernels of one graph as its wrapper code is written."""
+    """The kernels of one graph, collected as its wrapper code is written."""
 
     def __init__(
         self, lowering: Any, translation: Translation, lowered_values: LoweredValues
@@ -34,7 +34,7 @@ class Steps:
 
     def add(self, nodes: Sequence[Any]) -> list[str] | None:
         """Note a launch of the scheduler's `nodes`. Returns Python for each value that it holds."""
-        # Taking one result of a call is no kernel, and was reported with the call.
+        # Taking one result of a call is not a kernel, and was reported with the call.
         operations = [node.node for node in nodes if not isinstance(node.node, ir.MultiOutput)]
         found = dict(self._values(operations))
         if not found and all(operation.is_no_op() for operation in operations):

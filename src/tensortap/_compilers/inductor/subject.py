@@ -35,7 +35,7 @@ class InductorSubject(DynamoSubject):
         refuse_unobservable(self.keywords.get("options") or {})
 
     def _observed_backend(self, settings: Mapping[str, Any]) -> Backend:
-        return ObservedInductor(settings, self.observer.current, self.model.function)
+        return ObservedInductor(settings, self.observer.get, self.model.function)
 
     def recording_backend(self, settings: Mapping[str, Any]) -> Backend:
         return (self._observed_backend if self.model.surveyed.draws else PlainInductor)(settings)

@@ -23,7 +23,7 @@ BLOCKED_DOMAIN = "com.microsoft.nchwc"
 
 
 class Blocked:
-    """ReorderOutput must be told the number of channels, so each block leaves as an image."""
+    """A buffer in the blocked layout, and the nodes that unblock it, each block as an image."""
 
     def __init__(self, buffer: str) -> None:
         self.buffer = buffer

@@ -14,8 +14,7 @@ import numpy as np
 from tensortap._compilers.onnxruntime import layouts
 from tensortap._compilers.onnxruntime.blocks import BLOCKED_DOMAIN
 from tensortap._compilers.onnxruntime.layouts import PLAIN, Layout, Meaning
-from tensortap._compilers.onnxruntime.node_matcher import NodeMatcher
-from tensortap._compilers.onnxruntime.topology import Topology
+from tensortap._compilers.onnxruntime.node_matcher import NodeMatcher, Topology
 from tensortap._models.onnx import nodes
 from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Node
@@ -32,7 +31,7 @@ _MOVE_VALUES.update(["Squeeze", "Transpose", "Unsqueeze"])
 
 
 class BufferMap:
-    """`found` has a meaning for each buffer that is known to have one."""
+    """The original value that each buffer of the optimized graph holds, where that is known."""
 
     def __init__(self, original: OnnxGraph, optimized: OnnxGraph) -> None:
         self.original, self.optimized = Topology(original), Topology(optimized)

@@ -6,9 +6,9 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensortap._compilers.onnxruntime import narrow_products, optimizers, sessions
+from tensortap._compilers.onnxruntime import narrow_products, sessions
 from tensortap._compilers.onnxruntime.optimized import OptimizedGraph, run_plainly
-from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
+from tensortap._compilers.onnxruntime.options import OPTIMIZERS, UNOPTIMIZED, Options, family
 from tensortap._core.experiments import Code, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
@@ -40,7 +40,7 @@ class OrtCompiler(Compiler):
         return OrtCompiler(self.options.at_level(UNOPTIMIZED))
 
     def title_of(self, passes: Sequence[str]) -> str:
-        return optimizers.family(passes)
+        return family(passes)
 
 
 class _Executable(Executable):
@@ -83,7 +83,7 @@ class _Executable(Executable):
         return dataclasses.replace(finding, suspects=tuple(suspects) or finding.suspects)
 
     def passes(self) -> Mapping[Stage, Sequence[str]]:
-        return {"graph-pass": optimizers.IN_ORDER}
+        return {"graph-pass": OPTIMIZERS}
 
     def workarounds(self, faults: Sequence[Finding]) -> Iterator[UntriedWorkaround]:
         def setting(scope: Scope, text: str, options: Options) -> UntriedWorkaround:

@@ -11,7 +11,7 @@ from tensortap._compilers.onnxruntime import narrow_products
 from tensortap._compilers.onnxruntime.blocks import Blocked
 from tensortap._compilers.onnxruntime.buffer_map import BufferMap
 from tensortap._compilers.onnxruntime.layouts import PLAIN, Layout, Meaning
-from tensortap._core.graph import Kernel, Operation
+from tensortap._core.graph import Kernel, Operation, UnusedNames
 from tensortap._core.observer import LazyValues
 from tensortap._core.records import Value
 from tensortap._models.onnx import nodes
@@ -48,7 +48,7 @@ class _Placer:
         self._original = original.source
         self._optimized = buffer_map.optimized.model
         self._buffer_map = buffer_map
-        self._taken = set(self._buffer_map.original.names)
+        self._unused = UnusedNames(buffer_map.original.names, second=2).unused
         inputs = {value.name for value in original.proto.graph.input}
         self._pairing = Pairing(self._original, inputs - self._original.producers.keys())
         # Values of float16 that the next kernels read before they are rounded.
@@ -86,14 +86,6 @@ class _Placer:
         label = node.op_type if buffers else self._unused(f"{node.output[0]}/{node.op_type}")
         kernel = Kernel(tuple(buffers), tuple(operations), label=label, describe=describe)
         return Placed(node, kernel, buffers)
-
-    def _unused(self, stem: str) -> str:
-        name, count = stem, 1
-        while name in self._taken:
-            count += 1
-            name = f"{stem}_{count}"
-        self._taken.add(name)
-        return name
 
     def _as_run(self, op: Operation) -> Operation:
         if op.nature in (None, "saturates") and not self._unrounded.isdisjoint(op.inputs):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensortap._compilers.onnxruntime.layouts import Layout, Meaning
-from tensortap._compilers.onnxruntime.topology import Topology
+from tensortap._core.arrays import Array
 from tensortap._models.onnx import nodes
+from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Node
 
 _QUANTIZED_OR_CHANNELS_LAST = re.compile(r"^(?:QLinear|Nhwc)")
@@ -25,6 +27,51 @@ _KEEP_THEIR_AXES = """
 _FOLLOWED = frozenset(_KEEP_THEIR_AXES.split())
 
 
+class Topology:
+    """A graph with the readers of each value, and the values that are constant."""
+
+    def __init__(self, model: OnnxGraph) -> None:
+        self.model = model
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        self.constants = {*nodes.stored(model.proto.graph), ""}
+        self.names = {*self.constants, *model.producers}
+        self.names.update(value.name for value in model.proto.graph.input)
+        for node in model.nodes:
+            reads = dict.fromkeys(nodes.reads(node))
+            for name in reads:
+                self.readers[name].append(node)
+            if self.constants.issuperset(reads) and not node.op_type.startswith("Random"):
+                self.constants.update(node.output)
+
+    def variables(self, node: Node) -> list[str]:
+        """The inputs of a node that are not constant."""
+        return [name for name in node.input if name not in self.constants]
+
+    def value(self, constant: str) -> Array:
+        if constant not in self.model.producers:
+            return self.model.weight(constant)
+        array: Array = self.model.compute([constant], self.model.with_defaults({}))[constant]
+        return array
+
+    def after(self, name: str, op_types: Collection[str]) -> str | None:
+        """The result of the only reader of a value, if that is of one of these types."""
+        readers = self.readers[name]
+        if len(readers) == 1 and readers[0].op_type in op_types:
+            return str(readers[0].output[0])
+        return None
+
+    def made_by(self, name: str) -> str | None:
+        node = self.model.producers.get(name)
+        return None if node is None else str(node.op_type)
+
+    def nearest(self, name: str, op_type: str) -> Node | None:
+        """The nearest node of a type on the way back from a value, along first inputs."""
+        node = self.model.producers.get(name)
+        while node is not None and node.op_type != op_type:
+            node = self.model.producers.get(next(iter(self.variables(node)), ""))
+        return node
+
+
 class _Form(NamedTuple):
     """How a buffer stands for a value."""
 
@@ -33,6 +80,8 @@ class _Form(NamedTuple):
 
 
 class NodeMatcher:
+    """The search for the original node that a renamed one stands for."""
+
     def __init__(self, original: Topology, optimized: Topology) -> None:
         self._original = original
         self._optimized = optimized

@@ -10,13 +10,42 @@ from typing import Any
 
 import onnxruntime
 
-from tensortap._compilers.onnxruntime import optimizers
 from tensortap._core.errors import Error
 from tensortap._core.text import listing
 
 UNOPTIMIZED = "ORT_DISABLE_ALL"
 _LEVELS = onnxruntime.GraphOptimizationLevel.__members__
 _ALL = "ORT_ENABLE_ALL"
+# What `disabled_optimizers` takes. The runtime lists no names, and ignores a wrong one.
+# In the order in which they run. The rewrite rules come first in their level.
+_BASIC = """
+    EnsureUniqueDQForNodeUnit EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout
+    ExpandElimination CastElimination CastChainElimination PreShapeNodeElimination NoopElimination
+    DivMulFusion FuseReluClip GemmSumFusion GemmTransposeFusion NotWhereFusion ConvAddFusion
+    ConvMulFusion ConvBNFusion Pad_Fusion MatMul_BatchNormalization_Fusion LabelEncoderFusion
+    DoubleQDQPairsRemover ConstantSharing CommonSubexpressionElimination ConstantFolding
+    MatMulAddFusion ReshapeFusion FreeDimensionOverrideTransformer SliceConcatToSpaceToDepthFusion
+    GeluFusionL1 LayerNormFusionL1 QDQPropagationTransformer WeightBiasQuantization WhereDummyDq
+    DQMatMulNBitsFusion TransposeOptimizer
+"""
+_EXTENDED = """
+    ClipQuantRewrite ReluQuantRewrite TransposeOptimizer_CPUExecutionProvider QDQS8ToU8Transformer
+    QDQSelectorActionTransformer GemmActivationFusion MatMulIntegerToFloatFusion
+    DynamicQuantizeMatMulFusion ConvActivationFusion GeluFusionL2 LayerNormFusionL2
+    SimplifiedLayerNormFusion AttentionFusion EmbedLayerNormFusion GatherSliceToSplitFusion
+    GatherToSliceFusion MatmulTransposeFusion BiasGeluFusion GroupQueryAttentionFusion
+    SkipLayerNormFusion BiasSkipLayerNormFusion FastGeluFusion QuickGeluFusion SwiGluFusion
+    BiasSoftmaxFusion BiasDropoutFusion MatMulScaleFusion MatMulActivationFusion
+    Avx2WeightS8ToU8Transformer MatMulNBitsFusion MatMulNBitsQLoRAFusion MatMulNBitsMlpFusion
+    MatMulNBitsQkvFusion GroupQueryAttentionPreNormFusion QDQFinalCleanupTransformer
+"""
+_LAYOUT = """
+    NchwcTransformer NhwcTransformer ConvAddActivationFusion
+    FuseFp16InitializerToFp32NodeTransformer
+"""
+OPTIMIZERS = tuple(f"{_BASIC} {_EXTENDED} {_LAYOUT}".split())
+# The last two stand for all the rewrite rules of a level.
+OPTIMIZER_NAMES = (*OPTIMIZERS, "Level1_RuleBasedTransformer", "Level2_RuleBasedTransformer")
 
 
 @dataclass(frozen=True)
@@ -36,7 +65,9 @@ class Options:
         }
         for key in given:
             if key not in readers:
-                raise Error(f"{key!r} is no option of onnxruntime. Choose: {', '.join(readers)}.")
+                raise Error(
+                    f"{key!r} is not an option of onnxruntime. Choose: {', '.join(readers)}."
+                )
         read: dict[str, Any] = {key: readers[key](value) for key, value in given.items()}
         return Options(**read)
 
@@ -94,13 +125,20 @@ def _level(value: Any) -> str:
         short = "disable" if name == UNOPTIMIZED else name.removeprefix("ORT_ENABLE_").lower()
         if str(value).lower() in (name.lower(), short, str(level).lower(), str(int(level))):
             return str(name)
-    raise Error(f"{value!r} is no optimization_level. Choose: {', '.join(_LEVELS)}.")
+    raise Error(f"{value!r} is not an optimization_level. Choose: {', '.join(_LEVELS)}.")
 
 
 def _optimizers(value: Any) -> tuple[str, ...]:
     names: Sequence[str] = _listed("disabled_optimizers", value)
     for name in names:
-        if name not in optimizers.NAMES:
-            closest = difflib.get_close_matches(str(name), optimizers.NAMES, cutoff=0)
+        if name not in OPTIMIZER_NAMES:
+            closest = difflib.get_close_matches(str(name), OPTIMIZER_NAMES, cutoff=0)
             raise Error(f"No optimizer is named {name!r}. The closest are: {listing(closest)}.")
     return tuple(names)
+
+
+def family(names: Sequence[str]) -> str:
+    """One name for passes that are the same pass at several levels, and else a list of them."""
+    stems = (name.removesuffix("L1").removesuffix("L2") for name in names)
+    distinct = dict.fromkeys(stem.removesuffix("_CPUExecutionProvider") for stem in stems)
+    return names[0] if len(names) == 1 else " + ".join(distinct)

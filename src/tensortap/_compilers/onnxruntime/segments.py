@@ -35,7 +35,7 @@ _KERNEL_TIME = "_kernel_time"
 
 
 class Segment:
-    """`blocked` are the buffers of its nodes that it yields unblocked."""
+    """A session for consecutive nodes. `blocked` are the buffers that it yields unblocked."""
 
     def __init__(
         self, span: range, model: Proto, blocked: Sequence[Blocked], options: Options, folder: Path

@@ -26,7 +26,7 @@ _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:
 
 
 class Session:
-    """`model` is a file, or a model whose external data lies in `folder`."""
+    """An `InferenceSession` for a file, or for a model whose external data lies in `folder`."""
 
     def __init__(
         self,

@@ -11,11 +11,11 @@ import tvm
 from tvm import relax
 
 from tensortap._compilers.tvm import tensors
-from tensortap._compilers.tvm.plan import Namer, Origins
+from tensortap._compilers.tvm.plan import Origins
 from tensortap._compilers.tvm.support import identity
 from tensortap._compilers.tvm.trace import Bound, Frame, Ref, Trace, flat, leaf_types
 from tensortap._core import lines
-from tensortap._core.graph import Operation, Source
+from tensortap._core.graph import Operation, Source, UnusedNames
 from tensortap._core.records import Line, Value
 
 _SUMMING: dict[Any, tuple[str, ...]] = {
@@ -51,7 +51,7 @@ Evaluator = Callable[[Statement, Sequence[Value], bool], Sequence[Value]]
 
 
 class Bindings:
-    """Values are named after their variables; in a called function, as in `helper.lv`."""
+    """The bindings of a trace as operations, named after their variables, as in `helper.lv`."""
 
     def __init__(self, trace: Trace, evaluate: Evaluator) -> None:
         self.module = trace.module
@@ -59,7 +59,7 @@ class Bindings:
         # An operation that is not in here gives another name to a value.
         self.statements: dict[Operation, Statement] = {}
         self._evaluate = evaluate
-        self._namer = Namer(())
+        self._namer = UnusedNames(())
         self._names: dict[str, str] = {}
         self._refs: dict[str, Ref] = {}
         self._definers: dict[Frame, dict[int, Any]] = {}

@@ -64,7 +64,7 @@ class Builder:
     @staticmethod
     def of(options: Mapping[str, Any]) -> Builder:
         if unknown := [key for key in options if key not in _OPTIONS]:
-            raise Error(f"{unknown[0]!r} is no option of tvm. Choose: {listing(_OPTIONS)}.")
+            raise Error(f"{unknown[0]!r} is not an option of tvm. Choose: {listing(_OPTIONS)}.")
         target, pipeline = options.get("target", "llvm"), options.get("pipeline", "default")
         return Builder(_target(target), _pipeline(pipeline), tvm.transform.PassContext.current())
 
@@ -173,7 +173,7 @@ def _target(given: Any) -> Any:
         exists = tvm.runtime.device_from_target(target).exist
     except Exception as error:
         raise Error(
-            f"target={given!r} is no TVM target ({first_line(error)}). Try 'llvm'."
+            f"target={given!r} is not a TVM target ({first_line(error)}). Try 'llvm'."
         ) from error
     if not exists:
         raise Error(f"This machine, or this build of TVM, cannot run target={given!r}. Try 'llvm'.")
@@ -184,7 +184,9 @@ def _pipeline(given: Any) -> Any:
     support.require(relax, "pipeline.PIPELINE_MAP")
     names = [_FUSING, *relax.pipeline.PIPELINE_MAP]
     if not (given in names if isinstance(given, str) else callable(given)):
-        raise Error(f"pipeline={given!r} is no pipeline. Give a pass, or one of: {listing(names)}.")
+        raise Error(
+            f"pipeline={given!r} is not a pipeline. Give a pass, or one of: {listing(names)}."
+        )
     return given
 
 

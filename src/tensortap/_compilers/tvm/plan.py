@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import relax
 
 from tensortap._compilers.tvm.trace import Bound, Ref, Trace, flat, leaf_types
-from tensortap._core.graph import Graph, Kernel, Operation, Source
+from tensortap._core.graph import Graph, Kernel, Operation, Source, UnusedNames
 from tensortap._numerics.pairing import Pairing
 
 CLOSURE_CALL = "vm.builtin.invoke_closure"
@@ -72,7 +72,7 @@ def plan(origins: Origins, first: Trace, last: Trace) -> Plan:
     names = _names_by_ref(origins, last)
     # The first trace knows better: after fusion, a value's reader may cover many operations.
     owners = {**_owners(last, names, origins.source), **_owners(first, names, origins.source)}
-    namer = Namer(origins.source.producers)
+    namer = UnusedNames(origins.source.producers)
     pairing = Pairing(origins.source)
     launches = []
     for call in calls:
@@ -127,22 +127,6 @@ def _owners(
 def _part_code(values: Sequence[str], label: str, owner: Operation | None) -> str:
     whole = f" for {owner.code()}" if owner else ""
     return f"{', '.join(values) or '_'} = {label}(...){whole}"
-
-
-class Namer:
-    """A source of names that are not taken."""
-
-    def __init__(self, taken: Collection[str]) -> None:
-        self._taken = set(taken)
-        self._uses: Counter[str] = Counter()
-
-    def unused(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            self._uses[stem] += 1
-            name = f"{stem}_{self._uses[stem]}"
-        self._taken.add(name)
-        return name
 
 
 def _vm_call(bound: Bound) -> _Call | None:

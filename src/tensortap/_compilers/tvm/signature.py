@@ -10,8 +10,8 @@ import tvm_ffi
 from tvm import relax
 
 from tensortap._compilers.tvm.trace import static_sizes
-from tensortap._core import arrays
-from tensortap._core.errors import Error, first_line
+from tensortap._core import arrays, inputs
+from tensortap._core.errors import Error
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
 from tensortap._core.text import counted, listing
@@ -34,20 +34,9 @@ def entry_of(module: Any) -> str:
 def bind(function: Any, call: Call) -> list[Value]:
     """The arguments in order. Weights that the function keeps in `params` may be left out."""
     names = [str(param.name) for param in function.params]
-    takes = f"The function takes: {listing(names) or 'no input'}."
-    if len(call.args) > len(names):
-        raise Error(f"Too many inputs: got {counted(len(call.args), 'array')}. {takes}")
     weights = list(function.attrs.get("params", ()))
-    given = dict(enumerate(weights, len(names) - len(weights))) | dict(enumerate(call.args))
-    for name, value in call.kwargs.items():
-        if name not in names:
-            raise Error(f"No input is named {name!r}. {takes}")
-        if names.index(name) < len(call.args):
-            raise Error(f"The input {name!r} is given both by position and by name.")
-        given[names.index(name)] = value
-    for position, name in enumerate(names):
-        if position not in given:
-            raise Error(f"The input {name!r} is missing. {takes}")
+    given = dict(enumerate(weights, len(names) - len(weights)))
+    given |= inputs.bind(call, names, optional=given)
     return [_conform(names[i], given[i], param.ty) for i, param in enumerate(function.params)]
 
 
@@ -67,29 +56,6 @@ def _conform(name: str, value: Any, kind: Any) -> Value:
         value = value.numpy()
     if not isinstance(kind, relax.TensorType):
         return value
-    array = _as_array(name, value, None if kind.dtype is None else str(kind.dtype))
+    dtype = arrays.to_numpy(value).dtype if kind.dtype is None else np.dtype(str(kind.dtype))
     sizes = static_sizes(kind)
-    if sizes is not None and (
-        len(sizes) != array.ndim
-        or any(size not in (None, got) for size, got in zip(sizes, array.shape, strict=True))
-    ):
-        wanted = ", ".join("?" if size is None else str(size) for size in sizes)
-        raise Error(
-            f"The input {name!r} has shape {list(array.shape)}, but the function takes [{wanted}]."
-        )
-    return array
-
-
-def _as_array(name: str, value: Any, dtype: str | None) -> arrays.Array:
-    is_typed = not arrays.is_foreign(value) and arrays.is_array(value)
-    try:
-        # Python's numbers have no width of their own.
-        array = arrays.to_numpy(value) if is_typed else np.asarray(value, dtype)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise Error(f"The input {name!r} is no array: {first_line(error)}") from error
-    if dtype not in (None, array.dtype.name):
-        raise Error(
-            f"The input {name!r} is {array.dtype.name}, but the function takes {dtype}. "
-            f"Convert it to {dtype}."
-        )
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+    return inputs.InputSpec(name, dtype, None if sizes is None else (*sizes,)).conform(value).copy()

@@ -69,6 +69,8 @@ class Bound:
 
 
 class Trace:
+    """The bindings that one path through a Relax function passes, with its calls opened up."""
+
     def __init__(self, module: Any, entry: str, path: Path, earlier: Trace | None = None) -> None:
         self.module = module
         self.bindings: list[Bound] = []
@@ -214,7 +216,7 @@ class _Lookup:
         if not self._by_variable:
             return None
         for bound in self._candidates(var, value, frame):
-            # What used to be another name for an input or a constant is no kernel's to hold.
+            # What used to be another name for an input or a constant is not a kernel's to hold.
             is_computed = all(leaf.startswith("value") for leaf in flat(bound.ref))
             if is_computed and bound.ref not in self._claimed and _alike(bound.var.ty, var.ty):
                 self._claimed.add(bound.ref)

@@ -5,22 +5,27 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import onnxscript
 
 from tensortap._convert.from_torch import FromTorch
-from tensortap._convert.to_onnx import draws, workarounds
+from tensortap._convert.to_onnx import workarounds
 from tensortap._convert.to_onnx.export import OnnxExport
+from tensortap._core import arrays, lines
+from tensortap._core.arrays import Array
 from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.model import Cutter, Executable, Feed, Outputs
 from tensortap._core.progress import announce
 from tensortap._core.subject import Call
 from tensortap._models.exported.program import Exported
+from tensortap._models.onnx.draws import Draws
 from tensortap._models.onnx.model import OnnxModel
-from tensortap._models.pytorch.draws import Draw
+from tensortap._models.pytorch.draws import Draw, RandomCall
 
 _OPTIMIZER = "onnxscript.optimizer"
+_IN_TORCH = {"Dropout": "dropout", "RandomNormal": "randn", "RandomUniform": "rand"}
 
 
 class TorchAsOnnx(FromTorch):
@@ -58,7 +63,7 @@ class TorchAsOnnx(FromTorch):
 
     def shared_draws(self, keeps_draws: bool) -> Sequence[Draw]:
         onnx = self.converted
-        return [] if onnx.why_unshared(keeps_draws) else list(draws.for_eager(onnx.draws))
+        return [] if onnx.why_unshared(keeps_draws) else list(_for_eager(onnx.draws))
 
     def audits(self) -> Iterator[Audit]:
         yield from super().audits()
@@ -107,3 +112,25 @@ def _with_its_stage(finding: Finding, translated: Sequence[Finding]) -> Finding:
         if as_bad and not names.isdisjoint(earlier.suspects[0].outputs):
             return earlier
     return dataclasses.replace(finding, stage="graph-pass", pass_name=_OPTIMIZER)
+
+
+@dataclass(eq=False)
+class _RuntimeDraw(Draw):
+    kind: str  # as in `_IN_TORCH`
+    numbers: Array
+
+    def serve(self, call: RandomCall) -> bool:
+        is_dropout = call.dropout_rate is not None
+        if self.kind != ("dropout" if is_dropout else call.kind.removesuffix("_like")):
+            return False
+        numbers = arrays.like(self.numbers, call.outputs[0]).view(call.outputs[0].shape)
+        (call.drop if is_dropout else call.adopt)(numbers)
+        return True
+
+
+def _for_eager(draws: Draws) -> Iterator[Draw]:
+    for op in draws.operations:
+        kind, numbers = _IN_TORCH.get(op.kind.removesuffix("Like")), draws.drawn_by(op)
+        if kind and numbers is not None:
+            own = frozenset(line for line in op.lines if not lines.is_plumbing(line.file))
+            yield _RuntimeDraw(own, numbers.size, kind, numbers)

@@ -18,7 +18,7 @@ from tensortap._core.model import Fragment
 from tensortap._core.subject import Call
 from tensortap._models.exported.program import Exported, as_tensor
 from tensortap._models.pytorch import code
-from tensortap._models.pytorch.script import Identifiers, public_name, tuple_of
+from tensortap._models.pytorch.code import Identifiers, public_name, tuple_of
 
 _DATA_SUFFIX = ".data.pt"
 _RESERVED = ("self", "data", *dir(torch.nn.Module()))

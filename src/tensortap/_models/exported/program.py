@@ -67,7 +67,7 @@ class Exported:
         if leaves is None:
             raise Error(
                 "The inputs are not like those that the model was exported with. Pass the same "
-                "arguments, nested alike, and the same values for those that are no tensors."
+                "arguments, nested alike, and the same values for those that are not tensors."
             )
         return {name: as_array(leaf) for name, leaf in leaves.items()}
 

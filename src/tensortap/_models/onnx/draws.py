@@ -15,7 +15,7 @@ _BY_INPUT = ("Bernoulli", "Multinomial")  # their chances are their input
 
 
 class Draws(Observer, Tap):
-    """Observes one run of a model with the operations of `source`."""
+    """The random numbers of one run of `source`, and the observer that collects them."""
 
     def __init__(self, source: Source) -> None:
         self.operations = [op for op in source.operations if op.nature == "random"]

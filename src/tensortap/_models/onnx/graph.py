@@ -17,7 +17,7 @@ from tensortap._core.graph import Operation, Source
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
 from tensortap._core.text import listing, printable
-from tensortap._models.onnx import inputs, loading, nodes, origins, traits, weights
+from tensortap._models.onnx import inputs, loading, nodes, traits, weights
 from tensortap._models.onnx.draws import Draws
 from tensortap._models.onnx.evaluation import NodeEvaluator, Specification
 from tensortap._models.onnx.nodes import Node, Proto
@@ -128,7 +128,7 @@ class OnnxGraph:
             nodes.yields(node),
             NodeEvaluator(node, self._specification),
             functools.partial(nodes.code, node),
-            *origins.lines_and_module(node),
+            *nodes.lines_and_module(node),
             internal=node.op_type == "Constant",
             sums=traits.sums(node),
             nature=traits.nature(node, self._is_zero),

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensortap._core import arrays
-from tensortap._core.arrays import Array
-from tensortap._core.errors import Error, first_line
-from tensortap._core.model import InputSpec
+from tensortap._core import inputs
+from tensortap._core.errors import Error
+from tensortap._core.inputs import InputSpec
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
-from tensortap._core.text import counted, listing
 from tensortap._models.onnx import loading, nodes
 from tensortap._models.onnx.nodes import Proto
 
@@ -39,32 +37,21 @@ def bind(model: Proto, call: Call) -> dict[str, Value]:
     defaults = nodes.stored(model.graph)
     types = {value.name: value.type for value in declared(model)}
     order = sorted(types, key=lambda name: name in defaults)
-    takes = f"The model takes: {listing(order) or 'no input'}."
-    if len(call.args) > len(order):
-        raise Error(f"Too many inputs: got {counted(len(call.args), 'array')}. {takes}")
-    given = dict(zip(order, call.args, strict=False))
-    for name, value in call.kwargs.items():
-        if name not in types:
-            raise Error(f"No input is named {name!r}. {takes}")
-        if name in given:
-            raise Error(f"The input {name!r} is given both by position and by name.")
-        given[name] = value
-    feed = {}
-    for name, kind in types.items():
-        if given.get(name) is not None:
-            feed[name] = _conform(name, given[name], kind)
-        elif kind.HasField("optional_type"):
-            feed[name] = None
-        elif name not in defaults:
-            raise Error(f"The input {name!r} is missing. {takes}")
-    return feed
+    may_be_none = {name for name, kind in types.items() if kind.HasField("optional_type")}
+    optional = [i for i, name in enumerate(order) if name in defaults or name in may_be_none]
+    given = {order[i]: value for i, value in inputs.bind(call, order, optional).items()}
+    return {
+        name: _conform(name, given[name], kind) if name in given else None
+        for name, kind in types.items()
+        if name in given or name in may_be_none
+    }
 
 
 def _spec(value: Proto, has_default: bool) -> InputSpec:
     is_optional = value.type.HasField("optional_type")
     kind = value.type.optional_type.elem_type if is_optional else value.type
     if not kind.tensor_type.elem_type:
-        raise Error(f"The input {value.name!r} is no tensor. Pass it from Python.")
+        raise Error(f"The input {value.name!r} is not a tensor. Pass it from Python.")
     return InputSpec(value.name, _dtype(kind), _shape(kind), has_default or is_optional)
 
 
@@ -91,35 +78,4 @@ def _conform(name: str, value: Any, kind: Proto) -> Value:
         return [_conform(name, item, kind.sequence_type.elem_type) for item in value]
     if not kind.tensor_type.elem_type:
         return value
-    array, shape = _as_array(name, value, _dtype(kind)), _shape(kind)
-    if shape is not None:
-        wanted = f"[{listing(['?' if size is None else str(size) for size in shape], 32)}]"
-        found = f"The input {name!r} has shape {list(array.shape)}, but the model takes {wanted}"
-        if array.ndim != len(shape):
-            raise Error(f"{found}: rank {len(shape)}, not {array.ndim}.")
-        for axis, size in enumerate(shape):
-            if isinstance(size, int) and size != array.shape[axis]:
-                raise Error(f"{found}: axis {axis} must have size {size}.")
-    return array
-
-
-def _as_array(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    is_typed = not arrays.is_foreign(value) and arrays.is_array(value)
-    try:
-        array = arrays.to_numpy(value) if is_typed else np.asarray(value)
-    except ValueError as error:
-        raise Error(f"The input {name!r} is not an array: {first_line(error)}") from error
-    if dtype.kind == "O" and array.dtype.kind in "OSU":
-        return array.astype(str).astype(object)
-    if not is_typed:
-        if array.dtype.kind not in "biufc":
-            raise Error(f"The input {name!r} must be an array, not a {type(value).__name__}.")
-        # Python's numbers have no width of their own.
-        if arrays.float_info(dtype) is not None or np.array_equal(array.astype(dtype), array):
-            array = array.astype(dtype)
-    if array.dtype.name != dtype.name:
-        raise Error(
-            f"The input {name!r} is {array.dtype.name}, but the model takes {dtype.name}. "
-            f"Convert it to {dtype.name}."
-        )
-    return np.asarray(array, dtype, order="C")
+    return InputSpec(name, _dtype(kind), _shape(kind)).conform(value)

@@ -11,24 +11,18 @@ import onnx
 import onnx.inliner
 
 from tensortap._core.errors import Error, first_line
-from tensortap._models.onnx import nodes, weights, wire
+from tensortap._core.files import require_file
+from tensortap._models.onnx import nodes, wire
 from tensortap._models.onnx.nodes import Node, Proto
 from tensortap._models.onnx.weights import OnDisk
 
 
 def read(path: Path) -> tuple[Proto, dict[str, OnDisk]]:
     """The model in a file, without its external data and without the large weights listed."""
-    try:
-        weights.refuse_pointer(path)
-        if not path.stat().st_size:
-            raise Error(f"{path} is empty. Export or download the model again.")
-        with path.open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except FileNotFoundError as error:
-        raise Error(f"{path} does not exist. Check the path of the model.") from error
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}.") from error
-    damaged = Error(f"{path} is truncated, or is no ONNX model. Export or download it again.")
+    require_file(path)
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    damaged = Error(f"{path} is truncated, or is not an ONNX model. Export or download it again.")
     try:
         with content:
             model, left = wire.parse(content)

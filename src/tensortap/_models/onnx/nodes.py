@@ -1,14 +1,17 @@
-"""Reading ONNX nodes: what they use, what they yield, and how they are written."""
+"""Reading ONNX nodes: what they use and yield, how they are written, and where they came from."""
 
 from __future__ import annotations
 
+import ast
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
-from tensortap._core.records import Value
+from tensortap._core import lines
+from tensortap._core.records import Line, Value
 
 Node: TypeAlias = Any  # onnx.NodeProto
 Proto: TypeAlias = Any  # any other ONNX message
@@ -129,3 +132,30 @@ def assemble(
         is_sparse = isinstance(tensor, onnx.SparseTensorProto)
         (graph.sparse_initializer if is_sparse else graph.initializer).append(tensor)
     return model
+
+
+def lines_and_module(node: Node) -> tuple[tuple[Line, ...], str | None]:
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    stack = notes.get("pkg.torch.onnx.stack_trace")
+    scopes = notes.get("pkg.torch.onnx.name_scopes")
+    return (
+        _parse_stack(stack) if stack else (),
+        _innermost_module(scopes) if scopes else _module_in_name(node.name),
+    )
+
+
+_parse_stack = functools.lru_cache(maxsize=1024)(lines.parse_stack)
+
+
+def _innermost_module(scopes: str) -> str | None:
+    """From the exporter's list of enclosing module paths, which ends with the node's own name."""
+    try:
+        path = ast.literal_eval(scopes)[-2]
+    except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        return None
+    return path if path and isinstance(path, str) else None
+
+
+def _module_in_name(name: str) -> str | None:
+    """From a name such as `/encoder/layer.0/Add`, as the TorchScript exporter gave them."""
+    return ".".join(name.split("/")[1:-1]) or None if name.startswith("/") else None

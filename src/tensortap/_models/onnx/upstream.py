@@ -20,7 +20,7 @@ _ROI_ALIGN_WITH_HALF_PIXELS = 16
 
 
 class Upstream:
-    """`header` is a model with the operator sets and functions that the node may use."""
+    """One node in `onnx.reference`. `header` is a model with its operator sets and functions."""
 
     def __init__(self, original: Node, header: Proto, precise: bool) -> None:
         graph = onnx.GraphProto(node=[original])

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tensortap._core import files
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
 from tensortap._models.onnx import nodes
 from tensortap._models.onnx.nodes import Proto
 
-_LFS_POINTER = b"version https://git-lfs"
 _WORTH_MAPPING = 1 << 20
 _ALIGNMENT = 8  # NumPy is slow on numbers that straddle it
 
@@ -42,12 +42,6 @@ class OnDisk:
             return np.memmap(self._path, np.uint8, "r", self._span.start, (len(self._span),))
         except OSError as error:
             raise Error(f"Cannot read weights from {self._path}: {error.strerror}.") from error
-
-
-def refuse_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise Error(f"{path} is a Git LFS pointer, not the data. Fetch it with git lfs pull.")
 
 
 def external_tensors(model: Proto) -> Iterator[Proto]:
@@ -76,7 +70,7 @@ def locate(tensor: Proto, folder: Path | None) -> OnDisk:
         )
     path = folder / location
     try:
-        refuse_pointer(path)
+        files.refuse_pointer(path)
         size, offset = path.stat().st_size, int(place.get("offset", 0))
         length = int(place.get("length", size - offset))
         if not 0 <= offset <= offset + length <= size:

@@ -113,7 +113,7 @@ class GraphDraws:
 
 @dataclass
 class Draws:
-    """`graphs` are in order. What is drawn between them is drawn by eager PyTorch."""
+    """The draws of one run, graph by graph. What is drawn between graphs is drawn by eager."""
 
     graphs: list[GraphDraws] = field(default_factory=list)
     start: RandomState = field(default_factory=RandomState)
@@ -122,7 +122,7 @@ class Draws:
     others: bytes | None = None
 
     def add(self, graph: GraphDraws) -> None:
-        """A checkpoint runs a graph again from the same state, which is no new draw."""
+        """A checkpoint runs a graph again from the same state, which is not a new draw."""
         if graph.draws and all(graph.before != known.before for known in self.graphs):
             self.graphs.append(graph)
 

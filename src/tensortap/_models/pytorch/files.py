@@ -13,27 +13,18 @@ import torch
 
 from tensortap._core import arrays
 from tensortap._core.errors import Error, first_line
-from tensortap._core.model import InputSpec
+from tensortap._core.files import require_file
+from tensortap._core.inputs import InputSpec
 
 
 def load_exported(path: Path) -> Any:
     """The `ExportedProgram` in a file. Loading one can run code, like importing a module."""
+    require_file(path)
+    if not zipfile.is_zipfile(path):
+        raise Error(f"{path} is truncated or is not a .pt2 archive. Copy or save it again.")
     try:
-        with path.open("rb") as file:
-            start = file.read(64)
-            if not start:
-                raise Error(f"{path} is empty. Save the model again with torch.export.save.")
-            if start.startswith(b"version https://git-lfs"):
-                raise Error(f"{path} is a Git LFS pointer, not a model. Run: git lfs pull")
-            if not zipfile.is_zipfile(file):
-                raise Error(f"{path} is truncated or is no .pt2 archive. Copy or save it again.")
-            file.seek(0)
-            with _raising_logged_errors():
-                return torch.export.load(file)
-    except Error:
-        raise
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror or error}.") from error
+        with path.open("rb") as file, _raising_logged_errors():
+            return torch.export.load(file)
     except Exception as error:
         raise Error(
             f"{path} cannot be loaded by torch {torch.__version__} ({first_line(error)}). "

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from tensortap._models.pytorch.evaluation import execute
-from tensortap._models.pytorch.places import running_node
+from tensortap._models.pytorch.origins import running_node
 
 OnNode = Callable[[Node, Any], None]
 

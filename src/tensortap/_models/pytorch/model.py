@@ -22,15 +22,14 @@ from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.results import Drawn
 from tensortap._core.subject import Call
-from tensortap._models.pytorch import control_flow, files, gradients, objects, places
-from tensortap._models.pytorch.copies import Copier
+from tensortap._models.pytorch import control_flow, files, gradients, objects, origins
 from tensortap._models.pytorch.draws import Draws
 from tensortap._models.pytorch.failures import explained
 from tensortap._models.pytorch.object_snapshot import ObjectSnapshot
 from tensortap._models.pytorch.precise import model_in_float64
 from tensortap._models.pytorch.reference import Around, EagerReference, sharing_draws
 from tensortap._models.pytorch.run import Run, collect, named_outputs
-from tensortap._models.pytorch.state import Snapshot
+from tensortap._models.pytorch.state import Copier, Snapshot
 from tensortap._models.pytorch.survey import Survey, Surveyed
 from tensortap._torch import compat
 
@@ -51,7 +50,7 @@ class _EagerInThisThread:
 
 
 class TorchModel:
-    """`function` is the model in eager form: a module or a function, never a compiled one.
+    """A module or a function in eager form, never a compiled one, with its example inputs.
 
     `with_facts` adds to each run's results those that are not arrays, which an export has not.
     """
@@ -147,7 +146,7 @@ class TorchModel:
                 torch.clear_autocast_cache()
                 stack.callback(torch.clear_autocast_cache)
                 end_forward = stack.enter_context(record.recorded())
-                stack.enter_context(places.model_called_from(sys._getframe()))
+                stack.enter_context(origins.model_called_from(sys._getframe()))
                 for context in (*around, torch.set_grad_enabled(self.backward)):
                     if isinstance(context, Survey):
                         context.leave_alone(snapshot.tensors.values())

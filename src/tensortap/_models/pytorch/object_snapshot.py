@@ -26,10 +26,7 @@ _DATA = (
 
 
 class ObjectSnapshot:
-    """The Python objects that a model can reach, as they are now.
-
-    Finding them is slow, and telling whether they are `intact` is fast.
-    """
+    """The Python objects that a model can reach. It is slow to make, and `intact` is fast."""
 
     def __init__(self, roots: Sequence[objects.Child]) -> None:
         self.roots = roots

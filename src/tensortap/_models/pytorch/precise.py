@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensortap._core import arrays
-from tensortap._models.pytorch import places
+from tensortap._models.pytorch import origins
 
 _WIDER = {
     torch.float16: torch.float64,
@@ -93,9 +93,9 @@ def _product_in_pieces(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 def _is_gradient_cast(op: Any) -> bool:
     """Autograd casts each gradient to the dtype of its input, and checks that it was obeyed.
 
-    What a checkpoint recomputes in the backward pass records gradients, and is no such cast.
+    What a checkpoint recomputes in the backward pass records gradients, and is not such a cast.
     """
-    is_backward = places.autograd_node() is not None and not torch.is_grad_enabled()
+    is_backward = origins.autograd_node() is not None and not torch.is_grad_enabled()
     return op is torch.ops.aten._to_copy.default and is_backward
 
 

@@ -26,6 +26,8 @@ RunEager: TypeAlias = Callable[[bool, list[Around]], Run]
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class EagerReference(Reference):
+    """A reference that can run again under further modes."""
+
     sharing: Callable[[], Sharing | None]  # gives whatever runs inside it the compiled run's draws
     run_eager: RunEager
 

@@ -1,10 +1,11 @@
-"""Trying out an edit of one statement of the model, without touching its file."""
+"""Reading the Python source of a model, and editing one statement of it for a run."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import gc
+import linecache
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,28 @@ import torch
 
 from tensortap._core.errors import Error
 from tensortap._core.records import Line
-from tensortap._models.pytorch import source
+
+SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
+
+
+def parse(file: str) -> ast.Module | None:
+    try:
+        return ast.parse("".join(linecache.getlines(file)), file)
+    except (SyntaxError, ValueError):  # it is no longer the file that was imported
+        return None
+
+
+def locate(line: Line, module: ast.Module | None = None) -> tuple[ast.FunctionDef, ast.stmt] | None:
+    """The innermost function and statement that hold a line."""
+    module = module or parse(line.file)
+    around = [node for node in ast.walk(module) if holds(node, line.line)] if module else []
+    functions = [node for node in around if isinstance(node, ast.FunctionDef)]
+    statements = [node for node in around if isinstance(node, ast.stmt)]
+    return (functions[-1], statements[-1]) if functions else None
+
+
+def holds(node: ast.AST, line: int) -> bool:
+    return isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or node.lineno)
 
 
 @dataclass(frozen=True)
@@ -39,8 +61,8 @@ class Edit:
 
 def in_eager(line: Line) -> Edit | None:
     """The edit that makes `torch.compile` leave a line's statement to eager, if there is one."""
-    module = source.parse(line.file)
-    located = source.locate(line, module)
+    module = parse(line.file)
+    located = locate(line, module)
     if module is None or located is None:
         return None
     function, statement = located
@@ -59,7 +81,7 @@ def in_eager(line: Line) -> Edit | None:
 
 
 def _eager_form(statement: ast.stmt) -> str | None:
-    if not isinstance(statement, source.SIMPLE_STATEMENTS):
+    if not isinstance(statement, SIMPLE_STATEMENTS):
         return None
     targets = getattr(statement, "targets", [getattr(statement, "target", None)])
     if any(isinstance(target, ast.Subscript) for target in targets):  # the write itself is at issue

@@ -17,7 +17,7 @@ from tensortap._models.pytorch.state import Snapshot
 
 
 class Run(Drawn):
-    """`memory` tells where each tensor was during the run, though the result may be a copy."""
+    """The results of a run, and in `memory` where each was then, since it may be a copy."""
 
     def __init__(self, results: Results, draws: Draws, live: Mapping[str, Value]) -> None:
         super().__init__(results, draws)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensortap._core.lines import is_plumbing
 from tensortap._core.records import Line
-from tensortap._models.pytorch import places, traits
+from tensortap._models.pytorch import origins, traits
 from tensortap._models.pytorch.draws import Draw, Draws, GraphDraws, RandomCall
 from tensortap._models.pytorch.origins import ModulePaths
 from tensortap._models.pytorch.state import RandomState
@@ -48,14 +48,14 @@ class _AtEachDraw(TorchDispatchMode):  # type: ignore[misc]
 
 
 class Sharing(_AtEachDraw):
-    """Serves the draws of `record`. `fills` has a number to put in place of some stray draws."""
+    """The mode that serves the draws of `record`. `fills` has numbers for some stray draws."""
 
     def __init__(
         self, record: Draws, fills: Mapping[int, float] | None = None, keeps: bool = False
     ) -> None:
         super().__init__()
         # By their position among all draws, those that the compiled run has no counterpart of.
-        self.strays: dict[int, places.Place] = {}
+        self.strays: dict[int, origins.Place] = {}
         self.kept: list[list[torch.Tensor]] = []  # with `keeps`, the outputs of all draws
         self.has_reached_end = False
         self._record = record
@@ -88,11 +88,11 @@ class Sharing(_AtEachDraw):
         self, call: RandomCall, state: RandomState
     ) -> tuple[Draw | None, RandomState | None]:
         """The draw that was served, and the state to go on from if it was its graph's last."""
-        is_backward = places.autograd_node() is not None
+        is_backward = origins.autograd_node() is not None
         if not self._left and self._graphs and _begins(self._graphs[0], state, is_backward):
             self._graph = self._graphs.popleft()
             self._left = list(self._graph.draws)
-        place = places.here(ModulePaths())
+        place = origins.here(ModulePaths())
         own = {line for line in place.lines if not is_plumbing(line.file)}
         size = call.outputs[0].numel() if call.outputs else 0
         for draw in self._left:
@@ -115,7 +115,7 @@ def _begins(graph: GraphDraws, state: RandomState, is_backward: bool) -> bool:
 
 
 class Replaying(_AtEachDraw):
-    """Serves what a `Sharing` kept. In float64 the same generator would give other numbers."""
+    """The mode that serves what a `Sharing` kept. In float64 a generator gives other numbers."""
 
     def __init__(self, kept: Sequence[Sequence[torch.Tensor]]) -> None:
         super().__init__()

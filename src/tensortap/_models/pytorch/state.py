@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
@@ -73,13 +75,13 @@ class SavedTensor:
 
 
 class Snapshot:
-    """The contents of some `holdings`, which must be intact, and the random states.
+    """The contents of some `parts`, which must be intact, and the random states.
 
     Tensors whose ids are in `constant` are not copied.
     """
 
-    def __init__(self, holdings: Sequence[ObjectSnapshot], constant: Collection[int] = ()) -> None:
-        self._holdings = holdings
+    def __init__(self, parts: Sequence[ObjectSnapshot], constant: Collection[int] = ()) -> None:
+        self._parts = parts
         self._saved: dict[int, SavedTensor] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self._arrays: list[tuple[str, Array, Array]] = []
@@ -87,9 +89,9 @@ class Snapshot:
             RandomState().restore,
             partial(random.setstate, random.getstate()),
             partial(np.random.set_state, np.random.get_state()),
-            *(part.restore for part in holdings),
+            *(part.restore for part in parts),
         ]
-        for path, value in _with_gradients(entry for part in holdings for entry in part.data):
+        for path, value in _with_gradients(entry for part in parts for entry in part.data):
             if id(value) in self._saved:
                 continue
             if isinstance(value, torch.Tensor):
@@ -104,7 +106,7 @@ class Snapshot:
 
     def changes(self) -> Iterator[objects.Child]:
         """The tensors and arrays that were written to, or stored, since the snapshot."""
-        roots = [root for part in self._holdings for root in part.roots]
+        roots = [root for part in self._parts for root in part.roots]
         for path, value in _with_gradients(objects.reachable(roots)):
             if isinstance(value, torch.Tensor) and not objects.is_wrapper(value):
                 saved = self._saved.get(id(value))
@@ -117,7 +119,7 @@ class Snapshot:
 
     def python_changes(self) -> Iterator[tuple[str, str]]:
         """The other variables, attributes and items that changed, each with its value as text."""
-        yield from (change for part in self._holdings for change in part.changes())
+        yield from (change for part in self._parts for change in part.changes())
         for path, tensor in self.tensors.items():
             if self._saved[id(tensor)].grad is not None and tensor.grad is None:
                 yield f"{path}.grad", "None"
@@ -152,3 +154,27 @@ def _rewinder(generator: Any) -> Callable[[], object]:
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     return partial(generator.set_state, generator.get_state())
+
+
+class Copier:
+    """A maker of copies that keep their strides, and share memory as the originals do."""
+
+    def __init__(self) -> None:
+        self._memo: dict[int, Any] = {}
+        self._alive: list[torch.Tensor] = []  # the memo goes by id
+
+    def tree(self, value: Any) -> Any:
+        return pytree.tree_map_only(torch.Tensor, self.leaf, value)
+
+    def leaf(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy without history, which needs a gradient if the original does."""
+        if id(tensor) not in self._memo:
+            self._alive += [tensor, tensor.detach()]
+            base = tensor._base
+            if base is not None and not (base.requires_grad or tensor.requires_grad):
+                twin = tensor._view_func_unsafe(self.leaf(base))
+            else:
+                twin = copy.deepcopy(self._alive[-1], self._memo)
+            vars(twin).update(vars(tensor))  # such as the marks of mark_dynamic
+            self._memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
+        return self._memo[id(tensor)]

@@ -16,7 +16,7 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
 from tensortap._core.results import Drawn, Results
-from tensortap._models.pytorch import places, traits
+from tensortap._models.pytorch import origins, traits
 from tensortap._models.pytorch.objects import Child, memory_of, parts_of
 from tensortap._models.pytorch.origins import ModulePaths
 from tensortap._models.pytorch.precise import written_arguments
@@ -53,7 +53,7 @@ def coarsest_of(dtypes: Iterable[torch.dtype]) -> float:
 
 
 class Survey(TorchDispatchMode):  # type: ignore[misc]
-    """Fresh memory is filled with zeros, or with `marks`: NaN in floats and ones in the rest.
+    """The mode that fills fresh memory with zeros, or with `marks`: NaN in floats, else ones.
 
     A tensor that the run writes to and did not make is put back when the survey ends.
     """
@@ -93,7 +93,7 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
         if _is_plain(tensor) and memory_of(tensor) not in self._known:
             self._known.add(memory_of(tensor))
             whole = tensor if tensor._base is None else tensor._base
-            where = "".join(f" at {line}" for line in places.here(ModulePaths()).lines[:1])
+            where = "".join(f" at {line}" for line in origins.here(ModulePaths()).lines[:1])
             self.written.append((f"the tensor that is written{where}", whole))
             self._saved.append(SavedTensor(whole, copied=True))
 

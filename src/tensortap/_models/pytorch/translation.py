@@ -45,7 +45,7 @@ class _Bound:
 
 
 class Translation:
-    """Every node needs an example value in its meta.
+    """An FX graph as operations. Every node needs an example value in its meta.
 
     In a graph of ATen operators, writing to a tensor or to a view of it makes a new value,
     `name'`, which later readers get. Other nodes, and all without `follow_writes`, are replayed

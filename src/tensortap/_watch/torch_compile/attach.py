@@ -73,7 +73,7 @@ def _route(callback: Any, caller: FrameType) -> Any:
         running_call.set(call)
         # Dynamo runs these when the function is over, also for one that was compiled before us.
         variables["cleanups"].append(functools.partial(_leave, call if is_new else None))
-    twin = _redirect().twin_of(callback)
+    twin = _redirect().callback_for(callback)
     if twin is callback:
         call.blind_spots[backends.why_unobserved(eval_frame.innermost_backend(callback))] = None
     return twin

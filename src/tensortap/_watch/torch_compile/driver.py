@@ -30,7 +30,7 @@ class _Link:
 
 
 class Driver(runtime.Driver):
-    """For the forward and the backward graph of one captured graph."""
+    """The runner of the forward and the backward graph of one captured graph."""
 
     def __init__(self, eager: Eager) -> None:
         self._eager = eager

@@ -18,7 +18,7 @@ from tensortap._compilers.dynamo.captured import Captured
 from tensortap._compilers.dynamo.compiled import MakeBackend
 from tensortap._core.errors import first_line
 from tensortap._core.results import Fact
-from tensortap._models.pytorch import control_flow, facts, places
+from tensortap._models.pytorch import control_flow, facts, origins
 from tensortap._models.pytorch.draws import Draws
 from tensortap._models.pytorch.interpreter import interpret
 from tensortap._models.pytorch.precise import model_in_float64
@@ -47,7 +47,7 @@ class Given:
 
 
 class Eager:
-    """Make this inside a Dynamo back end, where autocast is as the graph will find it."""
+    """A captured graph as a reference. Make it inside a Dynamo back end, to see its autocast."""
 
     def __init__(self, captured: Captured, settings: Mapping[str, Any]) -> None:
         self.paths = captured.paths
@@ -71,7 +71,7 @@ class Eager:
         wanted = _wanted(wiring, backward) if backward else {}
         leaves = {name: arguments[name].detach().requires_grad_() for name in wanted}
         with _as_reference(forward.draws) as (record, end_forward), contextlib.ExitStack() as stack:
-            stack.enter_context(places.model_called_from(sys._getframe()))
+            stack.enter_context(origins.model_called_from(sys._getframe()))
             # Whether it records gradients decides what the compiler makes of a graph.
             stack.enter_context(torch.set_grad_enabled(wiring.is_differentiated))
             arguments |= leaves

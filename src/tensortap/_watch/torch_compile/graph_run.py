@@ -24,7 +24,7 @@ from tensortap._watch.torch_compile.wiring import Wiring
 
 
 class GraphRun:
-    """`forward` is what the forward graph ran on, where this is a backward graph."""
+    """The `Execution` of one graph. A backward one has in `forward` what its forward ran on."""
 
     def __init__(
         self,

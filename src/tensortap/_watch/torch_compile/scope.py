@@ -29,6 +29,8 @@ running_call: ContextVar[Call | None] = ContextVar("running_call", default=None)
 
 
 class Scope:
+    """The calls of the threads that one watch covers."""
+
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
         self.process = os.getpid()
@@ -104,7 +106,7 @@ class Call:
         results = _leaves(result, "output")
         doubted = {name: x for name, x in results.items() if not self._is_known_finite(x)}
         if (doubted or watched.is_suspect) and watched.alarm_for(doubted, "forward"):
-            # An argument that is only handed back, like a half-filled cache, is no result.
+            # An argument that is only handed back, like a half-filled cache, is not a result.
             given = {id(memory_of(x)) for x in _leaves(arguments, "").values()} - {id(None)}
             made = {name: x for name, x in doubted.items() if id(memory_of(x)) not in given}
             if report := watched.alarm_for(made, "forward"):

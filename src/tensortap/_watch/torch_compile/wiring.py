@@ -27,6 +27,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Wiring:
+    """What AOTAutograd means by each input and output of one of Inductor's graphs."""
+
     outline: Outline
     outputs: tuple[Output, ...]  # without what is only saved for the backward pass
     meanings: dict[str, Any]  # of the inputs

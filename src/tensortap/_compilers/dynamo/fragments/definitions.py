@@ -11,7 +11,7 @@ import torch
 
 from tensortap._core import lines
 from tensortap._core.errors import Error
-from tensortap._models.pytorch import source
+from tensortap._models.pytorch import rewrite
 
 STANDS_ALONE = {"torch", "numpy", *sys.stdlib_module_names}
 
@@ -23,7 +23,11 @@ def custom_operators(targets: Iterable[Any]) -> list[str]:
         name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", "")
         definition = torch._library.custom_ops.OPDEFS.get(name)
         code = getattr(getattr(definition, "_init_fn", None), "__code__", None)
-        if code and lines.is_users(code.co_filename) and (module := source.parse(code.co_filename)):
+        if (
+            code
+            and lines.is_users(code.co_filename)
+            and (module := rewrite.parse(code.co_filename))
+        ):
             imports, definitions = globals_for(ast.Name(code.co_name, ast.Load()), module)
             statements += [*imports, *definitions]
     return [text for text in dict.fromkeys(statements) if text != "import torch"]

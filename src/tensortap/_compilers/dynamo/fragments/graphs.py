@@ -24,13 +24,12 @@ from tensortap._core.experiments import WrongResult
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
 from tensortap._core.observer import Stop
-from tensortap._models.pytorch import code, script
-from tensortap._models.pytorch.copies import Copier
+from tensortap._models.pytorch import code
 from tensortap._models.pytorch.evaluation import example_of
 from tensortap._models.pytorch.failures import explained
 from tensortap._models.pytorch.interpreter import interpret
 from tensortap._models.pytorch.model import TorchModel
-from tensortap._models.pytorch.state import RandomState
+from tensortap._models.pytorch.state import Copier, RandomState
 from tensortap._models.pytorch.translation import Translation
 
 _OPERATORS = {
@@ -68,7 +67,7 @@ class GraphFragments:
 
     def _fragment(self, operations: Sequence[Operation]) -> PythonFragment:
         nodes = [self._nodes[op] for op in operations]
-        chosen, names = set(nodes), script.Identifiers(RESERVED)
+        chosen, names = set(nodes), code.Identifiers(RESERVED)
 
         def name(node: Node) -> str:
             return names[self._captured.name(node)]
@@ -85,7 +84,7 @@ class GraphFragments:
             name(node) if isinstance(example_of(node), torch.Tensor) else f"*{name(node)}"
             for node in filter(is_result, nodes)
         ]
-        body = [*(_statement(node, name) for node in nodes), f"return {script.tuple_of(returned)}"]
+        body = [*(_statement(node, name) for node in nodes), f"return {code.tuple_of(returned)}"]
         functions = [_function_of(name(node), module) for node, module in graphs.items()]
         definition = "\n\n\n".join([*functions, _function("model", list(inputs), body)])
         modules = [module for module in ("math", "operator") if f"{module}." in definition]
@@ -184,7 +183,7 @@ def _statement(node: Node, name: Callable[[Node], str]) -> str:
     if node.op == "call_function" and node.target in _OPERATORS:
         expression = _OPERATORS[node.target].format(*operands)
     else:
-        expression = code.expression(node, name, script.public_name)
+        expression = code.expression(node, name, code.public_name)
     yields = node.users or example_of(node) is not None
     return f"{name(node)} = {expression}" if yields else expression
 
@@ -200,7 +199,7 @@ def _subscript(index: Any, name: Callable[[Node], str]) -> str:
 
 def _function_of(title: str, module: torch.fx.GraphModule) -> str:
     """The branch of a `cond`, or the like."""
-    names = script.Identifiers()
+    names = code.Identifiers()
     *nodes, output = module.graph.nodes
 
     def name(node: Node) -> str:

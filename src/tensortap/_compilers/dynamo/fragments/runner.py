@@ -19,7 +19,7 @@ from tensortap._core.errors import Error, first_line
 from tensortap._core.experiments import Code, WrongResult
 from tensortap._core.results import Fact
 from tensortap._core.subject import Call
-from tensortap._models.pytorch import code, facts, script
+from tensortap._models.pytorch import code, facts
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._numerics import results
 from tensortap._numerics.comparison import Comparison
@@ -99,7 +99,7 @@ class FragmentRunner:
         text = _RUNNING.format(
             definition="\n\n\n".join([*settings, *fragment.preamble(), fragment.definition]),
             suffix=_DATA_SUFFIX,
-            unpack=script.tuple_of(inputs),
+            unpack=code.tuple_of(inputs),
             weights_only=fragment.weights_only,
             backward=self.backward,
             arguments=", ".join(inputs),
@@ -127,7 +127,7 @@ def _test_of_memory(name: str, fact: Fact, inputs: Sequence[str]) -> str:
     if not (fact.about and name == facts.memory_name(fact.about)):
         raise Error(f"a script cannot compare {name}")
     address = ".untyped_storage().data_ptr()"
-    among = f"for x in {script.tuple_of(inputs)} if torch.is_tensor(x)"
+    among = f"for x in {code.tuple_of(inputs)} if torch.is_tensor(x)"
     return f"[{_as_python(fact.about)}{address} == x{address} {among}]"
 
 

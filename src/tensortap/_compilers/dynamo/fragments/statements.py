@@ -22,7 +22,7 @@ from tensortap._core.experiments import WrongResult
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
 from tensortap._core.records import Line
-from tensortap._models.pytorch import script, source
+from tensortap._models.pytorch import code, rewrite
 from tensortap._models.pytorch.model import TorchModel
 
 _MOST_FUNCTIONS = 3
@@ -39,8 +39,8 @@ class StatementFragments:
         blamed: Sequence[Line],
         runner: FragmentRunner,
     ) -> None:
-        module = source.parse(file)
-        located = source.locate(Line(file, line), module)
+        module = rewrite.parse(file)
+        located = rewrite.locate(Line(file, line), module)
         if module is None or located is None:
             raise Error(f"The source of {Line(file, line)} cannot be read.")
         self._model, self._file, self._module, self._runner = model, file, module, runner
@@ -59,7 +59,7 @@ class StatementFragments:
             op
             for place in blamed
             for op, node in self._statements.items()
-            if place.file == file and source.holds(node, place.line)
+            if place.file == file and rewrite.holds(node, place.line)
         )
         self.suspects = tuple(dict.fromkeys(held))
 
@@ -84,7 +84,7 @@ class StatementFragments:
         if isinstance(statements[-1], ast.Return) and statements[-1].value:
             body[-1] = f"return ({ast.unparse(statements[-1].value)},)"
         else:
-            body.append(f"return {script.tuple_of(names_in(statements[-1], ast.Store))}")
+            body.append(f"return {code.tuple_of(names_in(statements[-1], ast.Store))}")
         lines = "\n".join(body).splitlines()
         function = "\n    ".join([f"def model({', '.join(inputs)}):", *lines])
         imports, definitions = globals_for(ast.parse(function), self._module)
@@ -109,7 +109,7 @@ class StatementFragments:
 
         def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
             for name, reader in first_reader.items():
-                is_due = name not in found and source.holds(reader, frame.f_lineno)
+                is_due = name not in found and rewrite.holds(reader, frame.f_lineno)
                 if is_due and name in frame.f_locals:
                     value = frame.f_locals[name]
                     found[name] = _portable(_stand_in(value, fields) if name == "self" else value)
@@ -127,9 +127,8 @@ def of_finding(
     model: TorchModel, finding: Finding, runner: FragmentRunner
 ) -> Iterator[StatementFragments]:
     """The fragments of each function of the user's that the finding points into."""
-    stacks = [*((line,) for line in finding.lines), *(op.lines for op in finding.suspects)]
-    blamed = [line for line in lines.merge(stacks) if lines.is_users(line.file)]
-    located = ((line, source.locate(line)) for line in blamed)
+    blamed = [line for line in finding.all_lines if lines.is_users(line.file)]
+    located = ((line, rewrite.locate(line)) for line in blamed)
     functions = {(line.file, at[0].lineno): line for line, at in located if at}
     for line in list(functions.values())[:_MOST_FUNCTIONS]:
         yield StatementFragments(model, line.file, line.line, blamed, runner)

@@ -19,15 +19,15 @@ from tensortap._compilers.dynamo.stages.pool import Computed, Pool
 from tensortap._compilers.dynamo.stages.tracing import Executed
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.findings import Mismatch
+from tensortap._core.findings import Cause, Drift, Growth, Mismatch
 from tensortap._core.graph import Operation
 from tensortap._core.records import Line, Value
 from tensortap._models.pytorch import traits
 from tensortap._models.pytorch.objects import is_wrapper
-from tensortap._models.pytorch.places import Place
+from tensortap._models.pytorch.origins import Place
 from tensortap._models.pytorch.precise import InFloat64
 from tensortap._models.pytorch.run import storage_of
-from tensortap._numerics import measure
+from tensortap._numerics import measure, noise
 from tensortap._numerics.allowance import deviation, margin_for
 from tensortap._numerics.difference import relative_distance
 from tensortap._numerics.judge import judge
@@ -75,7 +75,7 @@ def whole(tensor: torch.Tensor, executed: Executed) -> torch.Tensor:
 
 
 class Alignment:
-    """Give `visit` to `traced`. `entries` then has eager's values in order."""
+    """Eager's values in order, each matched with a stage's. Give `visit` to `traced`."""
 
     def __init__(self, pool: Pool) -> None:
         self.entries: list[Entry] = []
@@ -147,7 +147,7 @@ class Alignment:
 def _is_near(theirs: Array, ours: Array, depth: int) -> bool:
     roundoff = measure.roundoff(ours.dtype)
     share = 2 * margin_for(roundoff) * roundoff * math.sqrt(1 + min(depth, _MOST_UNMATCHED_DEPTH))
-    # With no distance at all, only the signs of zeros differ, and that is no rounding.
+    # With no distance at all, only the signs of zeros differ, and that is not rounding.
     return 0 < relative_distance(theirs, ours) <= share
 
 
@@ -176,3 +176,33 @@ def _is_rounding(theirs: Array, executed: Executed, position: int) -> bool:
         return False
     # Run again on copies, an operator no longer sees that its operands share memory.
     return not deviation(judgement.native.values["result"], executed.results[position]).is_wrong
+
+
+class Drifting:
+    """How far a second eager run, left to itself, drifts from a stage. Give `visit` to `traced`."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.drifts: dict[Entry, Drift] = {}
+        self._entries = iter(entries)
+
+    def visit(self, executed: Executed) -> None:
+        for tensor in executed.results:
+            entry = next(self._entries, None)
+            if entry is None or entry.kind != executed.kind:  # a tie chose another branch
+                self._entries = iter(())
+                return
+            parents = (self.drifts[parent] for parent in entry.parents)
+            before = self.drifts[entry] = max(parents, key=lambda x: x.error, default=Drift(0))
+            if entry.match is None:
+                continue
+            ours, theirs = arrays.to_numpy(whole(tensor, executed)), entry.match.load()
+            if theirs.size != ours.size:
+                continue
+            after = measure.relative_error(theirs.reshape(ours.shape), ours)
+            roundoff = measure.roundoff(ours.dtype) or measure.FLOAT32_ROUNDOFF
+            cause: Cause = "tie" if noise.is_whole(ours) else "rounding"
+            if "quantize" in entry.kind:
+                cause = "quantization"
+            factor = after / max(before.error, roundoff)
+            growth = Growth(cause, before.error, after, factor, entry.as_operation())
+            self.drifts[entry] = before.through(growth, ours.size)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from tensortap._compilers.dynamo.stages import python_lines
 from tensortap._compilers.dynamo.stages.alignment import Entry, as_operation
 from tensortap._compilers.dynamo.stages.pool import Pool
 from tensortap._core import arrays
 from tensortap._core.findings import Finding, Mismatch
 from tensortap._core.graph import Operation
 from tensortap._core.records import Line, Stage, Value
+from tensortap._models.pytorch import rewrite
 from tensortap._numerics.allowance import deviation
 
 _MOST_SUSPECTS = 6
 _T = TypeVar("_T")
+_MOST_LINES = 12
 
 
 def unmatched_behind(roots: Iterable[Entry]) -> list[Entry]:
@@ -110,7 +112,52 @@ def _spoiled_parents(entry: Entry) -> Iterator[tuple[Entry, Mismatch]]:
 def _python_behind(entry: Entry, entries: Sequence[Entry], pool: Pool) -> list[Line]:
     """Lines that give an operator its operands by other means than tensor operators."""
     cleared = {line for other in entries if other.match for line in other.place.lines}
-    found = [line for line in python_lines.feeding(entry.place.lines[0]) if line not in cleared]
+    found = [line for line in _lines_feeding(entry.place.lines[0]) if line not in cleared]
     # Where the compiler made tensor operators of plain Python, it had the most to get wrong.
     translated = {line for value in pool.values if not value.claimed for line in value.lines}
     return sorted(found, key=lambda line: line not in translated)[:2]
+
+
+def _lines_feeding(line: Line) -> list[Line]:
+    """The earlier lines that assign or may change what a line reads, nearest first."""
+    located = rewrite.locate(line)
+    if located is None:
+        return []
+    function, statement = located
+    earlier = sorted(
+        (
+            node
+            for node in ast.walk(function)
+            if isinstance(node, rewrite.SIMPLE_STATEMENTS) and node.lineno < statement.lineno
+        ),
+        key=lambda node: -node.lineno,
+    )
+    found = [statement]
+    for current in found:
+        for name in sorted(_read(current)):
+            writers = (x for x in earlier if x.lineno < current.lineno and name in _changed(x))
+            writer = next(writers, None)
+            if writer and writer not in found and len(found) <= _MOST_LINES:
+                found.append(writer)
+    return [Line(line.file, node.lineno) for node in found[1:]]
+
+
+def _paths(tree: ast.AST) -> set[str]:
+    """Variables and their attributes, as `x` and `self.cache`. `self` alone says too little."""
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name | ast.Attribute))
+    return {ast.unparse(node) for node in nodes} - {"self", "torch"}
+
+
+def _read(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.Assign):
+        return _paths(statement.value)
+    return _paths(statement)
+
+
+def _changed(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.Assign):
+        return {path for target in statement.targets for path in _paths(target)}
+    if isinstance(statement, ast.AugAssign | ast.AnnAssign):
+        return _paths(statement.target)
+    # A call whose result is dropped is there for its effect on something that it is given.
+    return _paths(statement) if isinstance(statement, ast.Expr | ast.Delete) else set()

@@ -41,6 +41,8 @@ def sample_of(array: Array) -> Array:
 
 @dataclass(eq=False)
 class Computed:
+    """One tensor that a graph of the stage computed."""
+
     index: int
     shape: tuple[int, ...]
     kind: str
@@ -79,7 +81,7 @@ def runner(module: torch.fx.GraphModule) -> Callable[[Sequence[Any]], Any]:
 
 
 class Pool:
-    """Filled by the graphs that run through `runner` in its `with` block, each inside `around`."""
+    """The values of the graphs that run through `runner` in its block, each inside `around`."""
 
     def __init__(self, around: contextlib.AbstractContextManager[Any]) -> None:
         self._around = around

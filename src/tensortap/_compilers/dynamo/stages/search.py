@@ -13,8 +13,7 @@ import torch
 from tensortap._compilers.dynamo.compiled import MakeBackend
 from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._compilers.dynamo.stages import divergence
-from tensortap._compilers.dynamo.stages.alignment import Alignment
-from tensortap._compilers.dynamo.stages.growth import Drifting
+from tensortap._compilers.dynamo.stages.alignment import Alignment, Drifting
 from tensortap._compilers.dynamo.stages.pool import Pool, runner
 from tensortap._compilers.dynamo.stages.tracing import traced
 from tensortap._core.errors import Error, first_line

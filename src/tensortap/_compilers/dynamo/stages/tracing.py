@@ -13,9 +13,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensortap._core import lines
-from tensortap._models.pytorch import places
-from tensortap._models.pytorch.origins import ModulePaths
-from tensortap._models.pytorch.places import Place
+from tensortap._models.pytorch import origins
+from tensortap._models.pytorch.origins import ModulePaths, Place
 from tensortap._models.pytorch.precise import written_arguments
 
 
@@ -68,7 +67,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _place(self) -> Place:
-        node = places.autograd_node()
+        node = origins.autograd_node()
         here = self.here()
         if node is None:
             self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, here)
@@ -78,7 +77,7 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         return Place((*origin.lines, *own), origin.module, "backward")
 
     def here(self) -> Place:
-        return places.here(self._paths)
+        return origins.here(self._paths)
 
 
 class _Hooks(TorchFunctionMode):  # type: ignore[misc]
