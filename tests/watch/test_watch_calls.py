@@ -13,6 +13,7 @@ from torch._dynamo import eval_frame
 from watch.support import SIZE, marked, python, ramp
 
 import tensortap as tt
+from tensortap._recording.reader import findings_in
 
 
 class Gate(torch.nn.Module):
@@ -87,7 +88,7 @@ def test_a_recording_has_statistics_selected_values_and_findings(gate, tmp_path)
         (call, phase) for call in (0, 1) for phase in ("forward", "backward")
     }
     assert recording.value("shifted", call=1).tolist() == [(ramp() / 2 + 1).tolist()]
-    assert [(x.call, x.report.verdict) for x in recording._findings] == [(0, "match")]
+    assert [(x.call, x.report.verdict) for x in findings_in(recording)] == [(0, "match")]
     with pytest.raises(tt.Error, match="nothing is overwritten"):
         tt.watch(record=tmp_path / "run")
 
