@@ -149,7 +149,7 @@ REFUSED = {
     "deeper": (lambda: written("x.json", "[" * 10**6), ["limit is 32"]),
     "pickled npy": (lambda: npy(x=np.array([Trap()])), ["x.npy", "pickled"]),
     "pickled npz": (lambda: npz(x=np.array([Trap()])), ["in.npz", "pickled"]),
-    "pickle as npy": (lambda: written("x.npy", pickle.dumps(Trap())), ["x.npy", "no .npy"]),
+    "pickle as npy": (lambda: written("x.npy", pickle.dumps(Trap())), ["x.npy", "not a .npy"]),
     "pickled pt": (lambda: pt(Trap()), ["in.pt", "weights_only"]),
 }
 

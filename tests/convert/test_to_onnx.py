@@ -127,7 +127,7 @@ def test_a_reproducer_exits_0_once_the_exporter_is_fixed(tmp_path, monkeypatch):
     report = tt.check(model, X, backend="onnxruntime")
     script = tmp_path / "repro.py"
     report.save_repro(script)
-    assert "log" in script.read_text() and "relu(" not in script.read_text()
+    assert "aten.add" in script.read_text() and "relu(" not in script.read_text()
     monkeypatch.setattr(torch.onnx, "export", functools.partial(torch.onnx.export, optimize=False))
     assert exit_status(script) == 0
 

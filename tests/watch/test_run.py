@@ -9,6 +9,7 @@ from watch.support import SCRIPTS, marked, python, run
 
 import tensortap as tt
 from tensortap._cli.main import main
+from tensortap._recording.reader import findings_in
 
 slow = pytest.mark.slow
 TRANSFORMER, FAULTY = SCRIPTS / "train_transformer.py", SCRIPTS / "train_faulty.py"
@@ -87,7 +88,7 @@ def test_a_nan_is_traced_to_its_line_and_recorded(floor, phase, plain_losses, tm
     kept = [event for event in recording if event.value is not None]
     assert kept and {str(event.lines[0]) for event in kept} == {place}
     assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) <= limit
-    assert [(x.call, x.report.culprit.phase) for x in recording._findings] == [(3, phase)]
+    assert [(x.call, x.report.culprit.phase) for x in findings_in(recording)] == [(3, phase)]
 
 
 def plain_compiler_differs(path):

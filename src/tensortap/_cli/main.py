@@ -64,7 +64,7 @@ def _about_unknown(word: str, parser: argparse.ArgumentParser) -> str:
     close = difflib.get_close_matches(word.partition("=")[0], flags, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"See {parser.prog} --help."
     kind = "option" if word.startswith("-") else "argument"
-    return f"{word} is no {kind} of {parser.prog}. {advice}"
+    return f"{word} is not an {kind} of {parser.prog}. {advice}"
 
 
 def _parser() -> argparse.ArgumentParser:

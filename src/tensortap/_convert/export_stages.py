@@ -40,7 +40,9 @@ def _result_values(exported: Exported) -> list[str]:
 def _first_wrong(exported: Exported, reference: Results) -> tuple[str, Mismatch] | None:
     actual = exported.results(exported.replayed.values)
     # Tensors that the model merely stores, and writes that are not yet outputs, are not in there.
-    return results.first_mismatch(actual, {k: v for k, v in reference.items() if k in actual})
+    names = results.differing(actual, {k: v for k, v in reference.items() if k in actual})
+    found = ((name, results.mismatch_of(name, actual, reference)) for name in names)
+    return next(((name, mismatch) for name, mismatch in found if mismatch), None)
 
 
 def _wrong_capture(captured: Exported, result: str, mismatch: Mismatch) -> Finding:

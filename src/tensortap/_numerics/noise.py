@@ -73,9 +73,14 @@ class Noisy(Precise):
         ]
         outputs = zip(super().__call__(op, shaken), op.outputs, strict=True)
         results = [self._shake(value, name, terms * _BIASED_SHARE) for value, name in outputs]
-        if op.nature == "saturates" and _shape(results[0]) == _shape(inputs[0]):
-            results[0] = results[0] + (shaken[0] - inputs[0])
-        return results
+        if op.nature != "saturates":
+            return results
+        if op.sums is None and _shape(results[0]) == _shape(inputs[0]):
+            return [results[0] + (shaken[0] - inputs[0]), *results[1:]]
+        # Its gates lie inside it, as in an LSTM, and scale numbers of its results' usual size.
+        sizes = (np.full(_shape(x), measure.rms(arrays.to_numpy(x))) for x in results)
+        triples = zip(results, map(arrays.like, sizes, results), op.outputs, strict=True)
+        return [x + (self._shake(size, name, 0) - size) for x, size, name in triples]
 
     def _shake(self, value: Value, name: str, roundings: float) -> Value:
         if not (arrays.is_inexact(value) and arrays.is_inexact(self.native[name])):

@@ -79,16 +79,6 @@ def mismatch_of(
     return found.mismatch if found.is_wrong else None
 
 
-def first_mismatch(
-    actual: Results, native: Results, exact: Results | None = None
-) -> tuple[str, Mismatch] | None:
-    """The first result that fails an ordinary test by more than the reference's own rounding."""
-    for name in differing(actual, native):
-        if mismatch := mismatch_of(name, actual, native, exact):
-            return name, mismatch
-    return None
-
-
 def in_float64(name: str, native: Value, exact: Results) -> Value | None:
     """The counterpart of a result, unless the float64 run went another way and has none."""
     value = exact.get(name)

@@ -48,7 +48,8 @@ def _headline(report: ReportContent) -> Text:
     word = evidence_of(report).headline or report.verdict.upper()
     where = place(report)
     if report.cause:
-        where = f"{report.cause}, at {where}" if where else report.cause
+        at = "at " if evidence_of(report).lines else ""
+        where = f"{report.cause}, {at}{where}" if where else report.cause
     style = f"bold {_COLOURS.get(report.verdict, 'red')}"
     return Text.assemble((word, style), f"  {printable(where)}" if where else "")
 

@@ -121,14 +121,12 @@ _NAMED = {
     "unbacked_symbols": "fx.experimental.symbolic_shapes:free_unbacked_symbols",
     "register_effect": "_higher_order_ops.effects:_register_effectful_op",
     "ORDERED": "_library.effects:EffectType.ORDERED",
-}
-# The operators that a reference runs as plain Python.
-CONTROL_FLOW = {
-    "cond": "_higher_order_ops.cond:CondOp",
-    "map": "_higher_order_ops.map:MapImpl",
-    "scan": "_higher_order_ops.scan:ScanOp",
-    "while_loop": "_higher_order_ops.while_loop:WhileLoopOp",
-    "checkpoint": "_higher_order_ops.wrap:TagActivationCheckpoint",
+    # The operators that a reference runs as plain Python
+    "CondOp": "_higher_order_ops.cond:CondOp",
+    "MapOp": "_higher_order_ops.map:MapImpl",
+    "ScanOp": "_higher_order_ops.scan:ScanOp",
+    "WhileLoopOp": "_higher_order_ops.while_loop:WhileLoopOp",
+    "CheckpointOp": "_higher_order_ops.wrap:TagActivationCheckpoint",
 }
 _NEEDED_BY: Mapping[str, Iterable[str]] = {
     "printing": _NAMED.values(),

@@ -88,6 +88,14 @@ def test_an_unstable_model_is_called_so_and_its_amplifier_is_named():
     assert "grows most at Sin" in str(report)
 
 
+def test_saturated_gates_inside_an_lstm_are_not_a_fault():
+    body = "y = LSTM<hidden_size=32>(x, w, r)"
+    weights = {"w": normal(1, 128, 8, scale=8), "r": normal(1, 128, 32)}
+    model = parse(f"(float[6,1,8] x) => (float[6,1,1,32] y) {{ {body} }}", **weights)
+    report = tt.check(model, normal(6, 1, 8))
+    assert report.verdict in CLEAR and not report.warnings, report
+
+
 def test_a_provider_that_did_not_load_is_an_error(monkeypatch):
     """Where CUDA's libraries are missing, the runtime lists the provider and runs on the CPU."""
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():

@@ -59,7 +59,7 @@ def read(argument: str) -> list[Given]:
     reader = READERS.get(path.suffix.lower())
     if reader is None:
         raise Error(f"{path} is not an input file that can be read. Give {listing(list(READERS))}.")
-    damaged = f"{path} is damaged, or is no {path.suffix.lower()} file"
+    damaged = f"{path} is damaged, or is not a {path.suffix.lower()} file"
     # Each library has errors of its own for a damaged file.
     with reworded(lambda error: Error(f"{damaged} ({first_line(error)}). Save it again.")):
         contents = reader(path)

@@ -29,7 +29,7 @@ WIDENED = frozenset([*_SUMS, *_COMPOUND.split()])
 _RANDOM = {"Bernoulli", "Multinomial"}
 _RANDOM.update(f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like"))
 _QUANTIZING = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
-_SATURATING = {"Gelu", "Mish", "Sigmoid", "Softplus", "Swish"}
+_SATURATING = {"Gelu", "GRU", "LSTM", "Mish", "Sigmoid", "Softplus", "Swish"}
 
 
 def sums(node: Node) -> Sums | None:

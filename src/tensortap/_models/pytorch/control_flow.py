@@ -53,18 +53,12 @@ def _map(body: Body, xs: Sequence[Any], rest: Sequence[Any], **_: Any) -> Any:
     return _scan(body, (), xs, rest)
 
 
-_PLAIN: dict[str, Body] = {
-    "cond": _cond,
-    "map": _map,
-    "scan": _scan,
-    "while_loop": _while_loop,
-    "checkpoint": _call,
-}
 _state = threading.local()
 
 
 def _patch(stack: contextlib.ExitStack) -> None:
-    for name, plain in _PLAIN.items():
+    loops = {compat.MapOp: _map, compat.ScanOp: _scan, compat.WhileLoopOp: _while_loop}
+    for operator, plain in {compat.CondOp: _cond, compat.CheckpointOp: _call, **loops}.items():
 
         def wrap(original: Body, plain: Body = plain) -> Body:
             def call(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,9 +67,7 @@ def _patch(stack: contextlib.ExitStack) -> None:
 
             return call
 
-        stack.enter_context(
-            compat.patched(compat.find(compat.CONTROL_FLOW[name]), "__call__", wrap)
-        )
+        stack.enter_context(compat.patched(operator, "__call__", wrap))
 
 
 _patches = compat.Shared(_patch)
