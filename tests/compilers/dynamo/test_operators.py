@@ -50,11 +50,9 @@ def is_usable(sample):
 
 def as_model(chosen):
     """A function that applies each operator to its own inputs, and those inputs."""
-    functions = [info.op for info, _ in chosen]
-
-    def model(*calls):
-        return [f(*args, **kwargs) for f, (args, kwargs) in zip(functions, calls, strict=True)]
-
+    # Spelled out, since a graph break inside a loop would leave all of the function to eager.
+    applied = (f"f[{i}](*calls[{i}][0], **calls[{i}][1])" for i in range(len(chosen)))
+    model = eval(f"lambda *calls: [{', '.join(applied)}]", {"f": [info.op for info, _ in chosen]})
     calls = tuple(((sample.input, *sample.args), sample.kwargs) for _, sample in chosen)
     return model, pytree.tree_map_only(
         torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), calls
