@@ -22,7 +22,7 @@ from tensortap._observe.timing import Timing
 from tensortap._program import Program, internals_of
 from tensortap._recording.writer import Writer, require_unused
 from tensortap._report import html
-from tensortap._report.trace import Trace, TraceRow, render
+from tensortap._report.trace import TraceRow, TraceTable, render
 
 _TIMED_RUNS = 5
 _NOTHING_COMPILED = (
@@ -76,7 +76,7 @@ def trace(arguments: argparse.Namespace) -> int:
         seconds = _time_steps(subject) if arguments.time else []
         tracer = _Tracer(program, title, loaded.notes, arguments.html is not None)
         tracer.run(selection, arguments.include_fused, arguments.record)
-    result = Trace(title, _timed(tracer.rows, seconds), tuple(tracer.notes))
+    result = TraceTable(title, _timed(tracer.rows, seconds), tuple(tracer.notes))
     if arguments.html:
         save_page(html.of_trace(result), arguments.html)
     terminal.show(render(result, terminal.width()))

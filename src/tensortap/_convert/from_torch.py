@@ -15,14 +15,14 @@ from tensortap._core.experiments import Code
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
 from tensortap._core.model import Cutter, Feed, Model, Outputs
-from tensortap._core.results import Drawn, Reference, Results
+from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
 from tensortap._models.exported.export import decomposed, export
 from tensortap._models.exported.fragment import cut
 from tensortap._models.exported.program import Exported
 from tensortap._models.pytorch import reference
-from tensortap._models.pytorch.draws import Draw, Draws, GraphDraws
+from tensortap._models.pytorch.draws import Draw, Drawn, Draws, GraphDraws
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import named_outputs
 

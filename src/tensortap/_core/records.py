@@ -54,6 +54,10 @@ class Step:
         return self._code if isinstance(self._code, str) else self._code()
 
 
+def step_with(code: str | Callable[[], str], anatomy: Callable[[], Anatomy], **fields: Any) -> Step:
+    return Step(**fields, _code=code, _anatomy=anatomy)
+
+
 def anatomy_of(step: Step) -> Anatomy:
     """It is private to users, and so not an attribute."""
     return step._anatomy()

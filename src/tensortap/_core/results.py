@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
@@ -25,14 +25,6 @@ class Fact:
     about: str | None = field(default=None, compare=False)
     # A difference in it earns a warning, and does not decide the verdict.
     is_minor: bool = field(default=False, compare=False)
-
-
-class Drawn(dict[str, Value]):
-    """The results of a run that drew random numbers, with the back end's record of those."""
-
-    def __init__(self, results: Results, draws: Any) -> None:
-        super().__init__(results)
-        self.draws = draws
 
 
 @dataclass(frozen=True, eq=False)

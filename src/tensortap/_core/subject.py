@@ -5,13 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Fragments, Passes, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
-from tensortap._core.records import Stage
+from tensortap._core.records import Stage, Value
 from tensortap._core.results import Reference, Results
 
 
@@ -19,8 +18,8 @@ from tensortap._core.results import Reference, Results
 class Call:
     """The arguments of one call of a model."""
 
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    args: tuple[Value, ...] = ()
+    kwargs: Mapping[str, Value] = field(default_factory=dict)
 
     @staticmethod
     def of(inputs: object, kwargs: Mapping[str, object] | None) -> Call:

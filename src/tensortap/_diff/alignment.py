@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from tensortap._core.records import anatomy_of
-from tensortap._diff.difference import Difference, by_statistics
+from tensortap._diff.difference import RecordedDifference, by_statistics
 from tensortap._diff.flow import Flow
 from tensortap._diff.revision import Weight
 from tensortap._numerics.allowance import margin_for
@@ -43,7 +43,7 @@ def align(a: Flow, b: Flow) -> list[Pair]:
     return sorted(aligner.pairs, key=lambda pair: (pair.b, pair.by == "end"))
 
 
-def looks_alike(found: Difference) -> bool:
+def looks_alike(found: RecordedDifference) -> bool:
     return found.error <= 4 * margin_for(found.roundoff) * found.roundoff
 
 
@@ -133,7 +133,7 @@ class _Aligner:
                 if best is not None and looks_alike(alike[best]):
                     self._pair(Pair(best, b, "content"))
 
-    def _difference(self, a: int, b: int) -> Difference:
+    def _difference(self, a: int, b: int) -> RecordedDifference:
         return by_statistics(self._a.events[a].statistics, self._b.events[b].statistics, True)
 
     def by_end(self) -> None:

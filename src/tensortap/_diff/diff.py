@@ -11,7 +11,7 @@ from tensortap._core import progress
 from tensortap._core.findings import Cause, Picture, Row
 from tensortap._core.text import counted, listing
 from tensortap._diff import difference
-from tensortap._diff.divergence import Comparison, Drift, Judged
+from tensortap._diff.divergence import CallComparison, CarriedError, Judged
 from tensortap._diff.edits import find_edit
 from tensortap._diff.flow import Flow
 from tensortap._diff.revision import Revision
@@ -48,7 +48,7 @@ class _Diff:
 
     def __init__(self, a: Recording, b: Recording) -> None:
         self._a, self._b = a, b
-        self._shown: Comparison | None = None
+        self._shown: CallComparison | None = None
         self._calls = 0
         self._all_same = True
         self._compared: dict[str, bool] = {}  # whether its elements were always kept
@@ -63,19 +63,21 @@ class _Diff:
                 self._shown = min(parted, key=lambda entry: entry[0])[1]
                 break
 
-    def _by_call(self) -> Iterator[list[Comparison]]:
-        drifts: defaultdict[int, Drift] = defaultdict(Drift)
+    def _by_call(self) -> Iterator[list[CallComparison]]:
+        drifts: defaultdict[int, CarriedError] = defaultdict(CarriedError)
         ranks = [rank for rank in self._a.ranks if rank in self._b.ranks]
         parts = [(parts_of(self._a)[rank], parts_of(self._b)[rank]) for rank in ranks]
         revisions = [Revision(a, b) for a, b in parts]
         for call in sorted(set(self._a.calls).intersection(self._b.calls)):
             yield [
-                Comparison(Flow(a, call, edited.in_a), Flow(b, call, edited.in_b), drifts[b.rank])
+                CallComparison(
+                    Flow(a, call, edited.in_a), Flow(b, call, edited.in_b), drifts[b.rank]
+                )
                 for (a, b), edited in zip(parts, revisions, strict=True)
                 if call in a.spans and call in b.spans
             ]
 
-    def _tally(self, comparison: Comparison) -> None:
+    def _tally(self, comparison: CallComparison) -> None:
         if comparison.judged and (
             self._shown is None or _last_error(comparison) > _last_error(self._shown)
         ):
@@ -140,14 +142,14 @@ class _Diff:
         if changed := [f"{x} {a[x]} and {b[x]}" for x in a if a[x] != b.get(x, a[x])]:
             yield f"A and B were recorded with {listing(changed)}."
 
-    def _where(self, comparison: Comparison, judged: Judged) -> str:
+    def _where(self, comparison: CallComparison, judged: Judged) -> str:
         event = comparison.b.events[judged.pair.b]
         call = f" of call {event.call}" if len(self._b.calls) > 1 else ""
         rank = f" on rank {event.rank}" if len(self._b.ranks) > 1 else ""
         phase = ", backward" if event.step.phase == "backward" else ""
         return f"{event.name} (step {event.step.index}{call}{rank}{phase})"
 
-    def _diverged(self, report: Report, comparison: Comparison, judged: Judged) -> Report:
+    def _diverged(self, report: Report, comparison: CallComparison, judged: Judged) -> Report:
         a, b = comparison.a.events[judged.pair.a], comparison.b.events[judged.pair.b]
         edit = find_edit(comparison, judged.pair)
         event = comparison.b.events[edit.position]
@@ -166,7 +168,7 @@ class _Diff:
         culprit = Culprit(None, None, step.phase, step.ops, (event.name,), lines, module)
         return dataclasses.replace(report, verdict="diverged", culprit=culprit)
 
-    def _drifted(self, report: Report, comparison: Comparison) -> Report:
+    def _drifted(self, report: Report, comparison: CallComparison) -> Report:
         """Say how large a difference without a jump became, and where it grew most."""
         sound = [judged for judged in comparison.judged if not judged.heals] or comparison.judged
         steepest = max(sound, key=_growth)
@@ -203,7 +205,7 @@ def _growth(judged: Judged) -> float:
     return judged.found.error / max(judged.incoming, judged.found.roundoff, 2.0**-24)
 
 
-def _last_error(comparison: Comparison) -> float:
+def _last_error(comparison: CallComparison) -> float:
     """Integers, like the choices of an argmax, say little about how far a run has drifted."""
     inexact = (x for x in reversed(comparison.judged) if x.found.roundoff)
     return next(inexact, comparison.judged[-1]).found.error
@@ -222,7 +224,7 @@ def _missing(a: Recording, b: Recording) -> Iterator[str]:
             yield f"Only {label} has call {listing([str(call) for call in calls], most=3)}."
 
 
-def _rows(comparison: Comparison) -> tuple[Row, ...]:
+def _rows(comparison: CallComparison) -> tuple[Row, ...]:
     """One for each of B's values."""
     by_position = {judged.pair.b: judged for judged in comparison.judged}
     divergence = comparison.first.pair.b if comparison.first else len(comparison.b.events)
@@ -248,6 +250,6 @@ def _rows(comparison: Comparison) -> tuple[Row, ...]:
     return tuple(rows)
 
 
-def _picture(comparison: Comparison, judged: Judged) -> Picture | None:
+def _picture(comparison: CallComparison, judged: Judged) -> Picture | None:
     reference = comparison.a.events[judged.pair.a].value if judged.found.error else None
     return picture(comparison.b.events[judged.pair.b].value, reference)

@@ -19,7 +19,7 @@ _MASK_BELOW, _UNMASKED_WITHIN = -9e3, 450.0
 
 
 @dataclass(frozen=True)
-class Difference:
+class RecordedDifference:
     error: float  # relative to `size`; infinite where the shapes or the NaNs disagree
     size: float
     same: bool  # an ordinary test would pass
@@ -27,7 +27,7 @@ class Difference:
     roundoff: float  # of the coarser dtype; 0 for two integer ones
 
 
-def difference(a: RecordedEvent, b: RecordedEvent, any_shape: bool = False) -> Difference:
+def difference(a: RecordedEvent, b: RecordedEvent, any_shape: bool = False) -> RecordedDifference:
     """Raises `Error` where the file of a value is damaged."""
     if not (a.kept and b.kept and _comparable(a.statistics, b.statistics, any_shape)):
         return by_statistics(a.statistics, b.statistics, any_shape)
@@ -35,26 +35,26 @@ def difference(a: RecordedEvent, b: RecordedEvent, any_shape: bool = False) -> D
     roundoff = _roundoff(a.statistics, b.statistics)
     same = results.agree(second, first)
     if not (measure.is_numeric(first) and measure.is_numeric(second)):
-        return Difference(0.0 if same else math.inf, 0.0, same, True, roundoff)
+        return RecordedDifference(0.0 if same else math.inf, 0.0, same, True, roundoff)
     if not roundoff:
         # As a root mean square: what follows a few flipped choices is off by about this much.
         share = np.count_nonzero(first != second) / max(first.size, 1)
-        return Difference(math.sqrt(share), 0.0, same, True, roundoff)
+        return RecordedDifference(math.sqrt(share), 0.0, same, True, roundoff)
     if (first.dtype.kind == "c") != (second.dtype.kind == "c"):
-        return Difference(math.inf, 0.0, False, True, roundoff)
+        return RecordedDifference(math.inf, 0.0, False, True, roundoff)
     if _is_masked(a.statistics) and _is_masked(b.statistics):
         first, second = _unmasked(first, second)
     size = measure.magnitude(first, first.dtype)[0] or measure.magnitude(second, second.dtype)[0]
     distance = measure.distance(second, first, first.dtype)[0]
-    return Difference(_relative(distance, size), size, same, True, roundoff)
+    return RecordedDifference(_relative(distance, size), size, same, True, roundoff)
 
 
-def by_statistics(a: Statistics, b: Statistics, any_shape: bool = False) -> Difference:
+def by_statistics(a: Statistics, b: Statistics, any_shape: bool = False) -> RecordedDifference:
     roundoff = _roundoff(a, b)
     masked = _is_masked(a) and _is_masked(b)
     specials_agree = a.nans == b.nans and (masked or a.infinities == b.infinities)
     if not (_comparable(a, b, any_shape) and specials_agree):
-        return Difference(math.inf, 0.0, False, False, roundoff)
+        return RecordedDifference(math.inf, 0.0, False, False, roundoff)
     pairs = [
         (x, y)
         for x, y in [(a.high, b.high), (a.low, b.low), (a.mean, b.mean)]
@@ -66,7 +66,7 @@ def by_statistics(a: Statistics, b: Statistics, any_shape: bool = False) -> Diff
     pairs = pairs[:1] if masked else pairs
     size = max((max(abs(x), abs(y)) for x, y in pairs), default=0.0)
     distance = max((abs(x - y) for x, y in pairs), default=0.0)
-    return Difference(_relative(distance, size), size, same, False, roundoff)
+    return RecordedDifference(_relative(distance, size), size, same, False, roundoff)
 
 
 def _relative(distance: float, size: float) -> float:
@@ -95,7 +95,7 @@ def _unmasked(first: Array, second: Array) -> tuple[Array, Array]:
     return np.where(mask, 0.0, x), np.where(mask, 0.0, y)
 
 
-def describe(a: RecordedEvent, b: RecordedEvent, found: Difference) -> str:
+def describe(a: RecordedEvent, b: RecordedEvent, found: RecordedDifference) -> str:
     """Completes "The value ...", as in "is float32[4] in A and float32[8] in B"."""
     x, y = a.statistics, b.statistics
     if x.shape != y.shape and math.isinf(found.error):

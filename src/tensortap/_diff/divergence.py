@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from tensortap._core.errors import Error
 from tensortap._diff.alignment import Pair, align, looks_alike, may_be_result
-from tensortap._diff.difference import Difference, by_statistics, difference
+from tensortap._diff.difference import RecordedDifference, by_statistics, difference
 from tensortap._diff.flow import Flow
 from tensortap._numerics.allowance import margin_for
 
@@ -30,7 +30,7 @@ _RECENT = 9
 @dataclass(frozen=True)
 class Judged:
     pair: Pair
-    found: Difference
+    found: RecordedDifference
     incoming: float  # the difference that its inputs had
     allowance: float
     heals: bool = False  # it is beyond the allowance, but what follows it agrees again
@@ -53,7 +53,7 @@ class _Outlook(NamedTuple):
 
 
 @dataclass
-class Drift:
+class CarriedError:
     """The typical difference of late. It stands in for that of inputs that were not recorded."""
 
     errors: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
@@ -64,10 +64,10 @@ class Drift:
         return statistics.median(self.errors) if self.errors else 0.0
 
 
-class Comparison:
+class CallComparison:
     """Two recordings of one call on one rank. `drift` carries over from the call before."""
 
-    def __init__(self, a: Flow, b: Flow, drift: Drift) -> None:
+    def __init__(self, a: Flow, b: Flow, drift: CarriedError) -> None:
         self.a, self.b = a, b
         self.damage: list[str] = []
         self._drift = drift
@@ -81,7 +81,7 @@ class Comparison:
         self.judged = self._judge_all()
         self.first = next((judged for judged in self.judged if judged.parts), None)
 
-    def _measure(self, pair: Pair) -> Difference:
+    def _measure(self, pair: Pair) -> RecordedDifference:
         a, b = self.a.events[pair.a], self.b.events[pair.b]
         try:
             return difference(a, b, any_shape=pair.by == "content")
@@ -167,7 +167,7 @@ class Comparison:
         return outlooks
 
     def _judge(
-        self, pair: Pair, found: Difference, behind: _Inherited, outlook: _Outlook | None
+        self, pair: Pair, found: RecordedDifference, behind: _Inherited, outlook: _Outlook | None
     ) -> Judged:
         roundoff = max(found.roundoff, behind.roundoff)
         incoming = max(behind.error, self._drift.typical)
@@ -197,7 +197,7 @@ class Comparison:
     def _have_the_same_names(self) -> bool:
         return [x.name for x in self.a.events] == [x.name for x in self.b.events]
 
-    def _flips_allowed(self, pair: Pair, found: Difference, noise: float) -> float:
+    def _flips_allowed(self, pair: Pair, found: RecordedDifference, noise: float) -> float:
         """Integers and masks flip where a choice was a near tie. Any one of them may be."""
         if not found.by_value:  # one flipped index can be the new minimum or maximum
             return 1.0

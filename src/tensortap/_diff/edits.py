@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensortap._core.records import Line, anatomy_of
 from tensortap._core.text import counted, listing
 from tensortap._diff.alignment import Pair
-from tensortap._diff.divergence import Comparison
+from tensortap._diff.divergence import CallComparison
 from tensortap._diff.flow import Flow
 from tensortap._diff.revision import Change, Weight
 
@@ -26,7 +26,7 @@ class Edit:
     sentence: str
 
 
-def find_edit(comparison: Comparison, pair: Pair) -> Edit:
+def find_edit(comparison: CallComparison, pair: Pair) -> Edit:
     """The likeliest explanation. A new name comes last, since it hardly ever is one."""
     in_a, in_b = comparison.regions(pair)
     if edit := _edited_line(comparison, pair, in_a, in_b, Weight.MOVED):
@@ -48,7 +48,7 @@ def find_edit(comparison: Comparison, pair: Pair) -> Edit:
 
 
 def _edited_line(
-    comparison: Comparison, pair: Pair, in_a: list[int], in_b: list[int], least: Weight
+    comparison: CallComparison, pair: Pair, in_a: list[int], in_b: list[int], least: Weight
 ) -> Edit | None:
     """An edit of a line that ran between the last values that agree and the first that do not."""
     a, b = comparison.a, comparison.b
@@ -70,7 +70,7 @@ def _said(change: Change, a: Flow) -> str:
     return f"{change.b} was changed. In A it is {change.a}: {a.part.source(change.a)}"
 
 
-def _swapped_names(comparison: Comparison, pair: Pair) -> Edit | None:
+def _swapped_names(comparison: CallComparison, pair: Pair) -> Edit | None:
     """As in `k, q = split(x)`: the same values are computed, and the next line reads others."""
     a, b = comparison.a, comparison.b
     for _, change in b.changes(sorted(b.parents[pair.b])):
@@ -79,7 +79,7 @@ def _swapped_names(comparison: Comparison, pair: Pair) -> Edit | None:
     return None
 
 
-def _edits_elsewhere(comparison: Comparison, pair: Pair) -> list[Line]:
+def _edits_elsewhere(comparison: CallComparison, pair: Pair) -> list[Line]:
     """Edited lines that run no operation, as in a constructor, the closest in wording first."""
     b = comparison.b
     event = b.events[pair.b]
@@ -102,7 +102,7 @@ def _with(elsewhere: list[Line], edit: Edit, b: Flow) -> Edit:
     return dataclasses.replace(edit, lines=tuple(dict.fromkeys(lines)), sentence=sentence.strip())
 
 
-def _without_edit(comparison: Comparison, pair: Pair, is_explained: bool) -> Edit:
+def _without_edit(comparison: CallComparison, pair: Pair, is_explained: bool) -> Edit:
     former, event = comparison.a.events[pair.a], comparison.b.events[pair.b]
     in_a, in_b = comparison.regions(pair)
     if not anatomy_of(event.step).reads:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from tensortap._core.graph import Graph, Kernel
-from tensortap._core.records import Anatomy, Step
+from tensortap._core.records import Anatomy, Step, step_with
 
 # Steps are the same in every call, so each is built once.
 _steps: weakref.WeakKeyDictionary[Graph, dict[tuple[Kernel, int, str], Step]]
@@ -52,7 +52,7 @@ class Labels:
         name = self.name(kernel.values[-1] if kernel.values else kernel.label)
         step = self._steps.get((kernel, index, name))
         if step is None:
-            step = self._steps[kernel, index, name] = Step(
+            step = self._steps[kernel, index, name] = step_with(
                 index=index,
                 name=name,
                 values=tuple(self.name(value) for value in kernel.values),
@@ -60,8 +60,8 @@ class Labels:
                 lines=kernel.lines,
                 module=kernel.module,
                 phase=self._graph.phase,
-                _code=kernel.code,
-                _anatomy=functools.partial(_anatomy, kernel, self._renamed),
+                code=kernel.code,
+                anatomy=functools.partial(_anatomy, kernel, self._renamed),
             )
         return step
 

@@ -11,13 +11,13 @@ from typing import Any, BinaryIO
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
 from tensortap._core.lines import Listing
-from tensortap._core.records import Anatomy, Event, Line, Step, anatomy_of
+from tensortap._core.records import Anatomy, Event, Line, Step, anatomy_of, step_with
 from tensortap._observe.statistics import Statistics
 from tensortap._recording import decoding, layout, tensors
 from tensortap._recording.decoding import Malformed, Sample
 from tensortap._report.content import Evidence, with_evidence
 from tensortap._report.report import Report
-from tensortap._report.summary import Finding
+from tensortap._report.summary import RecordedFinding
 
 _LONGEST_LINE = 1 << 26
 
@@ -79,7 +79,7 @@ class Part:
         self.source = Listing()
         self.steps: list[Step] = []
         self.values: list[layout.ValueRecord] = []
-        self.findings: list[Finding] = []
+        self.findings: list[RecordedFinding] = []
         self.events_kept = self.events_in_all = 0
         # Where each call's events lie in their file. They stay on disk.
         self.spans: dict[int, list[list[int]]] = {}
@@ -230,7 +230,7 @@ class Part:
             case layout.NoteRecord():
                 self.notes.append(record.text)
             case layout.FindingRecord():
-                self.findings.append(Finding(record.call, self.rank, self._report(record)))
+                self.findings.append(RecordedFinding(record.call, self.rank, self._report(record)))
 
     def _report(self, record: layout.FindingRecord) -> Report:
         evidence = Evidence(
@@ -258,7 +258,7 @@ class Part:
 
 def _step(record: layout.StepRecord) -> Step:
     operations = tuple((op.code, op.line) for op in record.operations)
-    return Step(
+    return step_with(
         index=record.index,
         name=record.name,
         values=record.values,
@@ -266,6 +266,6 @@ def _step(record: layout.StepRecord) -> Step:
         lines=record.lines,
         module=record.module,
         phase=record.phase,
-        _code=record.code,
-        _anatomy=functools.partial(Anatomy, record.reads, record.hidden, operations),
+        code=record.code,
+        anatomy=functools.partial(Anatomy, record.reads, record.hidden, operations),
     )

@@ -16,7 +16,7 @@ from tensortap._observe.select import closest_first
 from tensortap._recording import layout
 from tensortap._recording.part import NewerFormat, Part, RecordedEvent
 from tensortap._report.content import evidence_of
-from tensortap._report.summary import Finding
+from tensortap._report.summary import RecordedFinding
 
 
 def open_recording(path: str | os.PathLike[str]) -> Recording:
@@ -107,12 +107,12 @@ def first_part(recording: Recording) -> Part:
     return next(iter(recording._parts.values()))
 
 
-def findings_in(recording: Recording) -> list[Finding]:
+def findings_in(recording: Recording) -> list[RecordedFinding]:
     """The earliest across ranks first: one rank's NaN reaches the others at a later step."""
     return sorted((x for part in recording._parts.values() for x in part.findings), key=_moment)
 
 
-def _moment(finding: Finding) -> tuple[int, bool, float, int]:
+def _moment(finding: RecordedFinding) -> tuple[int, bool, float, int]:
     culprit, step = finding.report.culprit, evidence_of(finding.report).step
     backward = culprit is not None and culprit.phase == "backward"
     return finding.call, backward, math.inf if step is None else step, finding.rank

@@ -13,7 +13,7 @@ from tensortap._observe.statistics import Statistics
 from tensortap._recording.part import RecordedEvent
 from tensortap._recording.reader import Recording, findings_in, first_part, parts_of
 from tensortap._report.summary import Period, Summary
-from tensortap._report.trace import Trace, TraceRow
+from tensortap._report.trace import TraceRow, TraceTable
 
 _MOST_POINTS = 150_000  # values times periods
 _FEWEST_PERIODS, _MOST_PERIODS = 8, 200
@@ -46,7 +46,7 @@ def summarize(recording: Recording, with_pictures: bool) -> Summary:
     notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
     first_calls = {period: call for call, period in reversed(period_of.items())}
     return Summary(
-        Trace(str(recording.path), rows, notes, parts[0].source),
+        TraceTable(str(recording.path), rows, notes, parts[0].source),
         tuple(_facts(recording, len(rows))),
         tuple(findings_in(recording)),
         tuple(dict.fromkeys(damage)),

@@ -10,7 +10,7 @@ from rich.text import Text
 from tensortap._core.text import counted, printable
 from tensortap._report import text, trace
 from tensortap._report.content import ReportContent, evidence_of
-from tensortap._report.trace import Trace
+from tensortap._report.trace import TraceTable
 
 _MOST_ROWS = 40
 _MOST_ALARMS = 6
@@ -18,7 +18,7 @@ _MOST_DAMAGE = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class RecordedFinding:
     """The report about one call on one rank."""
 
     call: int
@@ -52,15 +52,15 @@ class Period:
 
 @dataclass(frozen=True)
 class Summary:
-    trace: Trace  # each value, with its statistics over the whole recording
+    trace: TraceTable  # each value, with its statistics over the whole recording
     facts: tuple[str, ...]
-    findings: tuple[Finding, ...]  # the earliest first
+    findings: tuple[RecordedFinding, ...]  # the earliest first
     damage: tuple[str, ...]
     first_calls: tuple[int, ...]  # of each period
     histories: tuple[dict[int, Period], ...]  # for each row, by period
 
     @property
-    def alarms(self) -> list[Finding]:
+    def alarms(self) -> list[RecordedFinding]:
         """An undecided check must not stand before a fault."""
         alarms = (finding for finding in self.findings if finding.is_alarm)
         return sorted(alarms, key=lambda finding: finding.report.verdict == "inconclusive")

@@ -39,14 +39,14 @@ class TraceRow:
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceTable:
     title: str
     rows: tuple[TraceRow, ...]
     notes: tuple[str, ...] = ()
     source: Callable[[Line], str] = source_text
 
 
-def render(trace: Trace, width: int | None = None) -> Iterator[Text]:
+def render(trace: TraceTable, width: int | None = None) -> Iterator[Text]:
     yield from table(trace.rows, width)
     yield Text()
     yield from (Text(printable(sentence)) for sentence in sentences(trace.rows))

@@ -22,9 +22,10 @@ from tensortap._core.errors import Error
 from tensortap._core.experiments import Fragments, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
-from tensortap._core.results import Drawn, Reference, Results
+from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call, Subject
 from tensortap._models.pytorch import failures, reference
+from tensortap._models.pytorch.draws import Drawn
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.origins import ModulePaths
 from tensortap._models.pytorch.reference import EagerReference

@@ -20,7 +20,7 @@ from tensortap._core.model import Cutter, Executable, Feed, Outputs
 from tensortap._core.progress import announce
 from tensortap._core.subject import Call
 from tensortap._models.exported.program import Exported
-from tensortap._models.onnx.draws import Draws
+from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.model import OnnxModel
 from tensortap._models.pytorch.draws import Draw, RandomCall
 
@@ -128,7 +128,7 @@ class _RuntimeDraw(Draw):
         return True
 
 
-def _for_eager(draws: Draws) -> Iterator[Draw]:
+def _for_eager(draws: OnnxDraws) -> Iterator[Draw]:
     for op in draws.operations:
         kind, numbers = _IN_TORCH.get(op.kind.removesuffix("Like")), draws.drawn_by(op)
         if kind and numbers is not None:

@@ -14,7 +14,7 @@ from tensortap._core.records import Value
 _BY_INPUT = ("Bernoulli", "Multinomial")  # their chances are their input
 
 
-class Draws(Observer, Tap):
+class OnnxDraws(Observer, Tap):
     """The random numbers of one run of `source`, and the observer that collects them."""
 
     def __init__(self, source: Source) -> None:

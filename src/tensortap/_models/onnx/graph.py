@@ -18,7 +18,7 @@ from tensortap._core.records import Value
 from tensortap._core.subject import Call
 from tensortap._core.text import listing, printable
 from tensortap._models.onnx import inputs, loading, nodes, traits, weights
-from tensortap._models.onnx.draws import Draws
+from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.evaluation import NodeEvaluator, Specification
 from tensortap._models.onnx.nodes import Node, Proto
 
@@ -143,7 +143,7 @@ class OnnxGraph:
         return not NodeEvaluator(node, self._specification)((), False)[0].any()
 
     def reference(
-        self, feed: Mapping[str, Value], precise: bool = False, draws: Draws | None = None
+        self, feed: Mapping[str, Value], precise: bool = False, draws: OnnxDraws | None = None
     ) -> dict[str, Value]:
         """The right outputs by name; with `precise`, computed in float64."""
         values = dict(self.stream(self.output_names, self.with_defaults(feed), precise, draws))
@@ -161,7 +161,7 @@ class OnnxGraph:
         names: Iterable[str],
         known: Mapping[str, Value],
         precise: bool = False,
-        draws: Draws | None = None,
+        draws: OnnxDraws | None = None,
     ) -> Iterator[tuple[str, Value]]:
         """The right values of `names` as they arise, holding only what is still to be read."""
         widen: Callable[[Value], Value] = _widen if precise else lambda value: value

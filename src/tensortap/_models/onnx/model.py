@@ -12,7 +12,7 @@ from tensortap._core.observer import Observer, Together
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call
 from tensortap._models.onnx import workarounds
-from tensortap._models.onnx.draws import Draws
+from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.fragment import GraphCutter
 from tensortap._models.onnx.graph import REFERENCE_NAME, OnnxGraph, results_of
 from tensortap._models.onnx.nodes import Proto
@@ -27,7 +27,7 @@ class OnnxModel(Model):
     def __init__(self, model: Proto, call: Call) -> None:
         self.graph = OnnxGraph(model)
         self.feed = copy.deepcopy(self.feed_of(call))
-        self.draws: Draws  # of the last observed run
+        self.draws: OnnxDraws  # of the last observed run
 
     @property
     def notes(self) -> Sequence[str]:
@@ -46,7 +46,7 @@ class OnnxModel(Model):
         return results_of(self.graph.reference(self.feed, precise))
 
     def noting_draws(self, observer: Observer) -> Observer:
-        self.draws = Draws(self.graph.source)
+        self.draws = OnnxDraws(self.graph.source)
         return Together(self.draws, observer) if self.draws.operations else observer
 
     def why_unshared(self, keeps_draws: bool) -> str | None:

@@ -57,8 +57,9 @@ _state = threading.local()
 
 
 def _patch(stack: contextlib.ExitStack) -> None:
-    loops = {compat.MapOp: _map, compat.ScanOp: _scan, compat.WhileLoopOp: _while_loop}
-    for operator, plain in {compat.CondOp: _cond, compat.CheckpointOp: _call, **loops}.items():
+    in_python: dict[type, Body] = {compat.CondOp: _cond, compat.CheckpointOp: _call}
+    in_python |= {compat.MapOp: _map, compat.ScanOp: _scan, compat.WhileLoopOp: _while_loop}
+    for operator, plain in in_python.items():
 
         def wrap(original: Body, plain: Body = plain) -> Body:
             def call(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from tensortap._core.records import Line
+from tensortap._core.records import Line, Value
+from tensortap._core.results import Results
 from tensortap._models.pytorch.state import RandomState
 
 recording: ContextVar[Draws | None] = ContextVar("recording", default=None)
@@ -139,3 +140,11 @@ class Draws:
             yield end_forward
         finally:
             recording.reset(token)
+
+
+class Drawn(dict[str, Value]):
+    """The results of a run, with the record of the random numbers that it drew."""
+
+    def __init__(self, results: Results, draws: Draws) -> None:
+        super().__init__(results)
+        self.draws = draws

@@ -21,7 +21,7 @@ def require_for_inputs(call: Call) -> None:
             leaf.requires_grad_()
 
 
-class Computed(torch.autograd.Function):  # type: ignore[misc]
+class WithHistory(torch.autograd.Function):  # type: ignore[misc]
     """Gives a leaf a history, as the result of an operation has. Its strides stay as they are."""
 
     @staticmethod
@@ -35,7 +35,7 @@ class Computed(torch.autograd.Function):  # type: ignore[misc]
 
 
 def leaves_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Those that can get a gradient, and the leaves behind those that are `Computed`."""
+    """Those that can get a gradient, and the leaves behind those that are `WithHistory`."""
     behind = {path: getattr(tensor.grad_fn, "leaf", tensor) for path, tensor in tensors.items()}
     return {
         path: tensor for path, tensor in behind.items() if tensor.is_leaf and tensor.requires_grad

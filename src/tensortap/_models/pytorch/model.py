@@ -20,10 +20,9 @@ from torch.utils import _pytree as pytree
 
 from tensortap._core import arrays
 from tensortap._core.errors import Error
-from tensortap._core.results import Drawn
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import control_flow, files, gradients, objects, origins
-from tensortap._models.pytorch.draws import Draws
+from tensortap._models.pytorch.draws import Drawn, Draws
 from tensortap._models.pytorch.failures import explained
 from tensortap._models.pytorch.object_snapshot import ObjectSnapshot
 from tensortap._models.pytorch.precise import model_in_float64
@@ -99,7 +98,7 @@ class TorchModel:
             if isinstance(tensor, torch.nn.Parameter):
                 return tensor
             with torch.enable_grad():
-                return leaf(tensor) if tensor.is_leaf else gradients.Computed.apply(leaf(tensor))
+                return leaf(tensor) if tensor.is_leaf else gradients.WithHistory.apply(leaf(tensor))
 
         return Call(*pytree.tree_map_only(torch.Tensor, duplicate, (call.args, dict(call.kwargs))))
 

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from tensortap._core.results import Drawn, Reference, Results
-from tensortap._models.pytorch.draws import Draws
+from tensortap._core.results import Reference, Results
+from tensortap._models.pytorch.draws import Drawn, Draws
 from tensortap._models.pytorch.run import Run
 from tensortap._models.pytorch.sharing import Replaying, Sharing
 from tensortap._numerics import results

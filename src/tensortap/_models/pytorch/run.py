@@ -10,9 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tensortap._core import arrays
 from tensortap._core.records import Value
-from tensortap._core.results import Drawn, Fact, Results
+from tensortap._core.results import Fact, Results
 from tensortap._models.pytorch import facts, objects
-from tensortap._models.pytorch.draws import Draws
+from tensortap._models.pytorch.draws import Drawn, Draws
 from tensortap._models.pytorch.state import Snapshot
 
 

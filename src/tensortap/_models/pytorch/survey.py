@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
-from tensortap._core.results import Drawn, Results
+from tensortap._core.results import Results
 from tensortap._models.pytorch import origins, traits
+from tensortap._models.pytorch.draws import Drawn
 from tensortap._models.pytorch.objects import Child, memory_of, parts_of
 from tensortap._models.pytorch.origins import ModulePaths
 from tensortap._models.pytorch.precise import written_arguments

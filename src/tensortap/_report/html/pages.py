@@ -21,7 +21,7 @@ from tensortap._report.content import (
 )
 from tensortap._report.html.rows import Encoder
 from tensortap._report.summary import Summary
-from tensortap._report.trace import Trace, sentences
+from tensortap._report.trace import TraceTable, sentences
 
 _Tone: TypeAlias = Literal["good", "bad", "unsure", "plain"]
 _TONES: dict[str, _Tone] = {"match": "good", "benign": "good", "inconclusive": "unsure"}
@@ -66,7 +66,7 @@ def of_report(report: ReportContent) -> Page:
     return dataclasses.replace(_verdict(report), data=_data(kind, encoder, evidence.step))
 
 
-def of_trace(trace: Trace) -> Page:
+def of_trace(trace: TraceTable) -> Page:
     encoder = Encoder(trace.source)
     for row in trace.rows:
         encoder.add_traced(row)
@@ -107,7 +107,7 @@ def _data(kind: str, encoder: Encoder, focus: int | None) -> dict[str, Any]:
     return {"kind": kind, "rows": encoder.rows, "lines": encoder.lines, "focus": focus}
 
 
-def _row_of(report: ReportContent, trace: Trace) -> int | None:
+def _row_of(report: ReportContent, trace: TraceTable) -> int | None:
     phase = report.culprit.phase if report.culprit else "forward"
     steps = ((at, row.step) for at, row in enumerate(trace.rows))
     wanted = (evidence_of(report).step, phase)

@@ -19,7 +19,7 @@ from torch._dynamo import eval_frame
 from tensortap._compilers.dynamo import redirect
 from tensortap._torch import compat
 from tensortap._watch.torch_compile import backends
-from tensortap._watch.torch_compile.scope import Call, Scope, running_call
+from tensortap._watch.torch_compile.scope import CompiledCall, Scope, running_call
 
 if TYPE_CHECKING:
     from tensortap._watch.watch import Watch
@@ -79,7 +79,7 @@ def _route(callback: Any, caller: FrameType) -> Any:
     return twin
 
 
-def _leave(call: Call | None) -> None:
+def _leave(call: CompiledCall | None) -> None:
     running_call.set(None)
     variables = sys._getframe(1).f_locals
     if call and "result" in variables:

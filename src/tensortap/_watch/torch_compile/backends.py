@@ -57,7 +57,7 @@ class _WatchedInductor:
         # Inductor reads the environment when it is imported, which must not be early.
         from tensortap._compilers.dynamo.captured import Captured
         from tensortap._compilers.inductor.compiler import ObservedInductor, refuse_unobservable
-        from tensortap._watch.torch_compile.driver import Driver
+        from tensortap._watch.torch_compile.driver import WatchDriver
         from tensortap._watch.torch_compile.eager import Eager
 
         try:
@@ -67,7 +67,7 @@ class _WatchedInductor:
         call = running_call.get()
         root = call and call.owner()
         root = root if isinstance(root, torch.nn.Module) else None
-        driver = Driver(Eager(Captured(module, root), self._own.config))
+        driver = WatchDriver(Eager(Captured(module, root), self._own.config))
         return ObservedInductor(self._own.config, lambda: driver, root)(module, examples)
 
     def reset(self) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from tensortap._watch.torch_compile.graph_run import GraphRun
 from tensortap._watch.torch_compile.memory import local_parts
-from tensortap._watch.torch_compile.scope import Call
+from tensortap._watch.torch_compile.scope import CompiledCall
 
 # The engine holds each pass through its callback, and lets go even if the pass fails.
 _passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
@@ -30,14 +30,14 @@ def current_pass() -> Pass:
 class Pass:
     def __init__(self, task: int) -> None:
         self._task = task
-        self._calls: dict[Call, None] = {}
-        self._suspect: tuple[Call, Mapping[str, Any]] | None = None  # the first such graph
+        self._calls: dict[CompiledCall, None] = {}
+        self._suspect: tuple[CompiledCall, Mapping[str, Any]] | None = None  # the first such graph
         self._visited: set[Any] = set()
         self._has_reached_leaf = False
         self._hooks = contextlib.ExitStack()
         self._remove_hooks = weakref.finalize(self, self._hooks.close)
 
-    def run(self, call: Call, run: GraphRun, forward_inputs: Mapping[str, Any]) -> None:
+    def run(self, call: CompiledCall, run: GraphRun, forward_inputs: Mapping[str, Any]) -> None:
         self._calls[call] = None
         if self._suspect:
             call.watched.continue_from(self._suspect[0].watched)
@@ -66,7 +66,7 @@ class Pass:
             self._has_reached_leaf = True
             self._require_finite(self._suspect[0], dict.fromkeys([name], gradient))
 
-    def _require_finite(self, call: Call, gradients: Mapping[str, Any]) -> None:
+    def _require_finite(self, call: CompiledCall, gradients: Mapping[str, Any]) -> None:
         parts = {name: part for name, x in gradients.items() for part in local_parts(x)}
         if report := call.watched.alarm_for(parts, "backward"):
             self._remove_hooks()

@@ -11,9 +11,9 @@ import torch
 
 from tensortap._compilers.inductor import runtime
 from tensortap._watch.torch_compile import backward
-from tensortap._watch.torch_compile.eager import Eager, Given
+from tensortap._watch.torch_compile.eager import Eager, GraphInputs
 from tensortap._watch.torch_compile.graph_run import GraphRun
-from tensortap._watch.torch_compile.scope import Call, running_call
+from tensortap._watch.torch_compile.scope import CompiledCall, running_call
 from tensortap._watch.torch_compile.wiring import Wiring, wiring_of
 
 _LINK = "_tensortap_link"
@@ -24,12 +24,12 @@ _FRAMES_TO_AUTOGRAD = 16
 class _Link:
     """Left on the autograd node of a forward graph, where its backward graph finds it."""
 
-    call: Call
+    call: CompiledCall
     wiring: Wiring
-    given: Given | None
+    given: GraphInputs | None
 
 
-class Driver(runtime.Driver):
+class WatchDriver(runtime.Driver):
     """The runner of the forward and the backward graph of one captured graph."""
 
     def __init__(self, eager: Eager) -> None:
@@ -46,7 +46,9 @@ class Driver(runtime.Driver):
             return self._forward(call, compiled, arguments)
         return compiled.run(arguments, None)
 
-    def _forward(self, call: Call, compiled: runtime.ObservedCall, arguments: list[Any]) -> Any:
+    def _forward(
+        self, call: CompiledCall, compiled: runtime.ObservedCall, arguments: list[Any]
+    ) -> Any:
         node = _node_being_built()
         if compiled not in self._wirings:
             self._wirings[compiled] = wiring_of(compiled, arguments, None, node is not None)

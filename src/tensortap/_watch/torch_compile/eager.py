@@ -38,7 +38,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 @dataclass(frozen=True)
-class Given:
+class GraphInputs:
     """What one of Inductor's graphs ran on: its inputs, and the random numbers that it drew."""
 
     wiring: Wiring
@@ -60,8 +60,8 @@ class Eager:
 
     def results(
         self,
-        forward: Given,
-        backward: Given | None,
+        forward: GraphInputs,
+        backward: GraphInputs | None,
         precise: bool,
         around: Sequence[Around],
         make: MakeBackend | None = None,
@@ -96,7 +96,7 @@ class Eager:
         shared = {} if backward else memory_facts(wiring, arguments, tensors)
         return Run({**tensors, **shared}, record, tensors)
 
-    def _arguments(self, given: Given) -> dict[str, Any]:
+    def _arguments(self, given: GraphInputs) -> dict[str, Any]:
         wiring, inputs = given.wiring, given.inputs
         if not wiring.outline.repeatable:
             raise NoReference(NOT_TWICE)
@@ -163,7 +163,7 @@ def memory_facts(wiring: Wiring, inputs: Inputs, results: Mapping[str, Any]) -> 
     return {name: fact for name, fact in found if not fact.is_minor}
 
 
-def _wanted(forward: Wiring, backward: Given) -> dict[str, str]:
+def _wanted(forward: Wiring, backward: GraphInputs) -> dict[str, str]:
     """The inputs that get a gradient, each with the title of that gradient."""
     return {
         _name(forward, getattr(output.meaning, "grad_of", None)): backward.wiring.outline.title(
@@ -173,7 +173,9 @@ def _wanted(forward: Wiring, backward: Given) -> dict[str, str]:
     }
 
 
-def _gradients(backward: Given, value_of: Callable[[Any], Any], leaves: Inputs) -> Sequence[Any]:
+def _gradients(
+    backward: GraphInputs, value_of: Callable[[Any], Any], leaves: Inputs
+) -> Sequence[Any]:
     wiring = backward.wiring
     tangents = [x for x in wiring.meanings if wiring.outline.inputs[x].role == "gradient"]
     roots = {name: value_of(getattr(wiring.meanings[name], "output", None)) for name in tangents}

@@ -18,7 +18,7 @@ from tensortap._models.pytorch.reference import EagerReference, sharing_draws
 from tensortap._models.pytorch.state import RandomState
 from tensortap._models.pytorch.survey import Surveyed
 from tensortap._watch.execution import NoReference
-from tensortap._watch.torch_compile.eager import NOT_TWICE, Eager, Given, memory_facts
+from tensortap._watch.torch_compile.eager import NOT_TWICE, Eager, GraphInputs, memory_facts
 from tensortap._watch.torch_compile.memory import exact_copy, is_readable
 from tensortap._watch.torch_compile.wiring import Wiring
 
@@ -32,11 +32,11 @@ class GraphRun:
         wiring: Wiring,
         arguments: list[Any],
         eager: Eager,
-        forward: Given | None = None,
+        forward: GraphInputs | None = None,
     ) -> None:
         self.outline = wiring.outline
         self.forward = forward.wiring.outline if forward else None
-        self.kept: Given | None = None
+        self.kept: GraphInputs | None = None
         self.outputs: Any = None
         self.results: Results = {}
         self._compiled = compiled
@@ -47,7 +47,7 @@ class GraphRun:
 
     def keep_inputs(self) -> None:
         if self.outline.repeatable:
-            self.kept = Given(self._wiring, self._writable(self._named()), Draws())
+            self.kept = GraphInputs(self._wiring, self._writable(self._named()), Draws())
 
     def _named(self) -> dict[str, Any]:
         return dict(zip(self._compiled.translation.inputs, self._arguments, strict=True))
@@ -103,7 +103,7 @@ class GraphRun:
         # The reference is the captured graph itself, so Dynamo's stage would show nothing.
         yield StageSearch(reference, run_with, self._eager.paths, wrong).earliest(STAGES[1:])
 
-    def _runs(self) -> tuple[Given, Given | None]:
+    def _runs(self) -> tuple[GraphInputs, GraphInputs | None]:
         is_forward = self.outline.graph.phase == "forward"
         forward, backward = (self.kept, None) if is_forward else (self._forward, self.kept)
         if self.kept is None or forward is None:

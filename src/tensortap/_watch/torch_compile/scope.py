@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # A gradient scaler halves its scale at each overflow. This far down, the scale is not the cause.
 _SMALLEST_USEFUL_SCALE = 2.0**-8
 
-running_call: ContextVar[Call | None] = ContextVar("running_call", default=None)
+running_call: ContextVar[CompiledCall | None] = ContextVar("running_call", default=None)
 
 
 class Scope:
@@ -39,22 +39,22 @@ class Scope:
         self._lock = threading.Lock()
         self._latest = WeakIdKeyDictionary()  # by module or code, then by name: the last call
 
-    def begin(self, function: Any) -> tuple[Call, bool]:
+    def begin(self, function: Any) -> tuple[CompiledCall, bool]:
         """A call of a compiled function, and whether it is a new one."""
         owner, name = _identify(function)
         with self._lock:
-            latest: dict[str, Call] = self._latest.setdefault(owner, {})
+            latest: dict[str, CompiledCall] = self._latest.setdefault(owner, {})
             earlier = latest.get(name)
             # A checkpoint runs a function again during the backward pass of the same iteration.
             if earlier and earlier.is_recomputable() and torch._C._current_autograd_node():
                 return earlier, False
             iteration = earlier.watched.moment.iteration + 1 if earlier else 0
             watched = self.watch.begin(name, iteration, *rank_and_ranks())
-            call = latest[name] = Call(self, watched, owner)
+            call = latest[name] = CompiledCall(self, watched, owner)
         return call, True
 
 
-class Call:
+class CompiledCall:
     """The outermost call of a compiled function, whatever graphs and graph breaks it has."""
 
     def __init__(self, scope: Scope, watched: WatchedCall, owner: Any) -> None:
