@@ -115,17 +115,22 @@ def _tolerances(wrong: WrongResult) -> tuple[float, float]:
     want = arrays.to_numpy(wrong.expected)
     if not measure.is_numeric(want):
         return 0.0, 0.0
-    roundoff, error = measure.roundoff(want.dtype), 0.0
+    roundoff, error, size = measure.roundoff(want.dtype), 0.0, 0.0
     rtol = 2 * margin_for(roundoff) * roundoff
     if arrays.is_array(wrong.actual) and tuple(wrong.actual.shape) == want.shape:
         with np.errstate(all="ignore"):
             for a, e in measure.chunks(arrays.to_numpy(wrong.actual), want):
-                beyond = np.abs(a - e) - rtol * np.abs(e)
-                error = max(error, float(np.max(beyond, initial=0.0, where=np.isfinite(beyond))))
+                error = max(error, _largest(np.abs(a - e) - rtol * np.abs(e)))
+                size = max(size, _largest(np.abs(e)))
     if not error:  # a NaN, a dtype or a shape is wrong
         return rtol, max(wrong.mismatch.allowed, rtol * min(bands_of(want)[0].scale, 1.0))
-    atol = min(max(wrong.mismatch.allowed, error / 10), error / 2)
+    # A kernel that reads stray memory errs by another amount in each run.
+    atol = min(max(wrong.mismatch.allowed, min(error, size) / 10), error / 2)
     return rtol, atol if roundoff else int(atol)
+
+
+def _largest(numbers: arrays.Array) -> float:
+    return float(np.max(numbers, initial=0.0, where=np.isfinite(numbers)))
 
 
 def _require_mismatch(script: Path) -> None:
