@@ -82,7 +82,7 @@ def test_each_extra_installs_and_checks_a_model(environment, tmp_path, source):
     assert environment.compilers() == set()
     assert "pip install 'tensortap[onnx]'" in environment.refusal("scaled.onnx")
     assert "pip install 'tensortap[torch]'" in environment.refusal("mlp.py:build")
-    environment.tensortap("view", ROOT / "tests/recordings/version-1", "--html", "view.html")
+    environment.tensortap("view", ROOT / "tests/recording/version-1", "--html", "view.html")
     assert "doubled" in (tmp_path / "view.html").read_text()
 
     environment.install(f"tensortap[onnx] @ {url}")
