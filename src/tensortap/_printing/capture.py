@@ -139,7 +139,7 @@ class Capture:
         grad_fn: Recipe = Literal(name)
         if name is not None and variable.source is not None:
             # The history of an input differs from call to call, and its fake has none.
-            real = self.tx.output.resolve_source_value(variable.source)
+            real = compat.value_at(variable.source, self.tx)
             if real._version == fake._version:
                 lent = self.leaf(ObjectLeaf(variable.source, real))
                 grad_fn = Call(rebuild.grad_fn_name, (lent,))

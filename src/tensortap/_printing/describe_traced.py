@@ -56,7 +56,7 @@ class TracedDescriber(Describer):
             return value.peek_value()
         value = value.unwrap()
         if value.source is not None and issubclass(type(value), _HOLDERS):
-            return self._tx.output.resolve_source_value(value.source)
+            return compat.value_at(value.source, self._tx)
         return value.value if type(value) is compat.ConstantVariable else value
 
     def part(self, owner: Any, part: Part) -> Any:
@@ -215,7 +215,7 @@ class TracedDescriber(Describer):
 
     def _other(self, variable: Any) -> str | Group:
         if variable.source is not None:
-            real = self._tx.output.resolve_source_value(variable.source)
+            real = compat.value_at(variable.source, self._tx)
             if self._guard and issubclass(type(real), type):
                 guard_identity(variable.source)
             return outline.outline(real)

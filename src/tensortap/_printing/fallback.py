@@ -41,9 +41,7 @@ class Fallback:
 
 
 def _run_in_eager() -> Any:
-    # fullgraph=True rejects a call in which it counted no compiled frame. -1 means not counting.
-    if compat.set_compiled_frame_count(-1) >= 0:
-        compat.set_compiled_frame_count(1)
+    compat.count_frame_as_compiled()
     skip = compat.FrameAction.SKIP
     # Marking the code object would switch off every other compile of the same function.
     return compat.FrameResult(compat.FrameStrategy(skip, skip), apply_to_code=False)

@@ -144,7 +144,7 @@ def _standard_name(tx: Any, stream: Any) -> str | None:
     """The name of the standard stream, if the variable was read from `sys`."""
     source = stream.source
     if isinstance(source, compat.AttrSource) and source.member in ("stdout", "stderr"):
-        return source.member if tx.output.resolve_source_value(source.base) is sys else None
+        return source.member if compat.value_at(source.base, tx) is sys else None
     return None
 
 

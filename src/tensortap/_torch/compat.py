@@ -18,7 +18,7 @@ import torch
 
 from tensortap._core.errors import Error
 
-_SUPPORTED = ("2.13", "2.14", "2.15")
+_SUPPORTED = ("2.11", "2.12", "2.13", "2.14", "2.15")
 
 # Each is an attribute of this module, found when it is first used.
 _NAMED = {
@@ -31,7 +31,7 @@ _NAMED = {
     "SpeculationLog": "_dynamo.symbolic_convert:SpeculationLog clear",
     "OutputGraph": (
         "_dynamo.output_graph:OutputGraph"
-        " synthetic_graph_input resolve_source_value install_global_by_id add_cleanup_hook"
+        " synthetic_graph_input install_global_by_id add_cleanup_hook"
     ),
     "SideEffects": "_dynamo.side_effects:SideEffects is_modified mutation store_attr load_cell",
     "PyCodegen": "_dynamo.codegen:PyCodegen add_push_null load_import_from pop_top",
@@ -49,9 +49,8 @@ _NAMED = {
     "codes_seen": "_dynamo.convert_frame:input_codes",
     "FrameResult": "_dynamo.types:ConvertFrameReturn apply_to_code",
     "FrameStrategy": "_dynamo.types:FrameExecStrategy",
-    "FrameAction": "_dynamo.types:FrameAction SKIP DEFAULT",
+    "FrameAction": "_dynamo.types:FrameAction SKIP DEFAULT RUN_ONLY",
     "set_code_strategy": "_dynamo.eval_frame:set_code_exec_strategy",
-    "set_compiled_frame_count": "_dynamo.eval_frame:set_fullgraph_compiled_frame_count",
     "innermost_backend": "_dynamo.eval_frame:innermost_backend",
     "autograd_config": "_functorch:config force_non_lazy_backward_lowering",
     # Errors
@@ -71,7 +70,7 @@ _NAMED = {
     # Guards, and the sources that say where a value comes from
     "install_guard": "_dynamo.guards:install_guard",
     "Guard": "_dynamo.guards:GuardBuilder TYPE_MATCH ID_MATCH SEQUENCE_LENGTH",
-    "AttrSource": "_dynamo.source:AttrSource",
+    "AttrSource": "_dynamo.source:AttrSource get_value",
     "GlobalSource": "_dynamo.source:GlobalSource",
     "ItemSource": "_dynamo.source:GetItemSource",
     "CallSource": "_dynamo.source:CallFunctionNoArgsSource",
@@ -91,7 +90,7 @@ _NAMED = {
     "DictVariable": "_dynamo.variables.dicts:ConstDictVariable",
     "DictViewVariable": "_dynamo.variables.dicts:DictViewVariable",
     # From 2.15, a frozen set is not a kind of set.
-    "SetVariable": "_dynamo.variables.sets:BaseSetVariable|SetVariable",
+    "SetVariable": "_dynamo.variables:sets.BaseSetVariable|SetVariable",
     "ObjectVariable": "_dynamo.variables.user_defined:UserDefinedObjectVariable",
     "ExceptionVariable": "_dynamo.variables:ExceptionVariable",
     "DeletedVariable": "_dynamo.variables.misc:DeletedVariable",
@@ -145,14 +144,29 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_dynamo.convert_frame:FRAME_COMPILE_COUNTER",
         "_dynamo.convert_frame:input_codes",
         "_dynamo.eval_frame:_callback_from_stance",
+        "_dynamo.eval_frame:_stance",
+        "_dynamo.eval_frame:innermost_backend",
+        "_dynamo.pgo:_CODE_STATE",
+        "_dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    ),
+    # From 2.13.
+    "regions": (
         "_dynamo.eval_frame:_get_cache_entries_for_region",
         "_dynamo.eval_frame:_get_total_cache_entry_count",
         "_dynamo.eval_frame:_next_isolate_recompiles_id",
-        "_dynamo.eval_frame:_stance",
-        "_dynamo.eval_frame:innermost_backend",
         "_dynamo.eval_frame:set_eval_frame_isolate_recompiles_id",
-        "_dynamo.pgo:_CODE_STATE",
-        "_dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    ),
+    "marked regions": (
+        "_C:_dynamo.eval_frame._CacheEntry next",
+        "_dynamo.cache_size:_has_same_id_matched_objs",
+        "_dynamo.eval_frame:_debug_get_cache_entry_list",
+        "_dynamo.guards:DeletedGuardManagerWrapper",
+    ),
+    # From 2.12.
+    "counted frames": ("_dynamo.eval_frame:set_fullgraph_compiled_frame_count",),
+    "triton": (
+        "_higher_order_ops.triton_kernel_wrap:get_mutated_tensors",
+        "_higher_order_ops.triton_kernel_wrap:kernel_side_table get_kernel",
     ),
     "inductor": (
         "_inductor.compile_fx:_recursive_joint_graph_passes",
@@ -165,7 +179,7 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_inductor.ir:MultiOutput",
         "_inductor.pattern_matcher:LoweringPatternEntry.apply",
         "_inductor.scheduler:BaseSchedulerNode.mark_run",
-        "_inductor.scheduler:ExternKernelSchedulerNode.codegen",
+        "_inductor.scheduler:Scheduler.codegen_extern_call",
         "_inductor.scheduler:Scheduler.free_buffers",
     ),
     "watching": (
@@ -201,6 +215,29 @@ def find(name: str) -> Any:
 def require(feature: str) -> None:
     for name in _NEEDED_BY[feature]:
         find(name)
+
+
+def has(feature: str) -> bool:
+    """Whether this release has something that not all supported ones do."""
+    try:
+        require(feature)
+    except Error:
+        return False
+    return True
+
+
+def value_at(source: Any, tracer: Any) -> Any:
+    """The real object that one of Dynamo's sources stands for, while a frame is traced."""
+    root = tracer.output.root_tx
+    return source.get_value({"G": root.f_globals, "L": root.f_locals}, {}, {})
+
+
+def count_frame_as_compiled() -> None:
+    """fullgraph=True rejects a call in which it counted no compiled frame."""
+    if has("counted frames"):
+        set_count = torch._dynamo.eval_frame.set_fullgraph_compiled_frame_count
+        if set_count(-1) >= 0:  # -1 means that it is not counting
+            set_count(1)
 
 
 def unsupported(problem: str) -> Error:

@@ -63,7 +63,7 @@ def test_a_switched_off_compiler_is_no_match():
 
 def test_a_missing_hook_names_the_versions(monkeypatch):
     monkeypatch.delattr(torch._inductor.scheduler.Scheduler, "free_buffers")
-    with pytest.raises(tt.Error, match=r"has no .*free_buffers.*supported versions: 2\.13"):
+    with pytest.raises(tt.Error, match=r"has no .*free_buffers.*supported versions: 2\.11"):
         tt.check(Net(), net_inputs())
 
 

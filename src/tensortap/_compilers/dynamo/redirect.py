@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 from torch._dynamo import convert_frame, eval_frame, pgo
 
+from tensortap._compilers.dynamo.regions import Region
 from tensortap._torch import compat
 
 Backend: TypeAlias = Callable[..., Any]
@@ -51,7 +52,6 @@ def _routing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 _hook = compat.Shared(
     lambda stack: stack.enter_context(compat.patched(eval_frame, "_callback_from_stance", _routing))
 )
-_closed_regions: set[int] = set()
 
 
 class _Learned:
@@ -79,16 +79,16 @@ class _Redirected(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
     """A compiled function's frame callback, with another back end."""
 
     def __init__(
-        self, callback: Any, backend: Backend, region: int, learned: _Learned | None
+        self, callback: Any, backend: Backend, region: Any, learned: _Learned | None
     ) -> None:
         convert = callback._torchdynamo_orig_backend._clone_with_backend(backend)
         super().__init__(convert, callback.hooks)
         self.region = region
         self._learned = learned
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, frame: Any, entries: Any, state: Any) -> Any:
         with self._learned.swapped_in() if self._learned else contextlib.nullcontext():
-            return super().__call__(*args, **kwargs)
+            return self.region.compile(super().__call__, frame, entries, state)
 
 
 class Redirect:
@@ -106,7 +106,7 @@ class Redirect:
         self._callbacks: weakref.WeakKeyDictionary[Any, _Redirected | None] = (
             weakref.WeakKeyDictionary()
         )
-        self._regions: dict[tuple[int, int], tuple[Backend, int]] = {}
+        self._regions: dict[tuple[int, int], tuple[Backend, Any]] = {}
         self._learned = _Learned() if apart else None
 
     def callback_for(self, callback: Any, _caller: FrameType | None = None) -> Any:
@@ -117,16 +117,14 @@ class Redirect:
         ours = self._callbacks[callback]
         if ours is None:
             return callback
-        eval_frame.set_eval_frame_isolate_recompiles_id(ours.region)  # the caller restores it
+        ours.region.enter()
         return ours
 
     def _redirected(self, callback: Any) -> _Redirected | None:
         backend = self._choose(eval_frame.innermost_backend(callback))
         if backend is None:
             return None
-        region = next(eval_frame._next_isolate_recompiles_id)
-        users_region = eval_frame.set_eval_frame_isolate_recompiles_id(region)
-        _, region = self._regions.setdefault((id(backend), users_region), (backend, region))
+        _, region = self._regions.setdefault((id(backend), Region.of_user()), (backend, Region()))
         return _Redirected(callback, backend, region, self._learned)
 
     @contextlib.contextmanager
@@ -136,20 +134,11 @@ class Redirect:
             yield
 
     def close(self) -> None:
-        """Drop our compiled code. Dynamo can forget only all of a function's, or none."""
-        regions = [region for _, region in self._regions.values()]
+        """Drop our compiled code."""
         self._callbacks.clear()
-        self._regions.clear()
-        _closed_regions.update(regions)
-
-        def entries(code: Any, among: Any) -> int:
-            return sum(len(eval_frame._get_cache_entries_for_region(code, at)) for at in among)
-
         with convert_frame.compile_lock:
-            for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
-                total = eval_frame._get_total_cache_entry_count(code)
-                if total and entries(code, regions) and entries(code, _closed_regions) == total:
-                    eval_frame.reset_code(code)
+            while self._regions:
+                self._regions.popitem()[1][1].close()
 
 
 @contextlib.contextmanager

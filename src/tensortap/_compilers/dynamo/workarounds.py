@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tensortap._compilers.dynamo.compiled import run_once
+from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._core import lines
 from tensortap._core.experiments import UntriedWorkaround
 from tensortap._core.findings import Finding
@@ -41,10 +42,12 @@ def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[
 
 
 def lower_backend(model: TorchModel, name: str, keywords: Mapping[str, Any]) -> UntriedWorkaround:
-    backend = torch._dynamo.lookup_backend(name)
-    return UntriedWorkaround(
-        "backend", f"backend={name!r}", lambda: run_once(model, keywords, lambda _: backend)
-    )
+    def make(settings: Mapping[str, Any]) -> Backend:
+        """A new object, since Dynamo shares compiled code between equal back ends."""
+        return functools.partial(torch._dynamo.lookup_backend(name))
+
+    run = functools.partial(run_once, model, keywords, make)
+    return UntriedWorkaround("backend", f"backend={name!r}", run)
 
 
 def _run_inside(change: Callable[[], contextlib.AbstractContextManager[None]], run: Run) -> Results:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
-from torch._inductor.scheduler import BaseSchedulerNode, ExternKernelSchedulerNode, Scheduler
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 
 from tensortap._compilers.inductor import draws, patterns, runtime
@@ -46,7 +47,7 @@ class Instrumentation:
             compat.patched(GraphLowering, "run_node", self._run_node),
             compat.patched(ir.ExternKernel, "copy_input", self._copy_input),
             compat.patched(BaseSchedulerNode, "mark_run", self._mark_run),
-            compat.patched(ExternKernelSchedulerNode, "codegen", self._write_call),
+            compat.patched(Scheduler, "codegen_extern_call", self._write_call),
             compat.patched(Scheduler, "free_buffers", self._free_buffers),
         ):
             yield
@@ -111,15 +112,24 @@ class Instrumentation:
         return mark_run
 
     def _write_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def codegen(node: Any, wrapper: Any) -> None:
+        def write(codegen: Callable[[Any], None], wrapper: Any) -> None:
             # The call of a subgraph frees its arguments before it is written.
             outer, self._inside_call = self._inside_call, True
             try:
-                original(node, wrapper)
+                codegen(wrapper)
             finally:
                 self._inside_call = outer
 
-        return codegen
+        def codegen_extern_call(scheduler: Any, node: Any) -> None:
+            fields = vars(node.node) if node.node else {}  # a fused node has no call of its own
+            if fields:
+                fields["codegen"] = functools.partial(write, node.node.codegen)
+            try:
+                original(scheduler, node)
+            finally:
+                fields.pop("codegen", None)
+
+        return codegen_extern_call
 
     def _free_buffers(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def free_buffers(scheduler: Any) -> None:

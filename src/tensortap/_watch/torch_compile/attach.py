@@ -24,7 +24,7 @@ from tensortap._watch.torch_compile.scope import CompiledCall, Scope, running_ca
 if TYPE_CHECKING:
     from tensortap._watch.watch import Watch
 
-_CALLER_VARIABLES = {"fn", "args", "kwargs", "cleanups", "result"}
+_CALLER_VARIABLES = {"fn", "args", "kwargs", "cleanups"}
 _NESTED = "Another watch began inside this one, and took over the calls that were made in it."
 
 _own: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -81,13 +81,40 @@ def _route(callback: Any, caller: FrameType) -> Any:
 
 def _leave(call: CompiledCall | None) -> None:
     running_call.set(None)
-    variables = sys._getframe(1).f_locals
-    if call and "result" in variables:
-        with redirect.suspended():
-            call.finish(variables["result"], (variables["args"], variables["kwargs"]))
-    elif call:
+    if call is None:
+        return
+    caller, trace = sys._getframe(1), sys.exc_info()[2]
+    if trace and trace.tb_frame is caller:  # the function has raised
         call.is_running = False
         call.publish()
+        return
+    variables = caller.f_locals
+    finish = functools.partial(_finish, call, (variables["args"], variables["kwargs"]))
+    if "result" in variables or call.watched.search is None:  # only a search reads the result
+        finish(variables.get("result"))
+    else:
+        _on_return(caller, finish)
+
+
+def _finish(call: CompiledCall, arguments: Any, result: Any) -> None:
+    with redirect.suspended():
+        call.finish(result, arguments)
+
+
+def _on_return(frame: FrameType, receive: Callable[[Any], None]) -> None:
+    """Pass on what a frame is about to return. In torch 2.11, no variable holds that."""
+    tracer, own = sys.gettrace(), frame.f_trace
+
+    def trace(_: FrameType, event: str, value: Any) -> Any:
+        if event != "return":
+            return trace
+        sys.settrace(tracer)
+        frame.f_trace = own
+        receive(value)
+        return own and own(frame, event, value)
+
+    frame.f_trace = trace
+    sys.settrace(lambda *_: None)
 
 
 def _inheriting(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
