@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Each worker compiles on one core. Tests of a file share their compiled models.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
+ON_DEVICE := tests/gpu tests/compilers/conformance
 
-.PHONY: demo test test-slow test-versions lint bench
+.PHONY: demo test test-slow test-triton test-gpu test-versions lint bench
 
 demo: $(VENV)/.torch
 	@# Status 1 means that a fault was found, which is what the demo is for.
@@ -16,6 +17,15 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --dist load
+
+test-triton: $(VENV)/.dev
+	TEST_DEVICE=interpreter $(PYTEST) --dist load $(ON_DEVICE) -k "inductor or not conformance"
+
+# In the environment of $(PYTHON), which must have the dependencies, pytest-xdist and transformers.
+test-gpu: export PYTHONPATH := $(CURDIR)/src
+test-gpu:
+	TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 $(ON_DEVICE)
+	$(PYTHON) -m benchmarks.on_gpu
 
 test-versions:
 	tests/versions.sh

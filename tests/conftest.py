@@ -1,6 +1,13 @@
 import logging
 
 import pytest
+import torch
+from gpu.device import KIND
+
+
+def pytest_runtest_setup():
+    if KIND == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

@@ -63,6 +63,10 @@ def plain_compiler_differs(case):
         subject.close()
 
 
+def marked_lines(path):
+    return {n for n, text in enumerate(path.read_text().splitlines(), 1) if "# culprit" in text}
+
+
 def checked(path, form=None):
     """The report on a case, if it is a fault that has been put down to its culprit."""
     case = load(path)
@@ -83,8 +87,7 @@ def checked(path, form=None):
 
     assert report.verdict == "fault", report
     culprit = report.culprit
-    marked = {n for n, text in enumerate(path.read_text().splitlines(), 1) if "# culprit" in text}
-    if marked:
+    if marked := marked_lines(path):
         assert marked & {line.line for line in culprit.lines[:3]}, report
     else:
         assert set(labels["culprit_values"]) & set(culprit.values), report

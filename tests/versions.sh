@@ -1,18 +1,30 @@
 #!/usr/bin/env bash
-# The quick tests on the newer Pythons and torch releases, each in an environment of its own.
-# Arguments go to pytest. PYTHON_3_12 and PYTHON_3_13 may name the interpreters.
+# The quick tests on other Pythons and releases, each row in an environment of its own.
+# An argument chooses the rows that hold it. PYTHON_3_12 and its like may name the interpreters.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# Python, what is not as in constraints.txt, and the tests.
+rows=(
+  "3.12|torch==2.11.0 onnx==1.23.1 onnxruntime==1.30.0|tests"
+  "3.12|torch==2.12.1|tests"
+  "3.12|torch==2.14.1|tests"
+  "3.13|torch==2.15.0|tests"
+  "3.11|onnxruntime==1.23.0 onnx==1.19.0 onnxscript==0.6.0 onnx-ir==0.1.15|tests/cli tests/convert tests/compilers/onnxruntime tests/compilers/conformance"
+)
+
 status=0
-for pair in 3.12:2.14.1 3.13:2.15.0; do
-  python=${pair%:*} torch=${pair#*:}
-  venv=.venv-py$python-torch$torch
-  variable=PYTHON_${python/./_}
+for row in "${rows[@]}"; do
+  [[ $row == *"${1:-}"* ]] || continue
+  IFS='|' read -r python pins tests <<<"$row"
+  first=${pins%% *} variable=PYTHON_${python/./_}
+  venv=.venv-py$python-${first/==/}
   [ -d "$venv" ] || "${!variable:-python$python}" -m venv "$venv"
-  grep --invert-match '^torch==' constraints.txt >"$venv/constraints.txt"
-  "$venv/bin/pip" install --quiet --constraint "$venv/constraints.txt" "torch==$torch" --editable '.[dev]'
-  echo "Python $python, torch $torch"
-  OMP_NUM_THREADS=1 "$venv/bin/pytest" --numprocesses auto --dist loadfile -m "not slow" "$@" || status=1
+  # Each release of torch brings its own Triton.
+  own=$(sed -E 's/==[^ ]+ ?/|/g' <<<"$pins")triton
+  grep --invert-match --extended-regexp "^($own)==" constraints.txt >"$venv/constraints.txt"
+  "$venv/bin/pip" install --quiet --constraint "$venv/constraints.txt" $pins --editable '.[dev]'
+  echo "Python $python, $pins"
+  OMP_NUM_THREADS=1 "$venv/bin/pytest" --numprocesses auto --dist loadfile -m "not slow" $tests || status=1
 done
 exit $status

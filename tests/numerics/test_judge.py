@@ -113,3 +113,18 @@ def test_a_small_bias_is_found_and_rounding_is_not_at_any_magnitude(scale):
     x = X * np.float32(scale)
     assert mismatch(chain(np.abs), x, np.abs(x) * np.float32(1 + 2e-7)) is None
     assert mismatch(chain(np.abs), x, np.abs(x) * np.float32(1 + 3e-6)) is not None
+
+
+def test_a_doubt_that_float64_has_no_memory_to_settle_is_left_open():
+    def hungry(x):
+        if x.dtype == np.float64:
+            raise MemoryError
+        return x
+
+    found = judge(chain(hungry), {"v0": X}, {"v1": X * np.float32(1.001)})
+    assert not found.deviations and "not enough memory" in found.native.gaps["v1"]
+
+
+def test_a_reference_that_does_not_repeat_blames_nothing():
+    found = judge(chain(RANDOM.permutation), {"v0": np.arange(99)}, {"v1": np.arange(99)})
+    assert not found.deviations and "other numbers each time" in found.native.gaps["v1"]

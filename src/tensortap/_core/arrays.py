@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -32,8 +33,14 @@ class ArrayType:
     def to_numpy(self, value: Value) -> Array:
         return np.asarray(value)
 
+    def on_device(self, value: Value) -> Array:
+        return self.to_numpy(value)
+
+    def checksum(self, value: Value) -> int:
+        return zlib.crc32(np.ascontiguousarray(self.to_numpy(value)).reshape(-1).view("u1").data)
+
     def like(self, array: Array, template: Value) -> Value:
-        return array
+        return array if isinstance(array, np.generic) else np.asarray(array)
 
     def copy(self, value: Value) -> Value:
         return np.array(value) if isinstance(value, np.ndarray) else value
@@ -127,6 +134,16 @@ def to_numpy(value: Value) -> Array:
     return (type_of(value) or _NUMPY).to_numpy(value)
 
 
+def on_device(value: Value) -> Array:
+    """Like `to_numpy`, but a large value on a GPU stays there, behind NumPy's interface."""
+    return (type_of(value) or _NUMPY).on_device(value)
+
+
+def checksum(value: Value) -> object:
+    """Something small that changes whenever the shape or a bit of an array does."""
+    return tuple(value.shape), (type_of(value) or _NUMPY).checksum(value)
+
+
 def like(array: Array, template: Value) -> Value:
     """A NumPy array as the kind of value that `template` is, on the same device."""
     return (type_of(template) or _NUMPY).like(array, template)
@@ -153,7 +170,7 @@ def same_bits(first: Value, second: Value) -> bool:
     """Equality to the last bit, except that all NaNs count as one."""
     if (type_of(first) or _NUMPY).are_surely_same(first, second):
         return True
-    a, b = to_numpy(first), to_numpy(second)
+    a, b = on_device(first), on_device(second)
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if float_info(a.dtype) is None:
@@ -176,7 +193,7 @@ def _pieces(a: Array, b: Array) -> Iterator[tuple[Array, Array]]:
 
 
 def _same_floats(a: Array, b: Array) -> bool:
-    differs = a.view(f"u{a.itemsize}") != b.view(f"u{a.itemsize}")
+    differs = a.view(f"i{a.itemsize}") != b.view(f"i{a.itemsize}")
     if not differs.any():
         return True
     with np.errstate(invalid="ignore"):

@@ -19,6 +19,12 @@ def reworded(describe: Callable[[Exception], Error]) -> Iterator[None]:
         raise describe(error) from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch raises a `RuntimeError` for it: of a class of its own on a GPU, plain on a CPU."""
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or "can't allocate memory" in str(error)
+
+
 def first_line(error: BaseException) -> str:
     """A foreign exception in one line, for use inside a message of ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

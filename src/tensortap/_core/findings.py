@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from tensortap._core.graph import Operation, Source
 from tensortap._core.lines import merge
+from tensortap._core.precision import ReducedPrecision
 from tensortap._core.records import Line, Phase, Stage, Step
 
 Cause: TypeAlias = Literal["rounding", "tie", "randomness", "quantization"]
@@ -133,6 +134,8 @@ class Audit:
     # The differences that this stage was seen to build up, in the order of the values.
     drifts: list[Drift] = field(default_factory=list)
     overflow: Operation | None = None  # the first whose result is too large for float16
+    # For each step, what its settings let it give up, where that may have mattered.
+    reduced: list[ReducedPrecision] = field(default_factory=list)
     # Places where a fault could have passed unseen, in words.
     blind_spots: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

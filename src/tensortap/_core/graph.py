@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from tensortap._core import lines
+from tensortap._core.precision import ReducedPrecision
 from tensortap._core.records import Line, Phase, Value
 
 Evaluate: TypeAlias = Callable[[Sequence[Value], bool], Sequence[Value]]
-Nature: TypeAlias = Literal[
-    "random", "opaque", "quantizes", "pinned", "unrounded", "saturates", "unwritten"
-]
+Nature: TypeAlias = Literal["random", "opaque", "quantizes", "pinned", "unrounded", "saturates"]
+# How precisely a compiler's kernels compute an operation, given its inputs.
+Precision: TypeAlias = Callable[["Operation", Sequence[Value]], ReducedPrecision | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +45,16 @@ class Operation:
     # that are equal in their own dtype need not be in float64, so that cannot stand in for it.
     # "unrounded": its kernel reads inputs with more bits than the dtype in which they are shown.
     # "saturates": far below zero, as in a sigmoid, it is accurate only beside its input's size.
-    # "unwritten": it gives fresh memory, which has no right value and is zero in a replay.
     nature: Nature | None = None
     # A compiler may move a part of a gradient into the forward pass.
     phase: Phase = "forward"
+    # The positions of outputs that are fresh memory, with no right value. They are 0 in a replay.
+    unwritten: tuple[int, ...] = ()
+
+
+def full_precision(op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
+    """All the bits of the dtype, and float32 for the partial sums of a half type."""
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,8 +125,7 @@ class Graph:
     phase: Phase = "forward"
     # The inputs whose memory the run may write to, and which must be copied to be replayed.
     overwritten: frozenset[str] = frozenset()
-    # Its kernels keep a half type's partial results in that type, where most widen to float32.
-    stays_half: bool = False
+    precision: Precision = full_precision
     # The values that it must return just as a kernel left them, or as views of such.
     returned: frozenset[str] = frozenset()
 

@@ -18,7 +18,7 @@ _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _OWN_FOLDER = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
-_PLUMBING_PACKAGES = {*registry.extras(), "_pytest", "pluggy"}
+_PLUMBING_PACKAGES = {*registry.extras(), "triton", "_pytest", "pluggy"}
 _USER, _LIBRARY, _PLUMBING = range(3)
 
 

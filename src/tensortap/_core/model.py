@@ -13,6 +13,7 @@ from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
 from tensortap._core.observer import Observer
+from tensortap._core.precision import ReducedPrecision
 from tensortap._core.records import Stage, Value
 from tensortap._core.registry import Format
 from tensortap._core.results import Reference, Results
@@ -115,7 +116,10 @@ class Compiler(ABC):
     """A compiler with the user's options."""
 
     name: str
-    stays_half = False  # as in `Graph`
+
+    def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
+        """As in `Graph`."""
+        return None
 
     @abstractmethod
     def compile(self, model: Model, feed: Feed) -> Executable:

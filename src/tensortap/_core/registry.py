@@ -57,7 +57,10 @@ _MODELS = {
     ("PyTorch", "ONNX"): "tensortap._convert.to_onnx.conversion:TorchAsOnnx",
 }
 # Beside NumPy's, by the package and the name of their class.
-ARRAY_TYPES = {("torch", "Tensor"): "tensortap._torch.tensors:TENSORS"}
+ARRAY_TYPES = {
+    ("torch", "Tensor"): "tensortap._torch.tensors:TENSORS",
+    ("tensortap", "DeviceArray"): "tensortap._torch.device_arrays:DEVICE_ARRAYS",
+}
 
 
 def extras() -> dict[str, str]:

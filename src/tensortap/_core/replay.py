@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensortap._core.errors import first_line
+from tensortap._core.errors import first_line, is_out_of_memory
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 
 RANDOM = "draws random numbers"
+OUT_OF_MEMORY = "there was not enough memory for its reference"
 
 Runner = Callable[[Operation, Sequence[Value]], Sequence[Value]]
 
@@ -56,6 +57,7 @@ def replay(
                 reason = RANDOM
             except Exception as error:
                 reason = f"the reference cannot run {op.kind} ({first_line(error)})"
+                reason = OUT_OF_MEMORY if is_out_of_memory(error) else reason
         for name in op.outputs:
             result.gaps[name] = reason
             if name in observed:

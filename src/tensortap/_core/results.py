@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
+from tensortap._core.findings import Audit
+from tensortap._core.precision import operand_roundoff
 from tensortap._core.records import Value
 
 # Outputs, mutated inputs and state, and gradients, under names fit to print ("output[1]").
@@ -43,7 +45,14 @@ class Reference:
     unwritten: Mapping[str, Array] = field(default_factory=dict)
     # The roundoff of the coarsest dtype that it computes in, where that is known.
     coarsest: float = 0.0
+    # The roundoff to which a setting lets either side cut float32 operands, as for TF32.
+    reduced: float = 0.0
     warnings: list[str] = field(default_factory=list)
+
+    def allowing(self, audits: Iterable[Audit]) -> Reference:
+        """This, for a run whose kernels have declared their precision to those audits."""
+        declared = operand_roundoff(each for audit in audits for each in audit.reduced)
+        return replace(self, reduced=declared) if declared > self.reduced else self
 
     @functools.cached_property
     def exact(self) -> Results:

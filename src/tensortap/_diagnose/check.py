@@ -43,7 +43,7 @@ class _Check:
         auditor = Auditor(subject.kernel_stage)
         observed = subject.observed(logged(auditor))
         self._kernels = [auditor.audit]
-        reference = subject.reference_for(observed, self._own)
+        reference = subject.reference_for(observed, self._own).allowing(self._kernels)
         self._comparison = Comparison(plain, reference)
         self._undisturbed = self._is_undisturbed(observed)
         if self._undisturbed is None:  # only this run is known to have had the reference's draws
@@ -64,8 +64,8 @@ class _Check:
         return verdict.decide(self._comparison, self._kernels, stages)
 
     def _is_right(self, actual: Results) -> bool:
-        fixed = Comparison(actual, self._subject.reference_for(actual, self._own))
-        return verdict.is_cure(fixed, self._comparison)
+        reference = self._subject.reference_for(actual, self._own).allowing(self._kernels)
+        return verdict.is_cure(Comparison(actual, reference), self._comparison)
 
     def report(self, budget: float) -> Report:
         decision = self._decide()

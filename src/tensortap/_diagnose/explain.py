@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensortap._core.findings import Finding, Growth, Severity
+from tensortap._core.findings import Audit, Finding, Growth, Severity
 from tensortap._core.graph import Operation
 from tensortap._core.text import counted, listing
 from tensortap._numerics import measure, results
@@ -105,6 +106,14 @@ def harmless(comparison: Comparison, worst: Difference, overflow: Operation | No
     if comparison.reference.shares_draws:
         sentences.append("Both runs had the compiled run's own random numbers.")
     return sentences
+
+
+def settings(kernels: Sequence[Audit]) -> Iterator[str]:
+    """A sentence for each setting that lets steps give up precision."""
+    steps = Counter(reduced for audit in kernels for reduced in audit.reduced)
+    for reduced, count in steps.items():
+        how = "in TF32" if reduced.operand_roundoff else "with partial sums in a half type"
+        yield f"{reduced.setting} lets {counted(count, 'step')} compute {how}."
 
 
 def is_unstable(comparison: Comparison, found: Difference) -> bool:

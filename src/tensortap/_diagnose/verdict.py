@@ -71,7 +71,7 @@ def is_cure(fixed: Comparison, faulty: Comparison) -> bool:
     if not fixed.beyond(AS_GOOD_AS_REFERENCE):
         return not fixed.is_empty
     before, after = (max(x.error for x in run.differences) for run in (faulty, fixed))
-    return not fixed.beyond(_MOST_AFTER_CURE) and after < before / 10
+    return all(map(fixed.is_allowed, fixed.beyond(_MOST_AFTER_CURE))) and after < before / 10
 
 
 def _explained(
@@ -106,7 +106,7 @@ def _benign(comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[
     worst = max(comparison.differences, key=lambda found: found.error)
     growths = [growth for _, growth in _growths(worst, [*earlier, *kernels])]
     overflow = next(filter(None, (audit.overflow for audit in kernels)), None)
-    sentences = explain.harmless(comparison, worst, overflow)
+    sentences = [*explain.harmless(comparison, worst, overflow), *explain.settings(kernels)]
     cause = growths[0].cause if growths else "rounding"
     if explain.is_unstable(comparison, worst):
         return Decision("benign", sentences, cause, None, growths[:_MOST_AMPLIFIERS], earlier)

@@ -58,7 +58,7 @@ def _kind_of_range(low: float, high: float) -> Kind:
 
 
 def _numbers(value: Value) -> arrays.Array:
-    array = arrays.to_numpy(value)
+    array = arrays.on_device(value)
     with np.errstate(all="ignore"):
         return np.abs(array) if array.dtype.kind == "c" else array.astype(np.float64)
 
@@ -76,7 +76,7 @@ def is_near_lowest(value: Value) -> bool:
     """Whether a value holds a finite mask, which overflows when another is added to it."""
     if not arrays.is_inexact(value) or not math.prod(value.shape):
         return False
-    lowest = float(arrays.float_info(arrays.to_numpy(value).dtype).min)
+    lowest = float(arrays.float_info(arrays.on_device(value).dtype).min)
     return bool(_numbers(value).min() <= 0.75 * lowest)
 
 

@@ -45,13 +45,15 @@ def deviation(
     exact: Value | None = None,
     spread: Array | None = None,
     coarsest: float = 0.0,
+    reduced: float = 0.0,
 ) -> Deviation:
     """Judge `actual` against the reference in its own dtype and, if given, in float64.
 
     `spread` is how far rounding-sized noise moved each element of the float64 reference.
     `coarsest` is the largest roundoff among the values that led to this one.
+    `reduced` is a roundoff that takes the place of the dtype's, if it is larger.
     """
-    a, n = arrays.to_numpy(actual), arrays.to_numpy(native)
+    a, n = arrays.on_device(actual), arrays.on_device(native)
     if arrays.same_bits(a, n):
         roundoff = measure.roundoff(n.dtype)
         return Deviation(0.0, margin_for(roundoff) * roundoff)
@@ -62,12 +64,13 @@ def deviation(
     wrong_dtype = f"in dtype: it is {a.dtype.name}, should be {n.dtype.name}"
     if (a.dtype.kind == "c") != (n.dtype.kind == "c"):
         return _gross(wrong_dtype)
-    e = n if exact is None else arrays.to_numpy(exact)
+    e = n if exact is None else arrays.on_device(exact)
     with np.errstate(all="ignore"):
         if arrays.float_info(n.dtype) is None:
             found = _discrete(a, n, e, spread)
         else:
-            found = _continuous(a, n, e, spread, coarsest)
+            roundoff = max(measure.roundoff(n.dtype), reduced)
+            found = _continuous(a, n, e, spread, roundoff, margin_for(max(roundoff, coarsest)))
     if a.dtype != n.dtype and not found.is_wrong:
         return Deviation(found.error, found.allowance, Mismatch(wrong_dtype, Severity.DTYPE))
     return found
@@ -115,7 +118,7 @@ def ordinary(
 
 
 def _continuous(
-    actual: Array, native: Array, exact: Array, spread: Array | None, coarsest: float
+    actual: Array, native: Array, exact: Array, spread: Array | None, roundoff: float, margin: float
 ) -> Deviation:
     dtype = native.dtype
     given = (actual, native) if exact is native else (actual, native, exact)
@@ -128,7 +131,9 @@ def _continuous(
     for band in bands_of(e):
         inside = band.holds(size)
         own, noise = (0.0 if x is None else x[inside] for x in (own_error, moved))
-        wrong[inside], verdict = _band(error[inside], size[inside], own, noise, dtype, coarsest)
+        wrong[inside], verdict = _band(
+            error[inside], size[inside], own, noise, dtype, roundoff, margin
+        )
         verdicts.append(verdict)
     wrong |= wrong_class
     worst = max(verdicts, key=lambda x: (x.severity, x.error / (x.allowance or 1.0)))
@@ -157,11 +162,10 @@ def _band(
     own_error: Array | float,
     moved: Array | float,
     dtype: np.dtype[Any],
-    coarsest: float,
+    roundoff: float,
+    margin: float,
 ) -> tuple[Array, _Band]:
     """Judge elements of like size, and say which are wrong. A scalar zero stands for an array."""
-    roundoff = measure.roundoff(dtype)
-    margin = margin_for(max(roundoff, coarsest))
     typical, mean_error = measure.rms(size), measure.rms(error)
     step = float(arrays.float_info(dtype).smallest_subnormal)
     floor = margin * (_rms_of(own_error) + roundoff * typical + step)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -66,11 +65,12 @@ class _AuditTap(Tap):
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
         step = self._labels.next_step(kernel)
         inputs = self._live.inputs_of(kernel)
-        judgement = judge(kernel.operations, inputs, values, self._graph.stays_half)
+        judgement = judge(kernel.operations, inputs, values, self._graph.precision)
+        self._audit.reduced += judgement.reduced
         self._note_finding(kernel, step, judgement)
         self._audit.overflow = self._audit.overflow or _overflow(kernel, judgement)
-        accumulated = self._follow(kernel, step, inputs, values, judgement)
-        self._audit.rows.append(self._row(kernel, step, values, judgement, accumulated))
+        accumulated = self._follow(kernel, step, inputs, judgement.observed, judgement)
+        self._audit.rows.append(self._row(kernel, step, judgement.observed, judgement, accumulated))
         self._settle_parts(kernel)
         self._note_returned(kernel, step, {**inputs, **values} if self._graph.returned else {})
         self._live.advance(kernel, values)
@@ -86,11 +86,11 @@ class _AuditTap(Tap):
             if arrays.is_array(value := replay(views, seen, {}).values.get(name)):
                 suspects = tuple(reversed(views)) or (kernel.producers[name],)
                 finding = Finding(self._stage, _NOT_AS_WRITTEN, suspects, step.phase, step)
-                self._written[name] = _checksum(value), finding
+                self._written[name] = arrays.checksum(value), finding
 
     def leave(self, outputs: Mapping[str, Value]) -> None:
         for name, (checksum, finding) in self._written.items():
-            if name in outputs and _checksum(outputs[name]) != checksum:
+            if name in outputs and arrays.checksum(outputs[name]) != checksum:
                 self._audit.findings.append(finding)
 
     def _settle_parts(self, kernel: Kernel) -> None:
@@ -158,7 +158,7 @@ class _AuditTap(Tap):
                 key=lambda drift: drift.error,
                 default=Drift(0),
             )
-            array = arrays.to_numpy(values[name])
+            array = arrays.on_device(values[name])
             roundoff = measure.roundoff(array.dtype) or measure.FLOAT32_ROUNDOFF
             factor = error / max(before.error, roundoff)
             # What is too small to measure can make a difference grow only in a later step.
@@ -209,16 +209,11 @@ def _badness(item: tuple[str, Deviation]) -> tuple[bool, float]:
     return found.is_wrong, found.error / (found.allowance or measure.FLOAT32_ROUNDOFF)
 
 
-def _checksum(value: Value) -> object:
-    array = arrays.to_numpy(value)
-    return array.shape, zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-
 def _overflow(kernel: Kernel, judgement: Judgement) -> Operation | None:
     def is_too_large(name: str) -> bool:
         value = judgement.native.values.get(name)
         is_half = arrays.is_array(value) and arrays.dtype_name(value) == "float16"
-        return is_half and bool(np.isposinf(arrays.to_numpy(value)).any())
+        return is_half and bool(np.isposinf(arrays.on_device(value)).any())
 
     overflowing = (op for op in kernel.operations if any(map(is_too_large, op.outputs)))
     return next(

@@ -33,7 +33,7 @@ class Band:
     def holds(self, magnitudes: Array) -> Array | slice:
         if self.low == 0 and self.high == math.inf:
             return slice(None)
-        return np.asarray((magnitudes >= self.low) & (magnitudes < self.high))
+        return (magnitudes >= self.low) & (magnitudes < self.high)
 
 
 def bands_of(array: Array) -> list[Band]:

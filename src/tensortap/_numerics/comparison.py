@@ -27,6 +27,7 @@ class Comparison:
 
     def __init__(self, actual: Results, reference: Reference) -> None:
         self.reference = reference
+        self._coarsest = max(reference.coarsest, reference.reduced)
         self.actual = self.written(actual)
         self.expected = self.written(reference.results)
         self.differing = results.differing(self.actual, self.expected)
@@ -65,7 +66,7 @@ class Comparison:
         if not (arrays.is_array(value) and arrays.is_array(native)):
             return Difference(name)
         exact = results.in_float64(name, native, self.exact)
-        return difference(name, value, native, exact, self.reference.coarsest, self._may_cancel)
+        return difference(name, value, native, exact, self._coarsest, self._may_cancel)
 
     @functools.cached_property
     def _may_cancel(self) -> bool:
@@ -97,11 +98,15 @@ class Comparison:
     def roundoff(self, found: Difference) -> float:
         """That of a result's dtype, or of a coarser one that it may have been through."""
         native = self.expected.get(found.name)
-        own = measure.roundoff(arrays.to_numpy(native).dtype) if arrays.is_array(native) else 0.0
-        return max(own, self.reference.coarsest)
+        own = measure.roundoff(arrays.on_device(native).dtype) if arrays.is_array(native) else 0.0
+        return max(own, self._coarsest)
 
     def is_large(self, found: Difference) -> bool:
         return found.error > most_rounding(self.roundoff(found))
+
+    def is_allowed(self, found: Difference) -> bool:
+        """Whether reduced precision may make a difference, also where only one side uses it."""
+        return bool(self.reference.reduced) and not self.is_large(found)
 
     def is_far(self, found: Difference) -> bool:
         """Whether it takes more than the ordinary rounding of its dtype to explain a difference."""
@@ -164,6 +169,6 @@ def _form(value: Value | None) -> object:
     """All of a result that does not depend on which numbers were drawn."""
     if not arrays.is_array(value):
         return value
-    array = arrays.to_numpy(value)
+    array = arrays.on_device(value)
     pieces = measure.chunks(array) if arrays.is_inexact(array) else ()
     return array.shape, array.dtype, any(math.isnan(np.max(x, initial=0.0)) for (x,) in pieces)

@@ -45,13 +45,13 @@ def difference(
 
     `may_cancel` allows a result that all but vanishes in float64 to be taken for rounding.
     """
-    a, n = arrays.to_numpy(actual), arrays.to_numpy(native)
+    a, n = arrays.on_device(actual), arrays.on_device(native)
     if a.dtype != n.dtype or not measure.is_numeric(n):
         return Difference(name)
     whole = a.size, measure.relative_error(a, n)
     if a.shape != n.shape:
         return Difference(name, as_whole=whole)
-    e = n if exact is None else arrays.to_numpy(exact)
+    e = n if exact is None else arrays.on_device(exact)
     if arrays.float_info(n.dtype) is None:
         is_nearer = bool(((a == n) | (a == e)).all())
         return Difference(name, whole[1], 0.0 if is_nearer else math.inf, is_nearer, whole)

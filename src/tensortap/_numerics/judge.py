@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,10 @@ import numpy as np
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.findings import Cause
-from tensortap._core.graph import Operation, Source
+from tensortap._core.graph import Operation, Precision, Source, full_precision
+from tensortap._core.precision import ReducedPrecision, operand_roundoff
 from tensortap._core.records import Value
-from tensortap._core.replay import Replay, replay
+from tensortap._core.replay import OUT_OF_MEMORY, Replay, replay
 from tensortap._numerics import measure, noise
 from tensortap._numerics.allowance import Deviation, deviation
 
@@ -25,8 +27,10 @@ class Judgement:
     """How far each value of one step is from its reference."""
 
     native: Replay
+    observed: Mapping[str, Value]  # with the replay's elements where they have no right value
     # For each observed value that the operations could compute, in their order.
     deviations: Mapping[str, Deviation]
+    reduced: Sequence[ReducedPrecision]  # what was declared, and may have mattered
     # The discrete operation that rounding-sized noise had to flip to explain the values.
     flipped: Operation | None = None
 
@@ -35,58 +39,105 @@ def judge(
     operations: Sequence[Operation],
     inputs: Mapping[str, Value],
     observed: Mapping[str, Value],
-    stays_half: bool = False,
+    precision: Precision = full_precision,
 ) -> Judgement:
     """Hold `observed` to what `operations` make of `inputs`.
 
     Each test is dearer than the last and is made only for values that failed it: the reference
-    in their own dtype, then in float64, then in float64 with noise. `stays_half` is the graph's.
+    in their own dtype, then in float64, then in float64 with noise.
     """
-    native = replay(operations, inputs, observed)
-    made = [name for op in operations for name in op.outputs]
-    names = [name for name in made if name in observed and native.computed(name)]
-    if any(op.nature == "unwritten" for op in operations):
-        observed = {**observed, **_as_written(operations, inputs, observed, native, names)}
-    deviations = {name: deviation(observed[name], native.values[name]) for name in names}
-    doubted = _still_wrong(deviations, names)
-    if not doubted:
-        return Judgement(native, deviations)
+    return _Tests(operations, inputs, observed, precision).run()
 
-    exact = replay(operations, inputs, observed, noise.Precise(native.values))
-    doubted = [name for name in doubted if exact.computed(name)]
-    coarsest = _coarsest(native.values.get(name) for name in made)
 
-    def rejudge(spreads: Mapping[str, Array]) -> list[str]:
-        for name in doubted:
-            references = native.values[name], exact.values[name]
-            deviations[name] = deviation(observed[name], *references, spreads.get(name), coarsest)
-        return _still_wrong(deviations, doubted)
+class _Tests:
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        inputs: Mapping[str, Value],
+        observed: Mapping[str, Value],
+        precision: Precision,
+    ) -> None:
+        self._operations, self._inputs = operations, inputs
+        self._replay = functools.partial(replay, operations, inputs, observed)
+        self._native = native = self._replay()
+        self._made = [name for op in operations for name in op.outputs]
+        names = [name for name in self._made if name in observed and native.computed(name)]
+        if any(op.unwritten for op in operations):
+            observed = {**observed, **_as_written(operations, inputs, observed, native, names)}
+        self._observed = observed
+        self._deviations = {name: deviation(observed[name], native.values[name]) for name in names}
+        declared = {op: precision(op, list(map(native.values.get, op.inputs))) for op in operations}
+        self._declared = {op: reduced for op, reduced in declared.items() if reduced}
+        self._flipped: Operation | None = None
+        self._trials = 0
 
-    doubted = rejudge({})
-    flipped = first_flip(operations, native.values, exact.values)
-    rounding = noise.rounding_operations(operations, native.values, exact.values)
-    spreads: dict[str, Array] = {}
-    trials = 0
-    while doubted and rounding and trials < _MOST_TRIALS:
-        before = _wrong_elements(deviations)
-        for trial in range(trials, trials + _TRIALS_AT_A_TIME):
-            shaking = noise.Noisy(native.values, rounding, trial, stays_half)
-            noisy = replay(operations, inputs, observed, shaking)
-            flipped = flipped or first_flip(operations, noisy.values, exact.values)
-            for name in filter(noisy.computed, doubted):
-                moved = _movement(noisy.values[name], exact.values[name])
-                spreads[name] = np.maximum(spreads.get(name, 0.0), moved)
-        trials += _TRIALS_AT_A_TIME
-        doubted = rejudge(spreads)
-        # More trials help only while they find new flips, or explain more elements.
-        patience = _MOST_TRIALS // 2 if flipped else 0
-        if trials >= patience and _wrong_elements(deviations) > 0.9 * before:
-            break
-    for name in doubted:
-        if reason := _out_of_range(Source(operations).behind([name]), inputs):
-            native.gaps[name] = reason
-            del deviations[name]
-    return Judgement(native, deviations, flipped)
+    def run(self) -> Judgement:
+        if self._doubted():
+            self._in_float64()
+        if self._doubted():
+            self._leave_out_unsound()
+        reduced = (x for x in self._declared.values() if x.operand_roundoff or self._trials)
+        named = list(dict.fromkeys(x for x in reduced if x.setting))
+        return Judgement(self._native, self._observed, self._deviations, named, self._flipped)
+
+    def _doubted(self, precise: Replay | None = None) -> list[str]:
+        """The values with wrong elements. No other test can excuse a wrong shape or dtype."""
+        wrong = [name for name, found in self._deviations.items() if found.wrong_elements]
+        return wrong if precise is None else list(filter(precise.computed, wrong))
+
+    def _wrong_elements(self) -> int:
+        return sum(found.wrong_elements for found in self._deviations.values())
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self._native.gaps[name] = reason
+        del self._deviations[name]
+
+    def _precisely(self, run: noise.Precise) -> Replay:
+        found = self._replay(run)
+        for name in self._doubted():
+            if found.gaps.get(name) == OUT_OF_MEMORY:
+                self._leave_out(name, f"{OUT_OF_MEMORY} in float64")
+        return found
+
+    def _in_float64(self) -> None:
+        operations, native = self._operations, self._native.values
+        exact = self._precisely(noise.Precise(native))
+        coarsest = _coarsest(map(native.get, self._made))
+        spreads: dict[str, Array] = {}
+
+        def rejudge() -> None:
+            for name in self._doubted(exact):
+                behind = Source(operations).behind([name]) if self._declared else ()
+                reduced = operand_roundoff(map(self._declared.get, behind))
+                values = self._observed[name], native[name], exact.values[name]
+                self._deviations[name] = deviation(*values, spreads.get(name), coarsest, reduced)
+
+        rejudge()
+        self._flipped = first_flip(operations, native, exact.values)
+        rounding = noise.rounding_operations(operations, native, exact.values)
+        while self._doubted(exact) and rounding and self._trials < _MOST_TRIALS:
+            before = self._wrong_elements()
+            for trial in range(self._trials, self._trials + _TRIALS_AT_A_TIME):
+                noisy = self._precisely(noise.Noisy(native, rounding, trial, self._declared))
+                self._flipped = self._flipped or first_flip(operations, noisy.values, exact.values)
+                for name in filter(noisy.computed, self._doubted(exact)):
+                    moved = _movement(noisy.values[name], exact.values[name])
+                    spreads[name] = np.maximum(spreads.get(name, 0.0), moved)
+            self._trials += _TRIALS_AT_A_TIME
+            rejudge()
+            # More trials help only while they find new flips, or explain more elements.
+            patience = _MOST_TRIALS // 2 if self._flipped else 0
+            if self._trials >= patience and self._wrong_elements() > 0.9 * before:
+                break
+
+    def _leave_out_unsound(self) -> None:
+        """A GPU settles writes to one place in any order, so a reference may not repeat."""
+        again = self._replay()
+        for name in self._doubted(again):
+            if deviation(again.values[name], self._native.values[name]).is_wrong:
+                self._leave_out(name, "its reference gives other numbers each time")
+            elif reason := _out_of_range(Source(self._operations).behind([name]), self._inputs):
+                self._leave_out(name, reason)
 
 
 def _as_written(
@@ -101,14 +152,14 @@ def _as_written(
     def with_ones(op: Operation, given: Sequence[Value]) -> Sequence[Value]:
         outputs = op.evaluate(given, False)
         return [
-            arrays.like(np.ones_like(arrays.to_numpy(x)), x) if op.nature == "unwritten" else x
-            for x in outputs
+            arrays.like(np.ones_like(arrays.on_device(x)), x) if position in op.unwritten else x
+            for position, x in enumerate(outputs)
         ]
 
     other, found = replay(operations, inputs, observed, with_ones), {}
     for name in filter(other.computed, names):
         seen, zeros, ones = (
-            arrays.to_numpy(x[name]) for x in (observed, native.values, other.values)
+            arrays.on_device(x[name]) for x in (observed, native.values, other.values)
         )
         if seen.shape == zeros.shape == ones.shape and seen.dtype == zeros.dtype:
             is_fresh = (zeros != ones) & (zeros == zeros)
@@ -133,7 +184,7 @@ def first_flip(
     def flips(name: str) -> bool:
         if not (arrays.is_array(one.get(name)) and arrays.is_array(other.get(name))):
             return False
-        a, b = arrays.to_numpy(one[name]), arrays.to_numpy(other[name])
+        a, b = arrays.on_device(one[name]), arrays.on_device(other[name])
         if a.shape != b.shape:
             return True
         if not (measure.is_numeric(a) and noise.is_whole(a) and noise.is_whole(b)):
@@ -150,22 +201,13 @@ def cause_of(flipped: Operation | None) -> Cause:
     return "quantization" if flipped.nature == "quantizes" else "tie"
 
 
-def _still_wrong(deviations: Mapping[str, Deviation], names: Sequence[str]) -> list[str]:
-    """The values with wrong elements. No other test can excuse a wrong shape or dtype."""
-    return [name for name in names if deviations[name].wrong_elements]
-
-
-def _wrong_elements(deviations: Mapping[str, Deviation]) -> int:
-    return sum(found.wrong_elements for found in deviations.values())
-
-
 def _coarsest(values: Iterable[Value]) -> float:
-    inexact = (arrays.to_numpy(value) for value in values if arrays.is_inexact(value))
+    inexact = (arrays.on_device(value) for value in values if arrays.is_inexact(value))
     return max((measure.roundoff(array.dtype) for array in inexact), default=0.0)
 
 
 def _movement(noisy: Value, exact: Value) -> Array:
-    a, e = arrays.to_numpy(noisy), arrays.to_numpy(exact)
+    a, e = arrays.on_device(noisy), arrays.on_device(exact)
     if not measure.is_numeric(e):
         return np.zeros(e.shape)
     if a.shape != e.shape:

@@ -87,7 +87,7 @@ def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:
     """
     info = arrays.float_info(dtype)
     lowest = -math.inf if info is None or dtype.itemsize == 1 else float(info.min) * 0.75
-    codes = np.zeros(numbers.shape, np.int8)
+    codes = np.zeros_like(numbers, np.int8)
     if numbers.size and not (numbers.min() > lowest and numbers.max() < math.inf):
         codes[np.isnan(numbers)] = 1
         codes[numbers == math.inf] = 2
@@ -131,7 +131,7 @@ def relative_error(actual: Value, expected: Value) -> float:
     """The RMS difference over the RMS of `expected`, and at most 1."""
     if arrays.same_bits(actual, expected):
         return 0.0
-    a, e = arrays.to_numpy(actual), arrays.to_numpy(expected)
+    a, e = arrays.on_device(actual), arrays.on_device(expected)
     if a.shape != e.shape or not (is_numeric(a) and is_numeric(e)):
         return 1.0
     if (a.dtype.kind == "c") != (e.dtype.kind == "c"):

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tensortap._core import arrays
+from tensortap._core.errors import is_out_of_memory
 from tensortap._core.graph import Operation
+from tensortap._core.precision import ReducedPrecision
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 
 _LIBRARY_ROUNDINGS = 4  # a vectorized float32 function is good to about this many
 # Adding n equal terms one by one errs by up to a sixth of the worst case, n roundings.
 _BIASED_SHARE = 1 / 6
-# A sum in a half type that errs by more has stopped growing, which is not just rounding.
-_MOST_HALF_ROUNDINGS = 64
+_FULL = ReducedPrecision()
 
 
 class Precise:
@@ -31,7 +33,9 @@ class Precise:
             return expected
         try:
             outputs = op.evaluate([arrays.widen(value) for value in inputs], True)
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             outputs = None  # it has no float64 form, like a bit cast; its own dtype must do
         if outputs is None or list(map(_shape, outputs)) != list(map(_shape, expected)):
             own = zip(inputs, op.inputs, strict=True)
@@ -54,11 +58,11 @@ class Noisy(Precise):
         native: Mapping[str, Value],
         rounding: frozenset[Operation],
         trial: int,
-        stays_half: bool = False,
+        declared: Mapping[Operation, ReducedPrecision],
     ) -> None:
         super().__init__(native)
         self._rounding = rounding
-        self._stays_half = stays_half
+        self._declared = declared
         # Trials come in mirrored pairs, so that a value near a threshold is pushed both ways.
         self._random = np.random.default_rng(trial // 2)
         self._sign = -1.0 if trial % 2 else 1.0
@@ -67,29 +71,30 @@ class Noisy(Precise):
         if op not in self._rounding:
             return super().__call__(op, inputs)
         terms = _terms(op, inputs, [self.native[name] for name in op.outputs])
+        shake = functools.partial(self._shake, self._declared.get(op, _FULL))
         shaken = [
-            self._shake(value, name, math.sqrt(terms))
+            shake(value, name, math.sqrt(terms))
             for value, name in zip(inputs, op.inputs, strict=True)
         ]
         outputs = zip(super().__call__(op, shaken), op.outputs, strict=True)
-        results = [self._shake(value, name, terms * _BIASED_SHARE) for value, name in outputs]
+        results = [shake(value, name, terms * _BIASED_SHARE) for value, name in outputs]
         if op.nature != "saturates":
             return results
         if op.sums is None and _shape(results[0]) == _shape(inputs[0]):
             return [results[0] + (shaken[0] - inputs[0]), *results[1:]]
         # Its gates lie inside it, as in an LSTM, and scale numbers of its results' usual size.
-        sizes = (np.full(_shape(x), measure.rms(arrays.to_numpy(x))) for x in results)
+        sizes = (np.full(_shape(x), measure.rms(arrays.on_device(x))) for x in results)
         triples = zip(results, map(arrays.like, sizes, results), op.outputs, strict=True)
-        return [x + (self._shake(size, name, 0) - size) for x, size, name in triples]
+        return [x + (shake(size, name, 0) - size) for x, size, name in triples]
 
-    def _shake(self, value: Value, name: str, roundings: float) -> Value:
+    def _shake(self, reduced: ReducedPrecision, value: Value, name: str, roundings: float) -> Value:
         if not (arrays.is_inexact(value) and arrays.is_inexact(self.native[name])):
             return value
-        roundoff = measure.roundoff(arrays.to_numpy(self.native[name]).dtype)
+        roundoff = measure.roundoff(arrays.on_device(self.native[name]).dtype)
         # Half types are mostly summed in float32.
         summing = min(roundoff, measure.FLOAT32_ROUNDOFF) * (roundings + _LIBRARY_ROUNDINGS)
-        if self._stays_half:
-            summing = max(summing, roundoff * min(roundings, _MOST_HALF_ROUNDINGS))
+        summing = max(summing, roundoff * min(roundings, reduced.half_roundings))
+        roundoff = max(roundoff, reduced.operand_roundoff)
         signs = self._random.integers(0, 2, tuple(value.shape), dtype=np.int8) * 2.0 - 1.0
         factor = np.asarray(1.0 + self._sign * (roundoff + summing) * signs)
         shaken = arrays.widen(value) * arrays.like(factor, value)
@@ -104,7 +109,7 @@ def rounding_operations(
     def rounds(name: str) -> bool:
         if not (arrays.is_inexact(native.get(name)) and name in exact):
             return False
-        own, precise = arrays.to_numpy(native[name]), arrays.to_numpy(exact[name])
+        own, precise = arrays.on_device(native[name]), arrays.on_device(exact[name])
         if measure.roundoff(own.dtype) < measure.FLOAT32_ROUNDOFF:  # float64 has no finer yardstick
             return not is_whole(own)
         return not np.array_equal(measure.as_real(own), measure.as_real(precise), equal_nan=True)

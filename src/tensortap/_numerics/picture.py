@@ -17,7 +17,7 @@ _MAP_ROWS, _MAP_COLUMNS = 12, 24
 
 def picture(value: Value, reference: Value | None = None) -> Picture | None:
     """A histogram of `value` and, given a reference, a map of where the two differ."""
-    array = arrays.to_numpy(value)
+    array = arrays.on_device(value)
     if array.size == 0 or not measure.is_numeric(array):
         return None
     # An odd stride does not fall into step with the axes, whose lengths are mostly even.
@@ -26,7 +26,7 @@ def picture(value: Value, reference: Value | None = None) -> Picture | None:
     low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 0.0)
     bins = ((sample - low) / (high - low or 1.0) * _BINS).astype(np.int64)
     counts = np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
-    errors = () if reference is None else _error_map(array, arrays.to_numpy(reference))
+    errors = () if reference is None else _error_map(array, arrays.on_device(reference))
     return Picture(arrays.describe(array), low, high, tuple(counts.tolist()), errors)
 
 

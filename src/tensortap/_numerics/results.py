@@ -48,7 +48,7 @@ def agree(actual: Value, expected: Value) -> bool:
         return type(actual) is type(expected) and actual == expected
     if arrays.same_bits(actual, expected):
         return True
-    a, e = arrays.to_numpy(actual), arrays.to_numpy(expected)
+    a, e = arrays.on_device(actual), arrays.on_device(expected)
     if not (measure.is_numeric(a) and measure.is_numeric(e)):
         return bool(np.array_equal(a, e))
     if a.shape != e.shape or a.dtype != e.dtype or arrays.float_info(e.dtype) is None:

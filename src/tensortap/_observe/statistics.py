@@ -36,7 +36,7 @@ def statistics(value: Value) -> Statistics:
         # A finite sum proves that every element is finite, and saves the passes that count.
         if math.isfinite(total):
             return Statistics(dtype, shape, low, high, total / size)
-    return _thorough(arrays.to_numpy(value), dtype)
+    return _thorough(arrays.on_device(value), dtype)
 
 
 def _thorough(array: arrays.Array, dtype: str) -> Statistics:

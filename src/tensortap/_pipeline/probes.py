@@ -42,7 +42,7 @@ class CompiledAlone:
             raise Error(f"a part of the model does not run: {first_line(error)}") from error
         pairs = zip(fragment.expected, outputs, strict=True)
         actual = {name: value for name, value in pairs if arrays.is_array(value)}
-        deviations = judge(operations, fragment.given, actual, compiler.stays_half).deviations
+        deviations = judge(operations, fragment.given, actual, compiler.precision).deviations
         wrong = {name: x.mismatch for name, x in deviations.items() if x.is_wrong and x.mismatch}
         if not wrong:
             return None
@@ -70,14 +70,12 @@ class SuspectsJudge(Observer, Tap):
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
         self._kernels = [k for k in graph.kernels if not self._names.isdisjoint(k.producers)]
         self._live = LiveValues(graph, inputs, self._kernels)
-        self._stays_half = graph.stays_half
+        self._precision = graph.precision
         return self
 
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
         if kernel in self._kernels:
-            judged = judge(
-                kernel.operations, self._live.inputs_of(kernel), values, self._stays_half
-            )
+            judged = judge(kernel.operations, self._live.inputs_of(kernel), values, self._precision)
             found = (x.mismatch for x in judged.deviations.values() if x.mismatch)
             self.is_right &= all(mismatch.severity < self._severity for mismatch in found)
         self._live.advance(kernel, values)

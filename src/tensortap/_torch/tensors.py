@@ -10,8 +10,13 @@ import numpy as np
 import torch
 
 from tensortap._core.arrays import Array, ArrayType, RangeAndSum, dtype_name
+from tensortap._torch import device_arrays
 
+GPUS = {"cuda"}  # the device types on which values are judged, and that heed `flags`
 _SMALL = 1 << 14  # elements
+_PIECE = 1 << 22  # elements
+_MIXER = 0x2545F4914F6CDD1D  # any large odd number
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 # A compiler in use may offer a faster way for some strided tensors, given with their size.
@@ -38,11 +43,26 @@ class _Tensors(ArrayType):
         if tensor._is_zerotensor():  # it has no memory
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
         if extended := getattr(ml_dtypes, dtype_name(tensor), None):
-            bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
-            return np.asarray(_viewed(tensor.view(bits)).view(extended))
+            return np.asarray(_viewed(_bits(tensor)).view(extended))
         return _viewed(tensor)
 
-    def like(self, array: Array, template: torch.Tensor) -> torch.Tensor:
+    def on_device(self, value: torch.Tensor) -> Any:
+        return device_arrays.as_array(value.detach()) if _stays(value) else self.to_numpy(value)
+
+    def checksum(self, value: torch.Tensor) -> int:
+        if not _stays(value):
+            return super().checksum(value)
+        bits, total = _bits(value.detach()).reshape(-1), 0
+        for start in range(0, len(bits), _PIECE):
+            piece = bits[start : start + _PIECE]
+            weights = torch.arange(start + 1, start + 1 + len(piece), device=bits.device) * _MIXER
+            terms = ((weights ^ (weights >> 29)) | 1) * piece  # these wrap around
+            total += (terms ^ (terms >> 31)).sum()
+        return int(total)
+
+    def like(self, array: Any, template: torch.Tensor) -> torch.Tensor:
+        if isinstance(array, device_arrays.DeviceArray):
+            return array.tensor.to(template.device)
         array = np.array(array, order="C")
         if hasattr(ml_dtypes, array.dtype.name):
             bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
@@ -60,13 +80,11 @@ class _Tensors(ArrayType):
 
     def are_surely_same(self, first: torch.Tensor, second: Any) -> bool:
         """A model may have hundreds of small buffers, which are slow to convert."""
-        if not (type(first) is type(second) is torch.Tensor):
+        if not (type(first) is type(second) is torch.Tensor and first.dtype == second.dtype):
             return False
-        bits = {torch.float32: torch.int32, torch.int64: torch.int64}.get(first.dtype)
-        if bits is None or first.dtype != second.dtype or first.numel() > _SMALL:
-            return False
+        is_small = first.dtype in (torch.float32, torch.int64) and first.numel() <= _SMALL
         try:
-            return bool(first.view(bits).equal(second.view(bits)))
+            return (is_small or _stays(first)) and bool(_bits(first).equal(_bits(second)))
         except RuntimeError:  # sparse, lazily negated, or on two devices
             return False
 
@@ -82,7 +100,27 @@ class _Tensors(ArrayType):
         if not value.is_contiguous():  # reducing in memory order is several times faster
             value = value.permute(sorted(range(value.ndim), key=value.stride, reverse=True))
         low, high = value.detach().aminmax()
-        return low.item(), high.item(), value.detach().sum().item()
+        total = value.detach().sum()
+        if is_on_gpu(value):  # each read waits for the device
+            return tuple(torch.stack([low, high, total]).tolist())
+        return low.item(), high.item(), total.item()
+
+
+def is_on_gpu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type in GPUS
+
+
+def _stays(tensor: torch.Tensor) -> bool:
+    """Whether it is on a GPU, and holds real numbers that can be read just as they are stored."""
+    if not (is_on_gpu(tensor) and type(tensor) in (torch.Tensor, torch.nn.Parameter)):
+        return False
+    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
+    is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_complex()
+    return tensor.layout == torch.strided and not (is_lazy or is_odd)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_BITS[tensor.element_size()])
 
 
 def _is_summable(tensor: torch.Tensor) -> bool:

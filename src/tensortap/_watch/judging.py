@@ -93,7 +93,7 @@ class Judging:
         self, execution: Execution, results: Results, kernels: Sequence[Audit]
     ) -> Decision | None:
         try:
-            reference = execution.reference()
+            reference = execution.reference().allowing(kernels)
         except NoReference as reason:
             return verdict.not_compared(str(reason), kernels)
         titled = {execution.outline.title(name): value for name, value in results.items()}

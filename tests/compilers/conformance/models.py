@@ -5,6 +5,7 @@ import inspect
 
 import numpy as np
 import torch
+from gpu.device import DEVICE
 from torch import nn
 
 
@@ -27,7 +28,7 @@ class Net(nn.Module):
         self.embed = nn.Linear(4, 8)
         self.block = Block()
         self.head = nn.Linear(8, 3)
-        self.eval()
+        self.eval().to(DEVICE)
 
     def forward(self, x):
         hidden = torch.relu(self.embed(x))
@@ -50,7 +51,7 @@ class Structured(nn.Module):
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
-        self.register_buffer("total", torch.zeros(4))
+        self.register_buffer("total", torch.zeros(4, device=DEVICE))
 
     def forward(self, x):
         self.total.add_(x.sum(0))
@@ -58,7 +59,7 @@ class Counter(nn.Module):
 
 
 def net_inputs(seed=1, rows=5):
-    return (torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed)),)
+    return (torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed)).to(DEVICE),)
 
 
 def line_of(owner, text):
@@ -69,7 +70,7 @@ def line_of(owner, text):
 
 def numbers(value):
     if isinstance(value, torch.Tensor):
-        return value.detach().double().numpy()
+        return value.detach().double().cpu().numpy()
     return np.asarray(value, np.float64)
 
 

@@ -2,12 +2,13 @@ import contextlib
 
 import pytest
 from compilers.dynamo.faults import planted
+from gpu.support import wrong_in_triton
 from torch._inductor.codegen import cpp
 
 
 @contextlib.contextmanager
 def wrong_sine():
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, wrong_in_triton("sin", 1.01):
         scalar = staticmethod(lambda x: f"(std::sin({x}) * 1.01f)")
         vector = staticmethod(lambda x: f"({x}.sin() * decltype({x})(1.01f))")
         patch.setattr(cpp.CppOverrides, "sin", scalar)

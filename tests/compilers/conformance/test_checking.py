@@ -6,6 +6,7 @@ import pytest
 import torch
 from compilers.conformance.models import Block, Counter, Net, Structured, line_of, net_inputs
 from compilers.onnxruntime.graphs import model_of, normal
+from gpu.device import DEVICE
 
 import tensortap as tt
 from tensortap._core import registry
@@ -20,7 +21,7 @@ def test_a_healthy_model_matches(backend):
 
 
 def test_keyword_inputs_and_nested_outputs_are_compared(backend):
-    inputs = {"x": torch.randn(2, 4), "shift": torch.randn(4)}
+    inputs = {"x": torch.randn(2, 4, device=DEVICE), "shift": torch.randn(4, device=DEVICE)}
     assert tt.check(Structured(), inputs, backend=backend).verdict == "match"
 
 
@@ -82,14 +83,14 @@ def test_a_nan_on_both_sides_is_told_with_its_birthplace(backend):
             root = torch.sqrt(x)
             return root * 2
 
-    report = tt.check(Root().eval(), -torch.ones(2, 4), backend=backend)
+    report = tt.check(Root().eval(), -torch.ones(2, 4, device=DEVICE), backend=backend)
     assert report.verdict == "match"
     (warning,) = report.warnings
     assert "NaN in output" in warning and f"py:{line_of(Root, 'torch.sqrt')})" in warning
 
 
 def test_a_check_leaves_the_state_alone(backend):
-    model, x = Counter(), torch.ones(2, 4)
+    model, x = Counter(), torch.ones(2, 4, device=DEVICE)
     random_state = torch.get_rng_state()
     assert tt.check(model, x, backend=backend).verdict == "match"
     assert not model.total.any()
@@ -98,7 +99,7 @@ def test_a_check_leaves_the_state_alone(backend):
 
 def test_a_model_that_fails_in_eager_is_an_error_with_its_line(backend):
     with pytest.raises(tt.Error, match=rf"models\.py:{line_of(Net, 'self.embed(x)')}"):
-        tt.check(Net(), torch.ones(5, 7), backend=backend)
+        tt.check(Net(), torch.ones(5, 7, device=DEVICE), backend=backend)
 
 
 def test_an_unknown_option_is_an_error(backend):

@@ -14,6 +14,7 @@ from compilers.conformance.models import (
     numbers,
     same,
 )
+from gpu.device import DEVICE
 
 import tensortap as tt
 
@@ -141,13 +142,13 @@ def test_get_output_explains_a_bad_name_or_index(program):
 
 
 def test_keyword_inputs_and_nested_outputs(backend):
-    x, shift = torch.randn(2, 4), torch.randn(4)
+    x, shift = torch.randn(2, 4, device=DEVICE), torch.randn(4, device=DEVICE)
     outputs = tt.load(Structured(), x, kwargs={"shift": shift}, backend=backend).run()
     assert same(outputs["parts"][1][0], (x + shift).abs())
 
 
 def test_load_and_get_output_leave_the_state_alone(backend):
-    model, x = Counter(), torch.ones(2, 4)
+    model, x = Counter(), torch.ones(2, 4, device=DEVICE)
     program = tt.load(model, x, backend=backend)
     first = program.get_output(len(program.steps) - 1)
     assert same(first, program.get_output(len(program.steps) - 1))

@@ -95,6 +95,16 @@ def test_fields_in_slots_are_put_back():
     assert tally.calls == 0 and not hasattr(tally, "last")
 
 
+def test_the_globals_that_a_wrapper_holds_are_left_alone():
+    class Wrapper:
+        def __init__(self, function):
+            self.function, self.variables = function, function.__globals__
+
+    wrapper = Wrapper(lambda x: x * 2)
+    report = tt.check(lambda x: wrapper.function(x), torch.ones(3), backend="fx")
+    assert (report.verdict, report.warnings) == ("match", ())
+
+
 def test_a_pending_backward_pass_still_runs(restless):
     model, (x, scratch) = restless
     loss = model(x, scratch.clone()).sum()
@@ -127,6 +137,35 @@ def test_compiled_functions_are_neither_dropped_nor_made_dynamic():
 
     torch.compile(double, backend=note_inputs)(torch.ones(3))
     assert shapes == [1]
+
+
+def test_checks_use_up_no_recompile_limit():
+    def double(x):
+        return x * 2
+
+    counter = CompileCounter()
+    compiled = torch.compile(double, backend=counter, dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for size in range(2, 5):
+            compiled(torch.ones(size))
+            for other in (7, 8):
+                assert tt.check(double, torch.ones(other), backend="fx").coverage.steps == 3
+    assert counter.frame_count == 3
+
+
+def test_a_watch_has_a_recompile_limit_of_its_own():
+    def square(x):
+        return x @ x
+
+    compiled, counter = torch.compile(square, dynamic=False), CompileCounter()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        with tt.watch(check_every=1) as watcher:
+            for size in range(2, 6):
+                compiled(torch.ones(size, size))
+        assert [report.coverage.steps for report in watcher.reports] == [1, 1, 0, 0]
+        for size in (2, 3):
+            torch.compile(square, backend=counter, dynamic=False)(torch.ones(size, size))
+    assert counter.frame_count == 2
 
 
 NEXT_PROCESS = """

@@ -67,7 +67,7 @@ def _of_exported(program: Any) -> Signature:
 
     def call(named: Mapping[str, Array]) -> Call:
         leaves = [
-            arrays.like(named[slot.name], torch.empty(0))
+            _for_torch(named[slot.name], program)
             if slot.name in named
             else getattr(slot, "value", examples.get(slot.name))  # a constant or a symbolic number
             for slot in slots
@@ -93,6 +93,13 @@ def _of_example(model: Any, example: Call) -> Signature:
 
     specs = [InputSpec(name, arrays.to_numpy(x).dtype, None, True) for name, x in templates.items()]
     return Signature(specs, call)
+
+
+def _for_torch(array: Array, model: Any) -> Any:
+    torch = registry.require("torch")
+    from tensortap._models.pytorch.files import device_of
+
+    return arrays.like(array, torch.empty(0, device=device_of(model)))
 
 
 def _like(array: Array, template: Any) -> Any:
@@ -128,7 +135,7 @@ def _resembling(model: Any, given: Sequence[Given]) -> Call:
         empty = np.empty(0, np.float32 if is_double else dtype.newbyteorder("="))
         if format_of(model) == "Relax":
             return empty
-        return arrays.like(empty, registry.require("torch").empty(0))
+        return _for_torch(empty, model)
 
     args = tuple(template(item) for item in given if item.name is None)
     return Call(args, {item.name: template(item) for item in given if item.name is not None})

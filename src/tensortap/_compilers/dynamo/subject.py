@@ -94,11 +94,11 @@ class DynamoSubject(Subject):
         return self.model.reference(precise)
 
     @functools.cached_property
-    def _plain(self) -> Compiled:
+    def plainly_compiled(self) -> Compiled:
         return Compiled(self.model, self.keywords, self.plain_backend)
 
     def plain(self) -> Results:
-        return self._plain.results()
+        return self.plainly_compiled.results()
 
     def reference_for(self, compiled: Results, own: Results) -> Reference:
         assert isinstance(compiled, Drawn) and isinstance(own, Drawn)
@@ -134,7 +134,7 @@ class DynamoSubject(Subject):
         return self.plain_backend(settings)
 
     def close(self) -> None:
-        for compiled in (vars(self).get("_plain"), self.instrumented):
+        for compiled in (vars(self).get("plainly_compiled"), self.instrumented):
             if isinstance(compiled, Compiled):
                 compiled.close()
 

@@ -76,6 +76,8 @@ class Stepper:
         def on_node(node: Node, value: Any) -> None:
             if kernel := for_node(node):
                 run.report(kernel, dict(self._named(node, kernel, value)))
+            if code.is_launch(node):  # its writes move no version counter
+                run.refresh(lambda reference, version: reference() is not None)
 
         result = interpret(self._graph, arguments, on_node)
         run.leave(self._declared.kernels[-1].values)
@@ -107,11 +109,14 @@ class _Run:
         self._last = values
         self._tap.step(kernel, values, None)
         operands = (self._versions.get(name) for name in kernel.reads)
-        if any(_was_written(*operand) for operand in operands if operand):
-            changed = {name: x[0]() for name, x in self._versions.items() if _was_written(*x)}
-            self._tap.refresh(changed)
-            self._track(changed)
+        if not kernel.operations or any(_was_written(*x) for x in operands if x):
+            self.refresh(_was_written)
         self._track(values)
+
+    def refresh(self, may_differ: Callable[[torch.utils.weak.TensorWeakRef, int], bool]) -> None:
+        changed = {name: x[0]() for name, x in self._versions.items() if may_differ(*x)}
+        self._tap.refresh(changed)
+        self._track(changed)
 
     def leave(self, names: Sequence[str]) -> None:
         self._tap.leave({name: self._last[name] for name in names})

@@ -17,12 +17,15 @@ from tensortap._compilers.inductor.naming import Provenance
 from tensortap._compilers.inductor.runtime import ObservedCall
 from tensortap._core.errors import Error
 from tensortap._core.observer import Observer
+from tensortap._models.pytorch.evaluation import example_of
 from tensortap._torch import compat, tensors
 
 # A hit would skip our hooks, and an entry of ours would be served to a plain compile. Built
 # kernels are cached by their source, which we do not change.
 _NO_GRAPH_CACHE = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 _NO_AUTOGRAD_CACHE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+# Replaying a CUDA graph runs no Python between its kernels, which are the same without it.
+NO_CUDA_GRAPHS = {"triton.cudagraphs": False}
 _UNOBSERVABLE = {
     "cpp_wrapper": "no Python runs between its kernels",
     "fx_wrapper": "it writes no wrapper code",
@@ -38,8 +41,10 @@ class PlainInductor:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         compat.require("inductor")
         self.settings = {**settings, **_NO_GRAPH_CACHE}
+        self.has_cuda_graphs = False
 
     def __call__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
+        self.has_cuda_graphs |= uses_cuda_graphs(self.settings, module)
         return self.compile(module, examples, compile_fx.compile_fx_inner)
 
     def compile(
@@ -63,13 +68,13 @@ class ObservedInductor(PlainInductor):
         observer: Callable[[], Observer | None],
         root: Any = None,
     ) -> None:
-        super().__init__(settings)
+        super().__init__({**settings, **NO_CUDA_GRAPHS})
         self._observer = observer
         self._root = root
         tensors.shortcuts.add(one_pass.range_and_sum)
 
     def __call__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
-        refuse_unobservable(self.settings, examples)
+        refuse_unobservable(self.settings)
         provenance = Provenance(Captured(module, self._root))
         with _before_joint_passes(provenance.mark):
             return self.compile(module, examples, functools.partial(self._lower, provenance))
@@ -96,17 +101,18 @@ def without_autograd_cache() -> Iterator[None]:
         yield
 
 
-def refuse_unobservable(settings: Mapping[str, Any], examples: Sequence[Any] = ()) -> None:
-    reasons = dict(_UNOBSERVABLE)
-    if any(isinstance(x, torch.Tensor) and x.device.type != "cpu" for x in examples):
-        reasons["triton.cudagraphs"] = "replaying a CUDA graph runs no Python between its kernels"
-    with config.patch(dict(settings)):
-        for setting, reason in reasons.items():
-            if functools.reduce(getattr, setting.split("."), config):
-                raise Error(
-                    f"Inductor cannot be observed with {setting} on: {reason}. Turn it off with "
-                    f"options={{{setting!r}: False}} for torch.compile; the kernels stay the same."
-                )
+def uses_cuda_graphs(settings: Mapping[str, Any], module: torch.fx.GraphModule) -> bool:
+    is_on = settings.get("triton.cudagraphs", config.triton.cudagraphs)
+    return is_on and any(tensors.is_on_gpu(example_of(node)) for node in module.graph.nodes)
+
+
+def refuse_unobservable(settings: Mapping[str, Any]) -> None:
+    for setting, reason in _UNOBSERVABLE.items():
+        if settings.get(setting, getattr(config, setting)):
+            raise Error(
+                f"Inductor cannot be observed with {setting} on: {reason}. Leave it out of the "
+                "options and of Inductor's config; the kernels stay the same."
+            )
 
 
 def _before_joint_passes(

@@ -90,9 +90,8 @@ def _generator(law: Law, device: torch.device) -> Callable[..., Any]:
     with (
         convert_frame.compile_lock,
         torch.no_grad(),
-        config.patch(
-            fallback_random=False, fx_graph_cache=False, emulate_precision_casts=keeps_casts
-        ),
+        config.patch(fallback_random=False, emulate_precision_casts=keeps_casts),
+        config.patch({"fx_graph_cache": False, "triton.cudagraphs": False}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         length = torch.empty(_TYPICAL_LENGTH, 0, device=device)

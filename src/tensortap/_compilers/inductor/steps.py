@@ -11,6 +11,8 @@ from torch._inductor import ir
 from tensortap._compilers.inductor import buffers
 from tensortap._compilers.inductor.buffers import HeldValue, LoweredValues
 from tensortap._core.graph import Graph, Kernel, Operation
+from tensortap._core.records import Phase
+from tensortap._models.pytorch import flags
 from tensortap._models.pytorch.translation import Translation, view_chain
 
 
@@ -74,8 +76,8 @@ class Steps:
                 kernel = self.kernels[at]
                 extra = tuple(op for op in views if op not in kernel.operations)
                 self.kernels[at] = dataclasses.replace(kernel, operations=kernel.operations + extra)
-        phase = "backward" if self._lowering.is_backward else "forward"
-        return Graph(tuple(self.kernels), phase, overwritten, returned=frozenset(returned))  # type: ignore[arg-type]
+        phase: Phase = "backward" if self._lowering.is_backward else "forward"
+        return Graph(tuple(self.kernels), phase, overwritten, flags.precision, frozenset(returned))
 
     def _values(self, operations: Sequence[Any]) -> Iterator[tuple[HeldValue, str]]:
         """For each buffer, its first value, and the first that the user has a name for."""

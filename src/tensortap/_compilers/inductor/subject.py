@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +13,18 @@ from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._compilers.dynamo.subject import DynamoSubject
 from tensortap._compilers.inductor import stages
 from tensortap._compilers.inductor.compiler import (
+    NO_CUDA_GRAPHS,
     ObservedInductor,
     PlainInductor,
     refuse_unobservable,
 )
 from tensortap._core.experiments import Passes, UntriedWorkaround
-from tensortap._core.findings import Finding
+from tensortap._core.findings import Audit, Finding
+from tensortap._core.results import Reference
 from tensortap._core.subject import Call
+from tensortap._numerics.comparison import Comparison
+
+_GRAPHS = "cudagraphs"
 
 
 class InductorSubject(DynamoSubject):
@@ -40,6 +46,23 @@ class InductorSubject(DynamoSubject):
     def recording_backend(self, settings: Mapping[str, Any]) -> Backend:
         return (self._observed_backend if self.model.surveyed.draws else PlainInductor)(settings)
 
+    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
+        yield from super().earlier_stages(reference, wrong)
+        if self.plainly_compiled.has_cuda_graphs:
+            yield self._audit_cuda_graphs(reference, wrong)
+
+    def _audit_cuda_graphs(self, reference: Reference, wrong: Collection[str]) -> Audit:
+        """No step of a replay can be seen, so its results are held to those without the graphs."""
+        without = run_once(self.model, self._keywords_with(NO_CUDA_GRAPHS), PlainInductor)
+        doubted = {found.name for found in Comparison(without, reference).far}
+        replayed = Comparison(self.plain(), reference)
+        for found in replayed.far:
+            is_new = found.name in wrong and found.name not in doubted
+            if is_new and not (replayed.is_allowed(found) or replayed.doubt):
+                finding = Finding("codegen", replayed.mismatch(found), (), result=found.name)
+                return Audit(findings=[replace(finding, pass_name=_GRAPHS, passes=(_GRAPHS,))])
+        return Audit()
+
     def passes(self, finding: Finding) -> Iterable[Passes]:
         def cures(off: Sequence[str] | None) -> bool:
             # The stage before the passes is known to be right.
@@ -53,7 +76,9 @@ class InductorSubject(DynamoSubject):
             yield Passes("graph-pass", list(reversed(last_first)), cures)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
-        if finding.passes:
+        if finding.passes == (_GRAPHS,):
+            yield self._setting(NO_CUDA_GRAPHS)
+        elif finding.passes:
             yield self._setting(self._without(finding.passes))
         if finding.stage == "codegen" and self.model.surveyed.coarsest:
             yield self._setting({"emulate_precision_casts": True})
@@ -72,10 +97,12 @@ class InductorSubject(DynamoSubject):
         mode = self.keywords.get("mode") or "default"
         return {**torch._inductor.list_mode_options(mode), **(self.keywords.get("options") or {})}
 
+    def _keywords_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.keywords, "mode": None, "options": self._options() | dict(changes)}
+
     def _setting(self, changes: Mapping[str, Any]) -> UntriedWorkaround:
-        options = self._options() | dict(changes)
-        keywords = {**self.keywords, "mode": None, "options": options}
-        shown = {key: x for key, x in options.items() if not callable(x)}
+        keywords = self._keywords_with(changes)
+        shown = {key: x for key, x in keywords["options"].items() if not callable(x)}
         return UntriedWorkaround(
             "pass",
             f"options={shown}",

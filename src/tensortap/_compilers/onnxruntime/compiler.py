@@ -11,9 +11,11 @@ from tensortap._compilers.onnxruntime.optimized import OptimizedGraph, run_plain
 from tensortap._compilers.onnxruntime.options import OPTIMIZERS, UNOPTIMIZED, Options, family
 from tensortap._core.experiments import Code, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
+from tensortap._core.graph import Operation
 from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
 from tensortap._core.observer import Observer
-from tensortap._core.records import Stage
+from tensortap._core.precision import ReducedPrecision
+from tensortap._core.records import Stage, Value
 from tensortap._models.onnx.model import OnnxModel
 from tensortap._numerics.pairing import audit_pairs
 
@@ -27,7 +29,11 @@ class OrtCompiler(Compiler):
 
     @staticmethod
     def of(options: Mapping[str, object]) -> OrtCompiler:
+        sessions.require_supported()
         return OrtCompiler(Options.of(options))
+
+    def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
+        return self.options.precision(op, inputs)
 
     def compile(self, model: Model, feed: Feed) -> Executable:
         assert isinstance(model, OnnxModel)

@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx
 
-from tensortap._compilers.onnxruntime import kernels
+from tensortap._compilers.onnxruntime import copy_nodes, kernels
 from tensortap._compilers.onnxruntime.buffer_map import BufferMap
 from tensortap._compilers.onnxruntime.options import Options
 from tensortap._compilers.onnxruntime.segments import Segments
@@ -72,7 +72,7 @@ class OptimizedGraph:
         )
         types = {name: text for part in self._segments.all for name, text in part.types.items()}
         self._placed = kernels.place(buffer_map, types)
-        self.graph = Graph(tuple(placed.kernel for placed in self._placed))
+        self.graph = Graph(tuple(x.kernel for x in self._placed), precision=options.precision)
 
     def _indices(self) -> dict[int, int]:
         """For the position of each random node, its index in a plain session, if known."""
@@ -104,6 +104,8 @@ class OptimizedGraph:
         inlined = self._model.had_functions
         with _loadable(self._model.standalone() if inlined else self._model.as_given) as given:
             Session(given, self._options, settings)
+        if self._options.providers != Options.providers:
+            copy_nodes.remove_from(path)
         return OnnxGraph(path)
 
     @functools.cached_property

@@ -10,12 +10,18 @@ from typing import Any
 
 import onnxruntime
 
+from tensortap._core import arrays
 from tensortap._core.errors import Error
+from tensortap._core.graph import Operation
+from tensortap._core.precision import TF32_ROUNDOFF, ReducedPrecision
+from tensortap._core.records import Value
 from tensortap._core.text import listing
 
 UNOPTIMIZED = "ORT_DISABLE_ALL"
 _LEVELS = onnxruntime.GraphOptimizationLevel.__members__
 _ALL = "ORT_ENABLE_ALL"
+_CUDA = "CUDAExecutionProvider"
+_TF32 = ReducedPrecision(f"The option use_tf32 of {_CUDA}", operand_roundoff=TF32_ROUNDOFF)
 # What `disabled_optimizers` takes. The runtime lists no names, and ignores a wrong one.
 # In the order in which they run. The rewrite rules come first in their level.
 _BASIC = """
@@ -82,6 +88,15 @@ class Options:
         """The optimization levels below this one, highest first."""
         own = int(_LEVELS[self.optimization_level])
         return [name for name, level in reversed(_LEVELS.items()) if int(level) < own]
+
+    def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
+        """As in `Graph`. The CUDA provider multiplies in TF32 unless it is told not to."""
+        pairs = (x if isinstance(x, tuple) else (x, {}) for x in self.providers)
+        settings = next((own for name, own in pairs if name == _CUDA), None)
+        if settings is None or str(settings.get("use_tf32", 1)).lower() in ("0", "false"):
+            return None
+        is_single = any(arrays.is_array(x) and x.dtype == "float32" for x in inputs)
+        return _TF32 if op.sums == "product" and is_single else None
 
     def for_session(self) -> Any:
         settings = onnxruntime.SessionOptions()

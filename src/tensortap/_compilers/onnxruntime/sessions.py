@@ -19,6 +19,7 @@ from tensortap._models.onnx import weights
 from tensortap._models.onnx.nodes import Proto
 
 VERSION = f"onnxruntime {onnxruntime.__version__}"
+_OLDEST = {onnxruntime: (1, 23), onnx: (1, 19)}
 _FATAL_ONLY = 4  # an error is raised as well as logged, and a warning is not the user's to act on
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)")
 # The status code, and the place in the C++ source with the signature of its function.
@@ -72,6 +73,16 @@ class Session:
         except Exception as error:
             raise Error(f"The model fails in ONNX Runtime: {_cause(error)}") from error
         return outputs
+
+
+def require_supported() -> None:
+    """Older releases cannot save every optimized graph, which would seem the model's fault."""
+    for package, oldest in _OLDEST.items():
+        if tuple(map(int, re.findall(r"\d+", package.__version__)[:2])) < oldest:
+            raise Error(
+                f"tensortap does not work with {package.__name__} {package.__version__}. "
+                f"Install version {oldest[0]}.{oldest[1]} or newer."
+            )
 
 
 def _require_providers(options: Options, loaded: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from tensortap._compilers.tvm import definitions, support
 from tensortap._compilers.tvm.builder import KERNEL_PASSES, Builder
 from tensortap._compilers.tvm.from_relax import RelaxModel
 from tensortap._compilers.tvm.imported import Imported, importing
+from tensortap._compilers.tvm.plan import in_own_dtype
 from tensortap._compilers.tvm.vm_runner import VmRunner
 from tensortap._core.errors import Error, first_line
 from tensortap._core.experiments import Code, Scope, UntriedWorkaround, execute
@@ -31,7 +32,7 @@ class TvmCompiler(Compiler):
 
     builder: Builder
     name = "TVM"
-    stays_half = True
+    precision = staticmethod(in_own_dtype)
 
     @staticmethod
     def of(options: Mapping[str, object]) -> TvmCompiler:

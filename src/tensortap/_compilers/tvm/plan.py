@@ -12,6 +12,8 @@ from tvm import relax
 
 from tensortap._compilers.tvm.trace import Bound, Ref, Trace, flat, leaf_types
 from tensortap._core.graph import Graph, Kernel, Operation, Source, UnusedNames
+from tensortap._core.precision import HALF_ACCUMULATION, ReducedPrecision
+from tensortap._core.records import Value
 from tensortap._numerics.pairing import Pairing
 
 CLOSURE_CALL = "vm.builtin.invoke_closure"
@@ -97,7 +99,7 @@ def plan(origins: Origins, first: Trace, last: Trace) -> Plan:
     if left:
         returned = Launch("", pairing.kernel(list(left), "return"), None, left)
     kernels = tuple(launch.kernel for launch in [*launches, returned] if launch)
-    return Plan(Graph(kernels, stays_half=True), launches, returned, origins.weights)
+    return Plan(Graph(kernels, precision=in_own_dtype), launches, returned, origins.weights)
 
 
 def _names_by_ref(origins: Origins, trace: Trace) -> Mapping[str, list[str]]:
@@ -154,3 +156,8 @@ def _symbol(callee: Any) -> str:
     if isinstance(callee, relax.Var):
         return CLOSURE_CALL
     return str(callee.name_hint if isinstance(callee, relax.GlobalVar) else callee.global_symbol)
+
+
+def in_own_dtype(op: Operation, inputs: Sequence[Value]) -> ReducedPrecision:
+    """TVM's kernels keep a half type's partial sums in that type."""
+    return ReducedPrecision(half_roundings=HALF_ACCUMULATION)

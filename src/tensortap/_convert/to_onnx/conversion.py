@@ -94,7 +94,7 @@ class TorchAsOnnx(FromTorch):
     def code(self, compiling: Code) -> Code:
         exporting = [
             "model = torch.onnx.export(module, inputs, dynamo=True, verbose=False).model_proto",
-            "feed = {value.name: x.numpy() for value, x in zip(model.graph.input, inputs)}",
+            "feed = {value.name: x.cpu().numpy() for value, x in zip(model.graph.input, inputs)}",
         ]
         before = Code(exporting, versions=[f"onnxscript {onnxscript.__version__}"])
         return before + compiling + Code(["outputs = [torch.tensor(x) for x in outputs]"])

@@ -39,8 +39,8 @@ def compile_at_first_call(part):
         exported = torch.onnx.export(part.eval(), tensors, dynamo=True, verbose=False).model_proto
         run, names = compiled(exported), [value.name for value in exported.graph.input]
         def forward(*tensors):
-            feed = {{name: tensor.detach().numpy() for name, tensor in zip(names, tensors)}}
-            outputs = tuple(map(torch.from_numpy, run(feed)))
+            feed = {{name: tensor.numpy(force=True) for name, tensor in zip(names, tensors)}}
+            outputs = tuple(torch.from_numpy(x).to(tensors[0].device) for x in run(feed))
             return outputs if is_tuple else outputs[0]
         part.forward = forward
         return forward(*tensors)

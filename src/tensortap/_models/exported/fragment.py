@@ -16,7 +16,7 @@ from tensortap._core.experiments import Code, execute
 from tensortap._core.graph import Operation, outside_inputs
 from tensortap._core.model import Fragment
 from tensortap._core.subject import Call
-from tensortap._models.exported.program import Exported, as_tensor
+from tensortap._models.exported.program import Exported
 from tensortap._models.pytorch import code
 from tensortap._models.pytorch.code import Identifiers, public_name, tuple_of
 
@@ -33,7 +33,7 @@ def cut(exported: Exported, operations: Sequence[Operation]) -> Fragment:
             raise Error(f"There is no reference for {name}: {replayed.gaps[name]}.")
         value = replayed.values[name]
         if arrays.is_array(value):
-            tensors[name] = as_tensor(value).clone()
+            tensors[name] = exported.as_tensor(name, value).clone()
         else:
             names.spelling[name] = code.literal(value, str)
     weights = [names[name] for name in tensors if name in exported.weights]
@@ -77,7 +77,11 @@ def _code(definition: Sequence[str], data: Mapping[str, torch.Tensor], running: 
         [f"torch {torch.__version__}"],
         {_DATA_SUFFIX: stored.getvalue()},
     )
-    return before + running + Code(["with torch.no_grad():", "    expected = module(*inputs)"])
+    return (
+        before
+        + running
+        + Code(["with torch.no_grad():", "    expected = [x.cpu() for x in module(*inputs)]"])
+    )
 
 
 def _statement(op: Operation, node: Node, names: Identifiers) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tensortap._core.replay import Replay, replay
 from tensortap._core.subject import Call
 from tensortap._models.exported.export import export
 from tensortap._models.pytorch import objects
+from tensortap._models.pytorch.evaluation import example_of
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import named_outputs
 from tensortap._models.pytorch.translation import Translation
@@ -38,8 +39,9 @@ class Exported:
         self.program = program
         self._captured = captured
         translation = Translation(program.graph)
+        self._devices = dict(_devices(translation))
         self.nodes: dict[Operation, torch.fx.Node] = {
-            _on_arrays(op, node): node for op, node in translation.nodes.items()
+            self._on_arrays(op, node): node for op, node in translation.nodes.items()
         }
         self.source = Source(self.nodes)
         specs = program.graph_signature.input_specs
@@ -60,6 +62,25 @@ class Exported:
             if spec.kind.name.endswith("_MUTATION") and name
         }
         self._paths = {spec.arg.name: spec.target for spec in specs if spec.target}
+
+    def as_tensor(self, name: str, value: Value) -> Any:
+        """One of its values as PyTorch has it, on the device that it was traced on."""
+        if not isinstance(value, np.ndarray | np.generic):
+            return value
+        array: Array = np.asarray(value)
+        template = torch.empty(0, device=self._devices.get(name, "cpu"))
+        if array.flags.writeable and array.flags.c_contiguous and array.dtype.isbuiltin == 1:
+            return torch.from_numpy(array).to(template.device)  # spares a copy of each weight
+        return arrays.like(array, template)
+
+    def _on_arrays(self, op: Operation, node: torch.fx.Node) -> Operation:
+        def evaluate(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
+            tensors = list(map(self.as_tensor, op.inputs, inputs))
+            return [as_array(x) for x in op.evaluate(tensors, precise)]
+
+        # The items of a tuple are shown under the names of the nodes that take them out.
+        is_tuple = node.name not in op.outputs
+        return dataclasses.replace(op, evaluate=evaluate, internal=op.internal or is_tuple)
 
     def inputs(self, call: Call | None = None) -> dict[str, Value]:
         """The arguments of a call, by default the example, flattened and without the constants."""
@@ -146,22 +167,13 @@ def as_array(value: Any) -> Value:
     return arrays.to_numpy(value) if arrays.is_tensor(value) else value
 
 
-def as_tensor(value: Value) -> Any:
-    if not isinstance(value, np.ndarray | np.generic):
-        return value
-    array: Array = np.asarray(value)
-    if array.flags.writeable and array.flags.c_contiguous and array.dtype.isbuiltin == 1:
-        return torch.from_numpy(array)  # spares a copy of each weight
-    return arrays.like(array, torch.empty(0))
-
-
-def _on_arrays(op: Operation, node: torch.fx.Node) -> Operation:
-    def evaluate(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
-        return [as_array(x) for x in op.evaluate([as_tensor(x) for x in inputs], precise)]
-
-    # The items of a tuple are shown under the names of the nodes that take them out.
-    is_tuple = node.name not in op.outputs
-    return dataclasses.replace(op, evaluate=evaluate, internal=op.internal or is_tuple)
+def _devices(translation: Translation) -> Iterator[tuple[str, torch.device]]:
+    names: dict[torch.fx.Node, tuple[str, ...]]
+    names = {node: (name,) for node, name in translation.name_of_input.items()}
+    for node, own in (names | {x: op.outputs for x, op in translation.operations.items()}).items():
+        examples = [example_of(base) for base in translation.written.get(node, ())]
+        pairs = zip(own, [*examples, *pytree.tree_leaves(example_of(node))], strict=False)
+        yield from ((name, x.device) for name, x in pairs if isinstance(x, torch.Tensor))
 
 
 def _fits(value: Any, example: Any) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops import triton_kernel_wrap
 from torch.fx import Node
 
 from tensortap._core.errors import Error
@@ -37,6 +38,18 @@ def kind_of(node: Node) -> str:
     return str(node.target if node.op == "call_method" else node.op)
 
 
+def is_launch(node: Node) -> bool:
+    """Whether it launches a user's own Triton kernel."""
+    return node.target is triton_kernel_wrap.triton_kernel_wrapper_mutation
+
+
+def kernel_name(launch: Node) -> str:
+    kernel = triton_kernel_wrap.kernel_side_table.get_kernel(launch.kwargs["kernel_idx"])
+    while hasattr(kernel, "fn"):  # an autotuner holds the kernel, which holds the function
+        kernel = kernel.fn
+    return str(kernel.__name__)
+
+
 def function_name(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return f"torch.ops.{target}"
@@ -53,6 +66,10 @@ def attribute_path(path: str) -> str:
 
 
 def statement(node: Node, name_of: Namer) -> str:
+    if is_launch(node):
+        given = (f"{key}={literal(x, name_of)}" for key, x in node.kwargs["kwargs"].items())
+        grid = literal(node.kwargs["grid"][0], name_of)
+        return f"{kernel_name(node)}[{grid}]({', '.join(given)})"
     return f"{name_of(node)} = {expression(node, name_of)}"
 
 

@@ -37,7 +37,7 @@ class RandomCall:
 
     @property
     def outputs(self) -> list[torch.Tensor]:
-        return [x for x in pytree.tree_leaves(self.result) if isinstance(x, torch.Tensor)]
+        return _tensors_in(self.result)
 
     @property
     def dropout_rate(self) -> float | None:
@@ -56,8 +56,12 @@ class RandomCall:
             output.copy_(self.args[0] * kept * (1 / (1 - self.args[1])))
 
     def adopt(self, result: Any) -> None:
-        for ours, theirs in zip(self.outputs, pytree.tree_leaves(result), strict=False):
+        for ours, theirs in zip(self.outputs, _tensors_in(result), strict=False):
             ours.copy_(theirs)
+
+
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
 
 
 @dataclass(eq=False)

@@ -65,8 +65,8 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
             result = _chosen(*args)
         else:
             result = execute(node, values)
-        if traits.is_allocating(kind_of(node)):
-            result.zero_()
+        for position in traits.unwritten(node):
+            pytree.tree_leaves(result)[position].zero_()
     if state and state.has_moved():
         state.restore()
         raise DrawsRandomNumbers

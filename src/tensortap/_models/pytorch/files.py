@@ -70,3 +70,16 @@ def input_specs(program: Any) -> list[InputSpec]:
         )
         for name, example in examples.items()
     ]
+
+
+def device_of(model: Any) -> torch.device:
+    """Where a model takes its inputs: as it was exported, or else beside its weights."""
+    if isinstance(model, torch.export.ExportedProgram):
+        inputs = model.graph.find_nodes(op="placeholder")
+        tensors = [node.meta.get("val") for node in reversed(inputs)]
+    else:
+        owner = getattr(model, "__self__", model)
+        is_module = isinstance(owner, torch.nn.Module)
+        tensors = [*owner.parameters(), *owner.buffers()] if is_module else []
+    devices = (x.device for x in tensors if isinstance(x, torch.Tensor))
+    return next((x for x in devices if x.type != "cpu"), torch.device("cpu"))

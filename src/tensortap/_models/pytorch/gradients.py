@@ -47,7 +47,7 @@ def seed_for(output: torch.Tensor, position: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(position)
     with torch.utils._python_dispatch._disable_current_modes():
         dtype = torch.complex64 if output.is_complex() else torch.float32
-        noise = torch.randn(output.shape, generator=generator, dtype=dtype)
+        noise = torch.randn(output.shape, generator=generator, dtype=dtype, device="cpu")
         # Multiples of 1/32 are exact in every dtype, so a float64 run gets the same gradient.
         parts = torch.view_as_real(noise) if output.is_complex() else noise
         parts.mul_(32).floor_().add_(0.5).div_(32)
@@ -95,7 +95,7 @@ def edges(tensors: Iterable[torch.Tensor]) -> list[Any]:
 
 
 def _zeros(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 def _leaves(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -64,7 +64,7 @@ class TorchModel:
         self.backward = backward
         self._with_facts = with_facts
         self._elsewhere: list[objects.Child] = []  # state that only a run brings to light
-        self._constant: dict[int, torch.Tensor] = {}
+        self.constant: dict[int, torch.Tensor] = {}  # by id, the weights that no run changes
         self._objects: ObjectSnapshot | None = None
         _refuse_lazy_modules(self.function)
         self.call = self.copied(self.fitted(call))
@@ -121,13 +121,13 @@ class TorchModel:
             if self._objects is None or not self._objects.intact():
                 self._objects = ObjectSnapshot([("", self.function), *self._elsewhere])
             snapshot = Snapshot(
-                [ObjectSnapshot(self._inputs(scratch)), self._objects], self._constant
+                [ObjectSnapshot(self._inputs(scratch)), self._objects], self.constant
             )
             try:
                 yield scratch, snapshot
                 # Weights that a whole run left alone need not be copied again.
-                if not self._constant:
-                    self._constant = {id(p): p for p in snapshot.unchanged_parameters()}
+                if not self.constant:
+                    self.constant = {id(p): p for p in snapshot.unchanged_parameters()}
             finally:
                 snapshot.restore()
 
@@ -172,6 +172,7 @@ class TorchModel:
             sharing_draws(self.reference, record, own),
             unwritten=self.surveyed.unwritten,
             coarsest=self.surveyed.coarsest,
+            reduced=self.surveyed.reduced,
             warnings=list(self.surveyed.warnings),
         )
 
@@ -236,8 +237,9 @@ def _check_nesting(call: Call) -> None:
 
 def _as_exported(call: Call, program: Any, module: Any) -> Call:
     """An exported program wants tensors, passed in just the way that it was exported with."""
+    template = torch.empty(0, device=files.device_of(program))
     args, kwargs = pytree.tree_map_only(
-        np.ndarray, lambda x: arrays.like(x, torch.empty(0)), (call.args, dict(call.kwargs))
+        np.ndarray, lambda x: arrays.like(x, template), (call.args, dict(call.kwargs))
     )
     spec = program.call_spec.in_spec
     exported_args, exported_kwargs = spec.unflatten([None] * spec.num_leaves)

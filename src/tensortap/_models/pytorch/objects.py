@@ -38,7 +38,12 @@ def reachable(roots: Iterable[Child]) -> Iterator[Child]:
         if id(value) not in seen:
             seen[id(value)] = value
             yield path, value
-            pending.extend(c for c in _children(path, value) if not isinstance(c[1], _ATOMS))
+            pending.extend(child for child in _children(path, value) if _is_state(child[1]))
+
+
+def _is_state(value: Any) -> bool:
+    """A module's globals are not, though a wrapper of a function may hold them."""
+    return not (isinstance(value, _ATOMS) or (type(value) is dict and "__builtins__" in value))
 
 
 def attributes(value: Any) -> dict[str, Any] | None:

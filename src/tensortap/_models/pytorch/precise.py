@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensortap._core import arrays
+from tensortap._core.errors import is_out_of_memory
 from tensortap._models.pytorch import origins
 
 _WIDER = {
@@ -53,7 +54,10 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
         wide_args, wide_kwargs = tree_map(_widen, (args, kwargs))
         try:
             return op(*wide_args, **wide_kwargs)
-        except (RuntimeError, NotImplementedError):  # it has no float64 kernel
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            # It has no float64 kernel.
             args, kwargs = tree_map(lambda x: _narrow(x, torch.empty(0)), (args, kwargs))
             return op(*args, **kwargs)
 

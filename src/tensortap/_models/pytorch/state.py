@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._models.pytorch import objects
 from tensortap._models.pytorch.object_snapshot import ObjectSnapshot
+from tensortap._torch.tensors import is_on_gpu
 
 
 class RandomState:
@@ -50,13 +51,20 @@ class SavedTensor:
     def __init__(self, tensor: torch.Tensor, copied: bool) -> None:
         self.tensor = tensor
         self._memory = tensor.data
-        self._copy = self._memory.clone() if copied else None
+        # A GPU seldom has room for its weights twice.
+        is_parked = copied and isinstance(tensor, torch.nn.Parameter) and is_on_gpu(tensor)
+        self._checksum = arrays.checksum(self._memory) if is_parked else None
+        self._copy = self._memory.to("cpu", copy=True) if is_parked else None
+        if copied and not is_parked:
+            self._copy = self._memory.clone()
         self._version = None if tensor.is_inference() else tensor._version
         self.grad = tensor.grad if tensor.is_leaf else None
 
     def has_changed(self) -> bool:
         if self._copy is None:
             return self._version is not None and self.tensor._version != self._version
+        if self._checksum:
+            return arrays.checksum(self.tensor.data) != self._checksum
         return not self.tensor.is_meta and not arrays.same_bits(self.tensor, self._copy)
 
     def restore(self) -> None:
@@ -157,10 +165,13 @@ def _rewinder(generator: Any) -> Callable[[], object]:
 
 
 class Copier:
-    """A maker of copies that keep their strides, and share memory as the originals do."""
+    """A maker of copies that keep their strides, and share memory as the originals do.
 
-    def __init__(self) -> None:
-        self._memo: dict[int, Any] = {}
+    The tensors in `constant`, by id, stand for themselves.
+    """
+
+    def __init__(self, constant: Mapping[int, torch.Tensor] | None = None) -> None:
+        self._memo: dict[int, Any] = dict(constant or {})
         self._alive: list[torch.Tensor] = []  # the memo goes by id
 
     def tree(self, value: Any) -> Any:

@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
+from tensortap._core.precision import ReducedPrecision, operand_roundoff
 from tensortap._core.results import Results
-from tensortap._models.pytorch import origins, traits
+from tensortap._models.pytorch import flags, origins, traits
 from tensortap._models.pytorch.draws import Drawn
 from tensortap._models.pytorch.objects import Child, memory_of, parts_of
 from tensortap._models.pytorch.origins import ModulePaths
@@ -26,11 +27,12 @@ from tensortap._models.pytorch.state import SavedTensor
 
 @dataclass(frozen=True)
 class Surveyed:
-    """What a survey found. `unwritten` and `coarsest` are as in `Reference`."""
+    """What a survey found. `unwritten`, `coarsest` and `reduced` are as in `Reference`."""
 
     draws: bool = True  # random numbers, from PyTorch's generator
     unwritten: Mapping[str, Array] = field(default_factory=dict)
     coarsest: float = 0.0
+    reduced: float = 0.0
     warnings: tuple[str, ...] = ()
 
     @staticmethod
@@ -44,7 +46,9 @@ class Surveyed:
             unseen = "Writes to tensors that the model does not hold were not looked for"
             return Surveyed(warnings=(f"{unseen}: {first_line(error)}",))
         has_drawn = marked.draws.start != marked.draws.end
-        return Surveyed(has_drawn, unwritten, coarsest_of(survey.dtypes))
+        return Surveyed(
+            has_drawn, unwritten, coarsest_of(survey.dtypes), operand_roundoff(survey.declared)
+        )
 
 
 def coarsest_of(dtypes: Iterable[torch.dtype]) -> float:
@@ -65,6 +69,7 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.written: list[Child] = []
         self.dtypes: set[torch.dtype] = set()
+        self.declared: set[ReducedPrecision | None] = set()
         self.allocated: set[torch.dtype] = set()
         self._marks = marks
         self._known: set[int] = set()
@@ -79,6 +84,7 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
         is_operator = isinstance(op, torch._ops.OpOverload)
         for tensor in written_arguments(op, args, kwargs) if is_operator else ():
             self._save(tensor)
+        self.declared.add(flags.allowed_for(op.__name__.partition(".")[0], args))
         result = op(*args, **kwargs)
         is_view = is_operator and op.is_view and op is not torch.ops.aten.lift_fresh.default
         for tensor in () if is_view else pytree.tree_leaves(result):
@@ -107,7 +113,7 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
         """Whether marked memory may have reached a result of the run."""
         if any(not (dtype.is_floating_point or dtype.is_complex) for dtype in self.allocated):
             return True
-        values = (arrays.to_numpy(x) for x in results.values() if arrays.is_inexact(x))
+        values = (arrays.on_device(x) for x in results.values() if arrays.is_inexact(x))
         return bool(self.allocated) and any(np.isnan(value).any() for value in values)
 
 

@@ -23,8 +23,10 @@ _SUMMING_WORDS: dict[Literal["reduction", "product", "axis"], set[str]] = {
         *("put", "scatter"),
     },
 }
-_NOT_TO_REPEAT = {"with_effects", "print", "triton_kernel_wrapper_mutation", "set_", "resize_"}
+_NOT_TO_REPEAT = {"with_effects", "print", "set_", "resize_"}
 _RANDOM_PRIMITIVES = ("inductor_seed", "inductor_rand_eager", "philox")
+# The results in which an operator notes its draws for the backward pass, by their schema's names.
+_GENERATOR_STATE = {"philox_seed", "philox_offset", "rng_state", "unused"}
 _SATURATING = {"gelu", "log_sigmoid", "mish", "sigmoid", "silu", "softplus"}
 
 
@@ -42,8 +44,6 @@ def nature(node: Node) -> Nature | None:
         return "random"
     if kind.startswith(("quantize", "fake_quantize")):
         return "quantizes"
-    if is_allocating(kind):
-        return "unwritten"
     if kind in _SATURATING:
         return "saturates"
     # A gradient formula finds the element that a maximum chose by comparing the two exactly.
@@ -64,6 +64,17 @@ def may_draw(target: object) -> bool:
 
 def is_allocating(kind: str) -> bool:
     return kind.startswith(("empty", "new_empty"))
+
+
+def unwritten(node: Node) -> tuple[int, ...]:
+    """As in `Operation`. A replay that draws has no results at all."""
+    return (0,) if is_allocating(kind_of(node)) else generator_state(node.target)
+
+
+def generator_state(target: object) -> tuple[int, ...]:
+    """The positions of the results that an operator writes only if it draws."""
+    results = target._schema.returns if isinstance(target, torch._ops.OpOverload) else ()
+    return tuple(at for at, result in enumerate(results) if result.name in _GENERATOR_STATE)
 
 
 def is_seeded(target: object) -> bool:

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from tensortap._core.graph import Evaluate, Operation, Source
 from tensortap._core.records import Value
-from tensortap._models.pytorch import code, traits
+from tensortap._models.pytorch import code, launches, traits
 from tensortap._models.pytorch.evaluation import as_reference, example_of, own_copy
 from tensortap._models.pytorch.origins import ModulePaths, lines_of, phase_of
 from tensortap._models.pytorch.precise import written_arguments
@@ -106,7 +106,7 @@ class Translation:
                 values = own_copy(list(values))
             given = dict(zip(inputs, values, strict=True))
             arguments = {source: read.rebuild(given) for source, read in reads.items()}
-            result = as_reference(node, arguments, precise)
+            result = _replay(node, arguments, precise)
             if node.target is operator.setitem:
                 result = arguments[node.args[0]]
             return _leaves(result, bound)
@@ -128,7 +128,7 @@ class Translation:
             writable = arguments | {base: own_copy(arguments[base]) for base in bases}
             for view in views:
                 writable[view] = _take_view(view, writable)
-            result = as_reference(node, arguments | {t: writable[t] for t in targets}, precise)
+            result = _replay(node, arguments | {t: writable[t] for t in targets}, precise)
             return [*(writable[base] for base in bases), *_leaves(result, bound)]
 
         for base in bases:
@@ -151,7 +151,7 @@ class Translation:
         labelling = self._labelling
         statement = labelling.statement or functools.partial(code.statement, name_of=labelling.name)
         operation = Operation(
-            code.kind_of(node),
+            code.kernel_name(node) if code.is_launch(node) else code.kind_of(node),
             tuple(inputs),
             outputs,
             evaluate,
@@ -162,9 +162,14 @@ class Translation:
             traits.sums(code.kind_of(node)),
             traits.nature(node),
             phase_of(node),
+            traits.unwritten(node),
         )
         self.nodes[operation] = node
         return operation
+
+
+def _replay(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
+    return (launches.replay if code.is_launch(node) else as_reference)(node, values, precise)
 
 
 def view_chain(node: Node) -> list[Node]:
@@ -190,7 +195,9 @@ def _take_view(view: Node, values: Mapping[Node, Any]) -> Any:
 
 
 def _targets(node: Node) -> list[Node]:
-    """What a node writes to: by its schema, or inside a subgraph such as the body of a loop."""
+    """What a node writes to: by its schema or its code, or in a subgraph such as a loop's body."""
+    if code.is_launch(node):
+        return launches.written(node)
     if isinstance(node.target, torch._ops.OpOverload):
         return written_arguments(node.target, node.args, node.kwargs)
     if not isinstance(node.target, torch._ops.HigherOrderOperator):

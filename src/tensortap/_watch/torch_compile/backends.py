@@ -13,6 +13,10 @@ from tensortap._compilers.dynamo.redirect import Backend, is_inductor
 from tensortap._core.errors import Error
 from tensortap._watch.torch_compile.scope import running_call
 
+_NO_CUDA_GRAPHS = (
+    "CUDA graphs are off under a watch, which sees the same kernels launched one by one. "
+    "`tensortap check` also compares the results of a replay."
+)
 _lock = threading.Lock()
 # Dynamo shares code between equal back ends, and so must we. They cannot be hashed.
 _chosen: list[tuple[Backend, Backend]] = []
@@ -56,18 +60,23 @@ class _WatchedInductor:
     def __call__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
         # Inductor reads the environment when it is imported, which must not be early.
         from tensortap._compilers.dynamo.captured import Captured
-        from tensortap._compilers.inductor.compiler import ObservedInductor, refuse_unobservable
+        from tensortap._compilers.inductor.compiler import (
+            ObservedInductor,
+            refuse_unobservable,
+            uses_cuda_graphs,
+        )
         from tensortap._watch.torch_compile.driver import WatchDriver
         from tensortap._watch.torch_compile.eager import Eager
 
         try:
-            refuse_unobservable(self._own.config, examples)
+            refuse_unobservable(self._own.config)
         except Error as refusal:
             return _unobserved(self._own(module, examples), str(refusal).rstrip("."))
         call = running_call.get()
         root = call and call.owner()
         root = root if isinstance(root, torch.nn.Module) else None
-        driver = WatchDriver(Eager(Captured(module, root), self._own.config))
+        warning = _NO_CUDA_GRAPHS if uses_cuda_graphs(self._own.config, module) else None
+        driver = WatchDriver(Eager(Captured(module, root), self._own.config), warning)
         return ObservedInductor(self._own.config, lambda: driver, root)(module, examples)
 
     def reset(self) -> None:

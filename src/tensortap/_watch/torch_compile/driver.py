@@ -32,8 +32,9 @@ class _Link:
 class WatchDriver(runtime.Driver):
     """The runner of the forward and the backward graph of one captured graph."""
 
-    def __init__(self, eager: Eager) -> None:
+    def __init__(self, eager: Eager, warning: str | None) -> None:
         self._eager = eager
+        self._warning = warning
         self._wirings: weakref.WeakKeyDictionary[runtime.ObservedCall, Wiring]
         self._wirings = weakref.WeakKeyDictionary()
 
@@ -49,6 +50,8 @@ class WatchDriver(runtime.Driver):
     def _forward(
         self, call: CompiledCall, compiled: runtime.ObservedCall, arguments: list[Any]
     ) -> Any:
+        if self._warning:
+            call.scope.watch.warn(self._warning)
         node = _node_being_built()
         if compiled not in self._wirings:
             self._wirings[compiled] = wiring_of(compiled, arguments, None, node is not None)

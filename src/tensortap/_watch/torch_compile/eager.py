@@ -18,7 +18,7 @@ from tensortap._compilers.dynamo.captured import Captured
 from tensortap._compilers.dynamo.compiled import MakeBackend
 from tensortap._core.errors import first_line
 from tensortap._core.results import Fact
-from tensortap._models.pytorch import control_flow, facts, origins
+from tensortap._models.pytorch import control_flow, facts, flags, origins
 from tensortap._models.pytorch.draws import Draws
 from tensortap._models.pytorch.interpreter import interpret
 from tensortap._models.pytorch.precise import model_in_float64
@@ -34,7 +34,6 @@ _OF_DYNAMO = ("example_value", "grapharg", "unbacked_bindings")
 
 Inputs = Mapping[str, Any]
 _UNMATCHED = "the compiled graph takes its tensors apart, as it does with a DTensor"
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,7 @@ class Eager:
         self._settings = settings
         self._stages: dict[MakeBackend, tuple[list[Any], Any]] = {}
         self._names = [captured.name(node) for node in captured.inputs]
-        enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-        self._autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
+        self._autocast = flags.autocasts()
 
     def results(
         self,
@@ -115,7 +113,7 @@ class Eager:
         given = [arguments[name] for name in self._names]
         attributes = {target: arguments[name] for target, name in _attributes(wiring).items()}
         with contextlib.ExitStack() as stack:
-            for device in (x for x in _AUTOCAST_DEVICES if torch.is_autocast_enabled(x)):
+            for device in flags.autocasts():
                 stack.enter_context(torch.autocast(device, enabled=False))
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, not precise, cache_enabled=False))

@@ -17,6 +17,7 @@ from tensortap._models.pytorch.draws import Draws
 from tensortap._models.pytorch.reference import EagerReference, sharing_draws
 from tensortap._models.pytorch.state import RandomState
 from tensortap._models.pytorch.survey import Surveyed
+from tensortap._models.pytorch.traits import is_allocating
 from tensortap._watch.execution import NoReference
 from tensortap._watch.torch_compile.eager import NOT_TWICE, Eager, GraphInputs, memory_facts
 from tensortap._watch.torch_compile.memory import exact_copy, is_readable
@@ -93,7 +94,7 @@ class GraphRun:
             forward.draws, graphs=graphs, end=forward.draws.end or forward.draws.start
         )
         found = sharing_draws(functools.partial(self._eager.results, forward, backward), record)
-        has_fresh_memory = any(op.nature == "unwritten" for op in self.outline.source.operations)
+        has_fresh_memory = any(is_allocating(op.kind) for op in self.outline.source.operations)
         unwritten = Surveyed.by(found.run_inside).unwritten if has_fresh_memory else {}
         return dataclasses.replace(found, coarsest=self._wiring.coarsest, unwritten=unwritten)
 

@@ -45,10 +45,14 @@ _OPERATORS = {
 
 
 class GraphFragments:
-    """The `Fragments` of one captured graph, on the arguments of its first run."""
+    """The `Fragments` of one captured graph, on copies of the arguments of its first run."""
 
     def __init__(
-        self, captured: Captured, arguments: Sequence[Any], finding: Finding, runner: FragmentRunner
+        self,
+        captured: Captured,
+        arguments: Callable[[], Sequence[Any]],
+        finding: Finding,
+        runner: FragmentRunner,
     ) -> None:
         self._captured = captured
         self._arguments = arguments
@@ -117,7 +121,7 @@ class GraphFragments:
         with contextlib.suppress(Stop), explained("fails"), contextlib.ExitStack() as stack:
             stack.callback(random_state.restore)
             stack.enter_context(torch.set_grad_enabled(self._runner.backward))
-            interpret(self._captured.module.graph, Copier().tree(self._arguments), on_node)
+            interpret(self._captured.module.graph, self._arguments(), on_node)
         return values
 
 
@@ -127,12 +131,15 @@ def of_finding(
     """The fragments of the graph that holds the finding's likeliest suspect."""
     found: list[tuple[Captured, Any]] = []
 
+    def copied(arguments: Sequence[Any]) -> Any:
+        return Copier(model.constant).tree(arguments)
+
     def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         captured = Captured(module, model.function)
 
         def run(*arguments: Any) -> Any:
             if all(captured is not seen for seen, _ in found):
-                found.append((captured, Copier().tree(arguments)))
+                found.append((captured, functools.partial(copied, copied(arguments))))
             with redirect.suspended():
                 return module(*arguments)
 

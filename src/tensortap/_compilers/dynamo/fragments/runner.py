@@ -12,17 +12,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tensortap._compilers.dynamo.compiled import MakeBackend, run_once
-from tensortap._core import arrays
 from tensortap._core.errors import Error, first_line
 from tensortap._core.experiments import Code, WrongResult
 from tensortap._core.results import Fact
 from tensortap._core.subject import Call
-from tensortap._models.pytorch import code, facts
+from tensortap._models.pytorch import code, facts, flags
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._numerics import results
 from tensortap._numerics.comparison import Comparison
+from tensortap._torch.tensors import is_on_gpu
 
 _DATA_SUFFIX = ".data.pt"
 _serial = itertools.count()
@@ -32,7 +33,7 @@ _RUNNING = """
 {definition}
 
 
-def run(function):
+{autocast}def run(function):
     data = pathlib.Path(__file__).with_suffix("{suffix}")
     {unpack} = torch.load(data, weights_only={weights_only})
     torch.manual_seed(0)
@@ -82,6 +83,10 @@ class FragmentRunner:
             actual = run_once(model, self.keywords, self.backend)
         comparison = Comparison(actual, model.reference_for(actual.draws, own))
         for name in comparison.differing:
+            if comparison.reference.reduced and comparison.is_allowed(
+                comparison.measured(name, comparison.actual.get(name))
+            ):
+                continue
             found = results.mismatch_of(
                 name, comparison.actual, comparison.expected, comparison.exact
             )
@@ -94,10 +99,19 @@ class FragmentRunner:
     def _code(self, fragment: PythonFragment, name: str, value: Any, draws: bool) -> Code:
         inputs = list(fragment.inputs)
         settings = [_EAGERS_DRAWS] if draws and self.backend_name == "inductor" else []
+        gpus = [x.device for x in tree_leaves(dict(fragment.inputs)) if is_on_gpu(x)]
+        settings += flags.statements() if gpus else ()
+        if (device := torch.get_default_device()).type != "cpu":
+            settings.append(f'torch.set_default_device("{device}")')
         data = io.BytesIO()
         torch.save(tuple(fragment.inputs.values()), data)
+        parts = ["\n".join(settings), *fragment.preamble(), fragment.definition]
         text = _RUNNING.format(
-            definition="\n\n\n".join([*settings, *fragment.preamble(), fragment.definition]),
+            definition="\n\n\n".join(filter(None, parts)),
+            autocast="".join(
+                f'@torch.autocast("{device}", {dtype})\n'
+                for device, dtype in flags.autocasts().items()
+            ),
             suffix=_DATA_SUFFIX,
             unpack=code.tuple_of(inputs),
             weights_only=fragment.weights_only,
@@ -109,7 +123,7 @@ class FragmentRunner:
             else _as_python(name),
             keywords=", ".join(["model", *self._keywords()]),
         )
-        version = f"torch {torch.__version__} ({_device(fragment)})"
+        version = f"torch {torch.__version__} ({_processor(gpus)})"
         imports = ["import pathlib", *fragment.imports]
         return Code([text], imports, [version], {_DATA_SUFFIX: data.getvalue()})
 
@@ -144,7 +158,7 @@ def _define(fragment: PythonFragment) -> Callable[..., Any]:
     return function
 
 
-def _device(fragment: PythonFragment) -> str:
-    if any(arrays.is_tensor(x) and x.is_cuda for x in fragment.inputs.values()):
-        return str(torch.cuda.get_device_name())
+def _processor(gpus: Sequence[torch.device]) -> str:
+    if gpus and torch.cuda.is_available():
+        return str(torch.cuda.get_device_name(gpus[0]))
     return str(torch.backends.cpu.get_cpu_capability())

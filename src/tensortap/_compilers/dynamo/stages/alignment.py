@@ -22,7 +22,7 @@ from tensortap._core.arrays import Array
 from tensortap._core.findings import Cause, Drift, Growth, Mismatch
 from tensortap._core.graph import Operation
 from tensortap._core.records import Line, Value
-from tensortap._models.pytorch import traits
+from tensortap._models.pytorch import flags, traits
 from tensortap._models.pytorch.objects import is_wrapper
 from tensortap._models.pytorch.origins import Place
 from tensortap._models.pytorch.precise import InFloat64
@@ -170,7 +170,7 @@ def _is_rounding(theirs: Array, executed: Executed, position: int) -> bool:
         executed.kind, names, ("result",), evaluate, str, sums=traits.sums(executed.kind)
     )
     inputs = dict(zip(names, operands, strict=True))
-    judgement = judge([operation], inputs, {"result": theirs})
+    judgement = judge([operation], inputs, {"result": theirs}, flags.precision)
     found = judgement.deviations.get("result")
     if found is None or found.mismatch is not None:
         return False

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensortap._core import lines
-from tensortap._models.pytorch import origins
+from tensortap._models.pytorch import origins, traits
 from tensortap._models.pytorch.origins import ModulePaths, Place
 from tensortap._models.pytorch.precise import written_arguments
 
@@ -121,4 +121,6 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 def _results(op: Any, args: Any, kwargs: Any, result: Any) -> list[torch.Tensor]:
     is_operator = isinstance(op, torch._ops.OpOverload)
     written = written_arguments(op, args, kwargs) if is_operator else []
+    if state := traits.generator_state(op):
+        result = [x for position, x in enumerate(result) if position not in state]
     return list({id(tensor): tensor for tensor in [*written, *_tensors(result)]}.values())

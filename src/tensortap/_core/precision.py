@@ -1,0 +1,24 @@
+"""What a compiler declares about the bits with which its kernels compute."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+TF32_ROUNDOFF = 2.0**-10  # some kernels cut the bits off, where others round
+# A sum in a half type that errs by more has stopped growing, which is not just rounding.
+HALF_ACCUMULATION = 64.0
+
+
+@dataclass(frozen=True)
+class ReducedPrecision:
+    """A way in which a kernel may be less precise than its dtype suggests."""
+
+    setting: str = ""  # that allows it, as the user spells it
+    operand_roundoff: float = 0.0  # to which it may cut float32 operands
+    # It may keep partial sums in a half type, and so err by up to this many roundings.
+    half_roundings: float = 0.0
+
+
+def operand_roundoff(declared: Iterable[ReducedPrecision | None]) -> float:
+    return max((each.operand_roundoff for each in declared if each), default=0.0)
