@@ -243,7 +243,7 @@ def only_if_nan(x):
 @program(lambda call: (torch.arange(4.0) + call, torch.tensor([9 if call == 1 else 1])))
 def then_runtime_error(x, i):
     print("index", i)
-    return torch.linalg.cholesky((5.0 - i).view(1, 1)) + x
+    return torch.linalg.svdvals((5.0 - i).sqrt().view(1, 1)) + x
 
 
 @program()

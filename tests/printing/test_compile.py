@@ -104,6 +104,7 @@ def test_values_that_are_only_printed_cause_no_recompile():
     assert len(backend.graphs) == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="output in a hook breaks the graph")
 def test_printed_objects_are_not_kept_alive():
     class Label:
         pass

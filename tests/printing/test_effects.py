@@ -7,7 +7,8 @@ from printing.observe import Counting, behaviour
 
 import tensortap as tt
 
-NEEDS_A_BREAK = [each for each in effect_programs.PROGRAMS if each[0].__name__ == "checkpointed"]
+BREAKING = {"checkpointed", *["gradient_hook"] * (torch.__version__ < "2.13")}
+NEEDS_A_BREAK = [each for each in effect_programs.PROGRAMS if each[0].__name__ in BREAKING]
 BASIC = [each for each in effect_programs.PROGRAMS if each not in NEEDS_A_BREAK]
 ONE_GRAPH = BASIC + spellings.ONE_GRAPH
 # The spellings that ask something new of the backend: many prints, symbols, a backward graph.

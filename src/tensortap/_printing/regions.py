@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tensortap._printing import frames
 from tensortap._printing.session import session_of
 
 # Their bodies are inlined into the forward or backward graph, and run with gradients off.
@@ -29,6 +30,11 @@ def check_output_allowed(tx: Any) -> None:
     """Decline where the compiled program would not run a print as often as eager does."""
     names = _names(tx.output.current_tracer)
     decline = session_of(tx).decline
+    if _is_in_rewritten_hook(tx):
+        decline(
+            "before torch 2.13 the compiler reorders the gradient hooks of an intermediate value",
+            "Register the hook outside the compiled function.",
+        )
     flow = [name for name in names if name in (_BRANCH, _LOOP)]
     for position, name in enumerate(names):
         if name == _CHECKPOINT:
@@ -43,6 +49,11 @@ def check_output_allowed(tx: Any) -> None:
             decline(f"output cannot be ordered in {name} inside {flow[0]}", "Print outside it.")
     if _LOOP in flow[1:]:
         decline(f"output cannot be ordered in {flow[0]} inside {_LOOP}", "Print outside it.")
+
+
+def _is_in_rewritten_hook(tx: Any) -> bool:
+    codes = (frame.f_code for frame in frames.innermost_first(tx))
+    return any(code.co_qualname == "_ApplyBackwardHook.backward" for code in codes)
 
 
 def is_computed_without_grad(variable: Any) -> bool:

@@ -52,7 +52,11 @@ def is_deleted(value: Any) -> bool:
 def contents(variable: Any) -> Any:
     """The variable with the items of an object that subclasses a container, or None."""
     containers = (compat.DictVariable, compat.SequenceVariable, compat.SetVariable)
-    return variable if isinstance(variable, containers) else vars(variable).get("_base_vt")
+    if isinstance(variable, containers):
+        return variable
+    state = vars(variable)  # torch 2.11 has a name for each kind of container
+    names = ("_base_vt", "_dict_vt", "_list_vt", "_set_vt", "_tuple_vt")
+    return next((state[name] for name in names if state.get(name) is not None), None)
 
 
 def method_parts(variable: Any) -> tuple[str, Any]:

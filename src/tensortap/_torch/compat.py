@@ -161,6 +161,7 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_dynamo.cache_size:_has_same_id_matched_objs",
         "_dynamo.eval_frame:_debug_get_cache_entry_list",
         "_dynamo.guards:DeletedGuardManagerWrapper",
+        "compiler:_is_compiling_flag",
     ),
     # From 2.12.
     "counted frames": ("_dynamo.eval_frame:set_fullgraph_compiled_frame_count",),

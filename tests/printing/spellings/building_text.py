@@ -45,7 +45,7 @@ def format_calls(x):
     return x + 1
 
 
-@one_graph()
+@one_graph(since="2.13")
 def joins(x):
     print(", ".join(str(v) for v in (x, x * 2)), "|".join([f"{x.min()}", "end"]))
     print(" ".join(map(str, x.tolist())), " ".join(map("{:.2f}".format, x.tolist())))
@@ -71,7 +71,7 @@ def text_grown_in_a_loop(x):
     return x + 1
 
 
-@one_graph()
+@one_graph(since="2.13")
 def numbers_from_tensors(x):
     loss = x.mean().item()
     print(loss, round(loss * 100, 1), -loss, math.exp(loss), max(loss, 2.0), loss > 2)
@@ -212,7 +212,7 @@ def operators_that_the_compiler_decomposes(x):
     return x + 1
 
 
-@one_graph(with_extras(lambda call: Stats(torch.ones(1), call)))
+@one_graph(with_extras(lambda call: Stats(torch.ones(1), call)), since="2.12")
 def attributes_as_a_dictionary(x, stats):
     stats.step = "assigned"
     print(vars(stats), stats.__dict__)

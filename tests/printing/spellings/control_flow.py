@@ -63,6 +63,13 @@ def in_a_context_manager(x):
 
 
 @one_graph(trainable)
+def custom_function(x):
+    y = Double.apply(x)
+    print(y)
+    return y * y
+
+
+@one_graph(trainable, since="2.13")
 def hooks_and_custom_function(x):
     y = Double.apply(x)
     print(y)

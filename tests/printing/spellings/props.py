@@ -21,9 +21,13 @@ torch.nn.init.constant_(linear.weight, 0.5)
 torch.nn.init.zeros_(linear.bias)
 
 
-def one_graph(make_inputs=vector, into=ONE_GRAPH):
+def one_graph(make_inputs=vector, into=ONE_GRAPH, since="2.11"):
+    """`since` is the first release of torch whose tracer can follow the function."""
+
     def register(function):
-        into.append((function, make_inputs, function))
+        (into if torch.__version__ >= since else MAY_BREAK).append(
+            (function, make_inputs, function)
+        )
         return function
 
     return register

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch._dynamo import convert_frame, eval_frame, guards
 
 from tensortap._torch import compat
@@ -81,8 +82,11 @@ class _Marked:
             fields = {x: getattr(entry, x) for x in ("code", "compile_id", "guard_manager")}
             own = types.SimpleNamespace(**fields, next=own)
         token = _compiling.set(self)
+        # As later releases do. Else other threads take our tracing for their own, and raise.
+        flagged = compat.patched(torch.compiler, "_is_compiling_flag", lambda _: True)
         try:
-            result = convert(frame, own, state)
+            with convert_frame.compile_lock, flagged:
+                result = convert(frame, own, state)
         finally:
             _compiling.reset(token)
         if result.guarded_code:

@@ -18,7 +18,7 @@ from torch._dynamo import eval_frame
 
 from tensortap._compilers.dynamo import redirect
 from tensortap._torch import compat
-from tensortap._watch.torch_compile import backends
+from tensortap._watch.torch_compile import backends, returns
 from tensortap._watch.torch_compile.scope import CompiledCall, Scope, running_call
 
 if TYPE_CHECKING:
@@ -93,28 +93,12 @@ def _leave(call: CompiledCall | None) -> None:
     if "result" in variables or call.watched.search is None:  # only a search reads the result
         finish(variables.get("result"))
     else:
-        _on_return(caller, finish)
+        returns.pass_on(caller, finish)
 
 
 def _finish(call: CompiledCall, arguments: Any, result: Any) -> None:
     with redirect.suspended():
         call.finish(result, arguments)
-
-
-def _on_return(frame: FrameType, receive: Callable[[Any], None]) -> None:
-    """Pass on what a frame is about to return. In torch 2.11, no variable holds that."""
-    tracer, own = sys.gettrace(), frame.f_trace
-
-    def trace(_: FrameType, event: str, value: Any) -> Any:
-        if event != "return":
-            return trace
-        sys.settrace(tracer)
-        frame.f_trace = own
-        receive(value)
-        return own and own(frame, event, value)
-
-    frame.f_trace = trace
-    sys.settrace(lambda *_: None)
 
 
 def _inheriting(start: Callable[[threading.Thread], None]) -> Callable[[threading.Thread], None]:
@@ -144,6 +128,7 @@ def _noting_scale(method: Callable[..., Any]) -> Any:
 
 
 def _patch(stack: contextlib.ExitStack) -> None:
+    stack.callback(returns.close)
     stack.enter_context(redirect.routed_by_default(_route))
     stack.enter_context(compat.patched(threading.Thread, "start", _inheriting))
     for scaler in (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()):
