@@ -10,7 +10,7 @@ ON_DEVICE := tests/gpu tests/compilers/conformance
 
 demo: $(VENV)/.torch
 	@# Status 1 means that a fault was found, which is what the demo is for.
-	$(BIN)/tensortap check examples/events.py:build; test $$? -eq 1
+	$(BIN)/tensortap check examples/events.py; test $$? -eq 1
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"

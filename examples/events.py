@@ -1,4 +1,4 @@
-"""A model that Inductor gets wrong: tensortap check examples/events.py:build"""
+"""A script that Inductor gets wrong: tensortap check examples/events.py"""
 
 import torch
 from torch import nn
@@ -32,3 +32,10 @@ class Events(nn.Module):
 def build():
     torch.manual_seed(0)
     return Events().eval(), (torch.randn(4, 12, 16), torch.arange(48).reshape(4, 12) / 8)
+
+
+if __name__ == "__main__":
+    model, inputs = build()
+    compiled = torch.compile(model)
+    with torch.no_grad():
+        print(compiled(*inputs).argmax(dim=-1))

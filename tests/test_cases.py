@@ -1,19 +1,24 @@
 """Live compiler bugs, and harmless differences, each labelled by experiment (model-labelled).
 
 `# culprit` marks the lines at fault, or `culprit_values` the ONNX values. A disputed case is one
-where the specification is silent or the change is intended. The faults in `field` are not
-asked for a reproducer, and a stage of None was not settled.
+where the specification is silent or the change is intended. A stage of None was not settled.
+A case with the label `script` has no builder, and is checked as it is.
 """
 
 import importlib.util
+import json
+import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
+from watch.support import python
 
 import tensortap as tt
+from tensortap._core.crashes import Crash
 from tensortap._core.subject import Call
 from tensortap._numerics import results
 from tensortap._pipeline.choice import open_subject
@@ -21,7 +26,8 @@ from tensortap._pipeline.choice import open_subject
 pytestmark = pytest.mark.slow
 
 FOLDER = Path(__file__).with_name("cases")
-CASES, FIELD_CASES = sorted(FOLDER.glob("*.py")), sorted(FOLDER.glob("field/*.py"))
+CASES, SCRIPTS = sorted(FOLDER.glob("*.py")), sorted(FOLDER.glob("field/script_*.py"))
+FIELD_CASES = sorted({*FOLDER.glob("field/*.py")} - {*SCRIPTS})
 FORMS = {
     "dropout": lambda y: torch.nn.functional.dropout(y, 0.1),
     "tiny": lambda y: y * 1e-7,
@@ -59,6 +65,8 @@ def plain_compiler_differs(case):
     subject = open_subject(model, Call.of(inputs, None), *settings)
     try:
         return bool(results.differing(subject.plain(), subject.reference()))
+    except Crash:
+        return True
     finally:
         subject.close()
 
@@ -68,13 +76,17 @@ def marked_lines(path):
 
 
 def checked(path, form=None):
-    """The report on a case, if it is a fault that has been put down to its culprit."""
+    """The report on a case, if it is a fault or a crash that has been put down to its culprit."""
     case = load(path)
     labels = case.CASE
     keywords = {key: labels[key] for key in ("backend", "options", "backward")}
     model, inputs = case.build()
     with torch._functorch.config.patch(labels.get("functorch", {})):
-        report = tt.check(Finished(model, form) if form else model, inputs, **keywords, budget=600)
+        try:
+            model = Finished(model, form) if form else model
+            report = tt.check(model, inputs, **keywords, budget=600)
+        except tt.CompileError as error:
+            report = error.report
         if labels.get("disputed"):
             assert report.verdict != "inconclusive", report
             return None
@@ -82,10 +94,10 @@ def checked(path, form=None):
             assert report.verdict in ("match", "benign"), report
             assert report.undisturbed
             return None
-        if report.verdict != "fault" and not plain_compiler_differs(case):
+        if report.verdict != labels["expect"] and not plain_compiler_differs(case):
             pytest.skip("this compiler does not have the bug")
 
-    assert report.verdict == "fault", report
+    assert report.verdict == labels["expect"], report
     culprit = report.culprit
     if marked := marked_lines(path):
         assert marked & {line.line for line in culprit.lines[:3]}, report
@@ -108,7 +120,27 @@ def test_case(path, tmp_path):
 
 @pytest.mark.parametrize("path", FIELD_CASES, ids=lambda path: path.stem)
 def test_field_case(path):
-    checked(path)
+    if report := checked(path):
+        assert report.workaround.scope != "backend", report
+
+
+def numbers_printed_by(script, **variables):
+    printed = python(script, env={**os.environ, **variables}).stdout
+    return [float(number) for number in re.findall(r"-?\d+\.\d+", printed)]
+
+
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+def test_script(path, tmp_path):
+    done = python("-m", "tensortap", "check", path, "--json", "--repro", tmp_path / "repro.py")
+    if done.returncode != 1:
+        in_eager = numbers_printed_by(path, TORCHDYNAMO_DISABLE="1")
+        if in_eager and numbers_printed_by(path) == pytest.approx(in_eager, abs=2e-4):
+            pytest.skip("this compiler does not have the bug")
+    report = json.loads(done.stdout)
+    assert (report["verdict"], report["culprit"]["call"]) == ("fault", 1), report
+    assert marked_lines(path) & {line["line"] for line in report["culprit"]["lines"][:3]}, report
+    assert report["workaround"]["scope"] != "backend", report
+    assert "an earlier call" in (tmp_path / "repro.py").read_text()
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def run(command, folder):
 
 def plain_compiler_differs(command):
     """For the example that a `tensortap check` names, without tensortap."""
-    model, inputs = runpy.run_path(ROOT / re.search(r"(\S+):build", command)[1])["build"]()
+    model, inputs = runpy.run_path(ROOT / re.search(r"(\S+\.py)", command)[1])["build"]()
     with torch.no_grad():
         if "onnxruntime" in command:
             exported = torch.onnx.export(model, inputs, dynamo=True, verbose=False)

@@ -7,11 +7,12 @@ from tensortap._api import check, load
 from tensortap._core import registry as _frameworks
 from tensortap._core.errors import Error
 from tensortap._core.records import Event, Line, Step
+from tensortap._core.subject import Calls
 from tensortap._diff.diff import diff
 from tensortap._program import Program
 from tensortap._recording.reader import open_recording
 from tensortap._report.content import Culprit
-from tensortap._report.report import Report
+from tensortap._report.report import CompileError, Report
 from tensortap._watch.api import NonFiniteError, watch
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from tensortap._printing.comptime import comptime_print, debug_repr
 
 __all__ = [
+    "Calls",
+    "CompileError",
     "Culprit",
     "Error",
     "Event",

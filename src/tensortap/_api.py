@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
 from tensortap._core import progress
-from tensortap._core.errors import Error
-from tensortap._core.subject import Call
-from tensortap._diagnose import check as diagnosis
+from tensortap._core.subject import Call, calls_of
+from tensortap._diagnose.checker import Checker
 from tensortap._pipeline.choice import open_subject
 from tensortap._program import Program
-from tensortap._report.report import Report
+from tensortap._report.report import CompileError, Report
 
 
 def check(
@@ -28,16 +26,21 @@ def check(
 ) -> Report:
     """Compile `model`, compare it with its reference, and say where it goes wrong, if it does.
 
-    `inputs` is a tuple, a mapping by name, or one array. `backward` checks the gradients too.
-    `budget` is the seconds that may go to narrowing a fault, naming its pass and finding a
-    workaround. The model, its inputs and the random state are left as they were.
+    `inputs` is a tuple, a mapping by name, one array, or `Calls`. `backward` checks the gradients
+    too. `budget` is the seconds that may go to narrowing a fault, finding a workaround and naming
+    the pass. The model, its inputs and the random state are left as they were.
+
+    Raises `CompileError` where the reference runs and the compiled model does not.
     """
-    if not isinstance(budget, numbers.Real) or not budget >= 0:
-        raise Error(f"budget must be a number of seconds, 0 or more, not {budget!r}.")
+    checker, (first, *later) = Checker(budget), calls_of(inputs, kwargs)
     with progress.shown_on_terminal():
-        subject = open_subject(model, Call.of(inputs, kwargs), backend, options, backward)
+        subject = open_subject(model, first, backend, options, backward)
         with contextlib.closing(subject):
-            return diagnosis.check(subject, float(budget))
+            checker.judge_calls(subject, later)
+    report = checker.report()
+    if report.verdict == "crash":
+        raise CompileError(report) from checker.crash
+    return report
 
 
 def load(

@@ -54,7 +54,6 @@ def test_a_bad_builder(source, words):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["mlp.py"], ["mlp.py:build"]),
         (["nope.py:build"], ["nope.py", "does not exist"]),
         (["no.such.module:build"], ["no.such.module"]),
         (["weights.bin"], ["weights.bin", ".onnx"]),

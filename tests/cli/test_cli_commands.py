@@ -175,16 +175,35 @@ def test_a_native_crash_is_reported_with_its_stage():
 
 
 @pytest.mark.slow
-def test_a_crash_in_a_run_names_the_compiler():
-    Path("crash.py").write_text(
-        "import os, torch\n"
-        "def model(x):\n"
-        "    return (x + 1, torch.compiler.is_compiling() and os.abort())[0]\n"
-        "def build():\n"
-        "    return model, torch.ones(2)\n"
+def test_a_native_crash_of_a_kernel_is_diagnosed(monkeypatch):
+    Path("sitecustomize.py").write_text(  # the reproducer needs the fault too
+        "from torch._inductor.codegen import cpp\n"
+        "for kind in (cpp.CppOverrides, cpp.CppVecOverrides):\n"
+        "    kind.relu = staticmethod(lambda x: f'(std::abort(), {x})')\n"
     )
-    outcome = in_own_process("check", "crash.py:build", "--backend", "fx")
-    outcome.refused("compiling and running with fx", "Aborted")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
+    monkeypatch.setenv("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
+    outcome = in_own_process("check", "mlp.py:build", "--json", "--repro", "repro.py")
+    report = outcome.json
+    assert (outcome.status, report["verdict"]) == (2, "crash"), outcome
+    assert report["culprit"]["stage"] == "codegen"
+    assert report["culprit"]["lines"][0]["line"] == line_of(MLP, "torch.relu")
+    assert report["workaround"]["scope"] == "operation" and "relu" in Path("repro.py").read_text()
+
+
+@pytest.mark.slow
+def test_a_native_crash_in_a_probe_keeps_what_was_found():
+    Path("probed.py").write_text(
+        "import os\n"
+        "from mlp import build\n"
+        "from torch._inductor.codegen import cpp\n"
+        "from tensortap._diagnose.narrow import Narrowing\n"
+        "cpp.CppOverrides.relu = cpp.CppVecOverrides.relu = staticmethod(lambda x: f'{x}')\n"
+        "Narrowing.run = lambda self: os.abort()\n"
+    )
+    outcome = in_own_process("check", "probed.py:build", "--json")
+    assert (outcome.status, outcome.json["verdict"]) == (1, "fault") and "Aborted" in outcome.err
+    assert "cut short" in outcome.json["warnings"][-1]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

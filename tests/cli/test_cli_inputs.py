@@ -12,6 +12,8 @@ import safetensors.numpy
 import torch
 from cli.command import save_onnx, tensortap
 
+from tensortap._cli.inputs.files import read_calls
+
 X = np.float32([[0.5, -1.25, 2], [3, 0.125, -4]])
 COUNTS = np.int32([[1, 2, 3], [-4, 5, 6]])
 NAMED = {"x": X, "counts": COUNTS}
@@ -118,7 +120,7 @@ def cut(files):
 
 REFUSED = {
     "missing": (lambda: ["nope.npy"], ["nope.npy", "does not exist"]),
-    "folder": (lambda: ["."], ["directory"]),
+    "folder": (lambda: ["."], ["holds no input file"]),
     "empty": (lambda: written("in.npy", ""), ["in.npy", "empty"]),
     "lfs": (lambda: written("in.npz", "version https://git-lfs.github.com/spec/v1"), ["LFS"]),
     "kind": (lambda: written("in.csv", "1,2"), ["in.csv", ".npz"]),
@@ -220,3 +222,36 @@ def test_an_exported_program_with_nested_constant_and_keyword_inputs():
     files = npz(np.full((6, 3), 5.0), np.ones((6, 3)), np.ones(3))
     outcome = tensortap("get", "model.pt2", "-1", "--backend", "fx", *flags(files))
     assert "float32[6, 3]" in outcome.out and "min 9, max 9" in outcome.out
+
+
+def files_for(step):
+    npz(name=f"samples/sample{step}.npz", x=X[:step], counts=COUNTS[:step])
+
+
+def folders_for(step):
+    Path(f"samples/{step}").mkdir()
+    npy(**{f"samples/{step}/{name}": array[:step] for name, array in NAMED.items()})
+
+
+def data_sets_for(step):
+    Path(folder := f"samples/test_data_set_{step}").mkdir()
+    for name, array in [("input_0", X), ("input_1", COUNTS), ("output_0", X)]:
+        pb(f"{folder}/{name}.pb", array[:step])
+
+
+@pytest.mark.parametrize("save", [files_for, folders_for, data_sets_for])
+def test_a_folder_has_a_call_in_each_entry(save):
+    Path("samples").mkdir()
+    written("samples/.DS_Store", "other"), written("samples/README.txt", "other")
+    for step in (1, 2, 10):
+        save(step)
+    report = tensortap("check", "scaled.onnx", "--inputs", "samples", "--json").json
+    assert (report["verdict"], report["calls"], report["warnings"]) == ("match", 3, [])
+    tensortap("get", "scaled.onnx", "y", "--inputs", "samples").refused("holds 3 calls")
+
+
+def test_the_calls_of_a_folder_are_in_natural_order():
+    Path("samples").mkdir()
+    for step in (10, 9, 1):
+        np.save(f"samples/batch{step}.npy", step)
+    assert [int(x.content) for (x,) in read_calls(["samples"])] == [1, 9, 10]

@@ -46,6 +46,7 @@ def test_a_script_or_module_runs_as_it_does_alone(words, tmp_path):
         (["missing.py"], "missing.py does not exist"),
         (["-m", "missing.train"], "no module named 'missing.train'"),
         (["--check-every", "0", __file__], "--check-every must be 1 or more"),
+        (["--repro", "repro.py", __file__], "Add --check-every"),
         (["--max-size", "1MB", __file__], "Add --record"),
         (["--record", "new", "--max-size", "10", __file__], "at least 4,096 bytes"),
         (["--record", str(SCRIPTS), __file__], "nothing is overwritten"),
@@ -99,8 +100,8 @@ def plain_compiler_differs(path):
 
 @slow
 @pytest.mark.parametrize("case", [None, CASE], ids=["planted", "live"])
-def test_a_wrong_kernel_is_found_in_a_training_loop_which_goes_on(case):
-    done = run("--check-every", 2, FAULTY, *filter(None, [case]))
+def test_a_wrong_kernel_is_found_in_a_training_loop_which_goes_on(case, tmp_path):
+    done = run("--check-every", 2, "--repro", tmp_path / "repro.py", FAULTY, *filter(None, [case]))
     if case and done.returncode == 0 and not plain_compiler_differs(case):
         pytest.skip("this compiler does not have the bug")
     assert (done.returncode, done.stdout) == (4, "trained\n"), done.stderr
@@ -109,3 +110,5 @@ def test_a_wrong_kernel_is_found_in_a_training_loop_which_goes_on(case):
     assert (
         f"{marked(source, 'culprit')} |" in done.stderr and f"FAULT  {source.name}:" in done.stderr
     )
+    assert f"# In place of {source.name}:{marked(source, 'culprit')}," in done.stderr
+    assert (tmp_path / "repro.py").exists() == bool(case)  # a planted fault is not in a new process

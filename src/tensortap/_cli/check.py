@@ -3,71 +3,188 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import copy
 import dataclasses
+import math
+import os
+import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tensortap import _api
-from tensortap._cli import model, status, terminal
-from tensortap._cli.outputs import require_writable, save_page
+from tensortap._cli import crashes, model, status, terminal
+from tensortap._cli.outputs import of_rank, require_writable, save_page
 from tensortap._core import progress
 from tensortap._core.errors import Error
+from tensortap._core.text import counted
+from tensortap._diagnose import checker
 from tensortap._report import html
-from tensortap._report.report import Report
+from tensortap._report.report import CompileError, Report
+from tensortap._watch import api
+from tensortap._watch.script import INTERRUPTED, Script, Stopped, stop
+from tensortap._watch.watch import rank_and_ranks
 
+_USAGE = """\
+tensortap check [OPTIONS] (SCRIPT.py | -m MODULE) [-- ARGS...]
+       tensortap check [OPTIONS] MODEL"""
 _EPILOG = """\
 examples:
-  tensortap check model.py:build
+  tensortap check train.py --stop-after 10 -- --lr 0.1
   tensortap check model.py:build --backward --repro bug.py --html report.html
   tensortap check model.py:build --backend onnxruntime --json
-  tensortap check model.onnx --inputs batch.npz
+  tensortap check model.onnx --inputs samples/
 
-exit status: 0 match or benign, 1 fault, 2 bad input or the model did not run, 3 inconclusive"""
+exit status: 0 match or benign, 1 fault, 2 crash, bad input or the model did not run,
+3 inconclusive"""
+_NOT_FOR_SCRIPTS = ("backend", "option", "inputs", "input_shapes", "seed", "backward")
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "check",
-        help="find the step where a compiled model goes wrong",
-        description="Compile a model, judge each step, and name the source line at fault.",
+        help="find the step where a script or a compiled model goes wrong",
+        description="Hold each call of torch.compile in a script, or one compiled model, to its "
+        "reference. Judge each step, and name the source line at fault.",
+        usage=_USAGE,
         epilog=_EPILOG,
     )
     parser.set_defaults(handler=check)
     model.add_arguments(parser)
-    parser.add_argument("--backward", action="store_true", help="check the gradients too")
-    parser.add_argument(
+    add = parser.add_argument
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("--stop-after", type=int, metavar="N", help="end a script after N compiled calls")
+    add("--backward", action="store_true", help="check the gradients of a MODEL too")
+    add(
         "--budget",
         type=float,
         default=120,
         metavar="SECONDS",
         help="time for narrowing a fault and finding a workaround (default 120; 0 skips it)",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
-    parser.add_argument(
-        "--repro", type=Path, metavar="FILE", help="write a script that reproduces the fault"
-    )
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--html", type=Path, metavar="FILE", help="also write the report as HTML")
+    add("--repro", type=Path, metavar="FILE", help="write a script that reproduces the fault")
+
+
+def is_script(arguments: argparse.Namespace) -> bool:
+    return bool(arguments.is_module or arguments.model.lower().endswith(".py"))
 
 
 def check(arguments: argparse.Namespace) -> int:
     require_writable(arguments.html, arguments.repro)
+
+    def leave_behind(report: Report) -> None:
+        output = terminal.report_as_text(report, arguments.json)
+        crashes.leave_behind(output, status.OF_VERDICT[report.verdict])
+
+    checker.listeners.append(leave_behind)
+    try:
+        return _ScriptCheck(arguments).run() if is_script(arguments) else _check_model(arguments)
+    finally:
+        checker.listeners.remove(leave_behind)
+
+
+def _check_model(arguments: argparse.Namespace) -> int:
+    if arguments.stop_after is not None or arguments.script_arguments:
+        raise Error("--stop-after and arguments after -- are for a script, such as train.py.")
+    crashes.allow_second_attempt()
     with terminal.stdout_diverted(), progress.shown():
-        loaded = model.load(arguments)
-        report = loaded.apply(_api.check, backward=arguments.backward, budget=arguments.budget)
-        trouble = _save_repro(report, arguments.repro) if arguments.repro else ()
-    report = dataclasses.replace(report, warnings=(*loaded.notes, *trouble, *report.warnings))
+        loaded = model.load(arguments, takes_calls=True)
+        try:
+            report = loaded.apply(_api.check, backward=arguments.backward, budget=arguments.budget)
+        except CompileError as error:
+            if arguments.traceback:
+                traceback.print_exc()
+            report = error.report
+        report = _with_repro(report, arguments, loaded.notes_on(report))
+    return _conclude(report, arguments)
+
+
+class _ScriptCheck:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        if given := [x for x in _NOT_FOR_SCRIPTS if _is_given(getattr(arguments, x))]:
+            raise Error(
+                f"--{given[0].replace('_', '-')} is not for a script, which decides that itself. "
+                f"Put the script's own arguments after --, or give {arguments.model}:FUNCTION."
+            )
+        if arguments.stop_after is not None and arguments.stop_after < 1:
+            raise Error(f"--stop-after must be 1 or more, not {arguments.stop_after}.")
+        self._script = Script(arguments.model, arguments.script_arguments, arguments.is_module)
+        self._script.require_present()
+        for key in ("html", "repro"):  # the script may change its folder
+            setattr(arguments, key, (path := getattr(arguments, key)) and path.absolute())
+        self._arguments, self._checker = arguments, checker.Checker(arguments.budget)
+        self._diversion = contextlib.ExitStack()
+        self._status: int | None = None
+
+    def run(self) -> int:
+        process, ending = os.getpid(), 0
+        with self._diversion, progress.shown():
+            self._diversion.enter_context(terminal.stdout_diverted())
+            with (
+                api.checking_process(self._checker, self._between_calls),
+                contextlib.suppress(Stopped),
+            ):
+                ending = self._script.run()
+            if os.getpid() != process:  # a child that the script forked
+                os._exit(ending)
+            if self._status is not None:
+                return self._status
+            if ending not in (0, INTERRUPTED):
+                so_far = self._checker.report()
+                raise Error(
+                    f"The script failed with exit status {ending}. Up to there: "
+                    f"{counted(so_far.calls, 'call')} judged, {so_far.verdict}."
+                )
+            if ending == INTERRUPTED:
+                return self._conclude(["The script was interrupted."])
+            hint = f"To check a model that a function returns, give {self._script.target}:FUNCTION."
+            return self._conclude([] if self._checker.seen else [hint])
+
+    def _between_calls(self) -> None:
+        is_enough = self._checker.seen >= (self._arguments.stop_after or math.inf)
+        if self._status is None and (self._checker.has_culprit or is_enough):
+            self._status = self._conclude(())
+        if self._status is not None:
+            crashes.finish(self._status)
+            stop(self._status, rank_and_ranks()[1])
+
+    def _conclude(self, notes: Sequence[str]) -> int:
+        rank, ranks = rank_and_ranks()
+        arguments, report = copy.copy(self._arguments), self._checker.report()
+        if ranks > 1:
+            notes = [f"This report is on rank {rank} of {ranks}.", *notes]
+            for key in ("html", "repro"):
+                setattr(arguments, key, (path := getattr(arguments, key)) and of_rank(path, rank))
+        report = _with_repro(report, arguments, notes)
+        self._diversion.close()
+        try:
+            return _conclude(report, arguments)
+        finally:  # the script may yet print, on its way out
+            self._diversion.enter_context(terminal.stdout_diverted())
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False and value != []
+
+
+def _with_repro(report: Report, arguments: argparse.Namespace, notes: Sequence[str]) -> Report:
+    """Write the reproducer if one is asked for, or add the warning that says why there is none."""
+    if arguments.repro:
+        try:
+            report.save_repro(arguments.repro)
+            terminal.remark(f"Wrote the reproducer {arguments.repro}.")
+        except Error as error:
+            terminal.remark(str(error))
+            notes = [*notes, str(error)] if report.culprit else notes
+    return dataclasses.replace(report, warnings=(*notes, *report.warnings))
+
+
+def _conclude(report: Report, arguments: argparse.Namespace) -> int:
     terminal.show_report(report, arguments.json)
+    crashes.leave_behind("", status.OF_VERDICT[report.verdict])
     if arguments.html:
         save_page(html.of_report(report), arguments.html)
     return status.OF_VERDICT[report.verdict]
-
-
-def _save_repro(report: Report, path: Path) -> tuple[str, ...]:
-    """Write the reproducer, or return the warning that says why there is none."""
-    try:
-        report.save_repro(path)
-    except Error as error:
-        terminal.remark(str(error))
-        return (str(error),) if report.verdict == "fault" else ()
-    terminal.remark(f"Wrote the reproducer {path}.")
-    return ()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import mmap
 import os
 import signal
@@ -16,9 +17,15 @@ from collections.abc import Callable
 from tensortap._cli import terminal
 from tensortap._cli.status import FAILED, killed_by
 from tensortap._core import progress
+from tensortap._core.crashes import native
 
 _PR_SET_PDEATHSIG = 1
 _ECHO_SECONDS = 0.5
+_MOST_OUTPUT = 1 << 20
+_PASSED_ON = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
+_FAULTS = [x for x in signal.Signals if x.name[3:] in ("SEGV", "ABRT", "BUS", "FPE", "ILL", "TRAP")]
+# A pool of threads does not survive a fork.
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "TVM_NUM_THREADS")
 
 
 class _Whiteboard(ctypes.Structure):
@@ -26,34 +33,67 @@ class _Whiteboard(ctypes.Structure):
 
     _fields_ = (
         ("finished", ctypes.c_bool),
+        ("may_start_again", ctypes.c_bool),
+        ("is_in_compiler", ctypes.c_bool),
+        ("has_verdict", ctypes.c_bool),
         ("status", ctypes.c_int),
         ("activity", ctypes.c_char * 512),
+        ("output", ctypes.c_char * _MOST_OUTPUT),
     )
 
     def note(self, activity: str) -> None:
         self.activity = activity.encode(errors="replace")[:500]
 
 
+_board = _Whiteboard()  # nobody reads this one
+
+
+def leave_behind(output: str, status: int) -> None:
+    """What the command is to print and exit with, should native code crash from here on."""
+    if len(encoded := output.encode(errors="backslashreplace")) < _MOST_OUTPUT:
+        _board.output, _board.status, _board.has_verdict = encoded, status, True
+
+
+def allow_second_attempt() -> None:
+    """The command may be started again, to diagnose a compiler that crashed in native code."""
+    _board.may_start_again = not native.rehearses
+
+
+def finish(status: int) -> None:
+    _board.status, _board.finished = status, True
+
+
 def supervise(command: Callable[[], int], with_traceback: bool) -> int:
     """Run `command` in a child process. Both processes return, each with its exit status."""
+    global _board
     if sys.platform != "linux":  # elsewhere, forking is unsafe or impossible
         faulthandler.enable()
         return _work(command)
-    board = _Whiteboard.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Whiteboard)))
+    _board = board = _Whiteboard.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Whiteboard)))
     board.note("starting")
+    handlers = {number: signal.getsignal(number) for number in _PASSED_ON}
     with warnings.catch_warnings():
         # The only other threads are those of NumPy's BLAS, which stops them before a fork.
         warnings.simplefilter("ignore", DeprecationWarning)
         worker = os.fork()
     if worker:
-        return _wait_for(worker, board)
+        code = _wait_for(worker)
+        may_recur = board.may_start_again and board.is_in_compiler and not board.has_verdict
+        if not (may_recur and -code in _FAULTS):
+            return _status_after(code, board)
+        terminal.remark(f"While {_activity(board)}, {_ending(code)}. Starting again, to see where.")
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        os.environ.update(dict.fromkeys(_THREAD_COUNTS, "1"))
+        native.rehearses = True
+        return supervise(command, with_traceback)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _interrupt_once()
     progress.listeners.append(board.note)
+    native.on_running = functools.partial(setattr, board, "is_in_compiler")
     if with_traceback:
         faulthandler.enable()
-    status = _work(command)
-    board.status, board.finished = status, True
+    finish(status := _work(command))
     return status
 
 
@@ -76,25 +116,32 @@ def _interrupt_once() -> None:
     signal.signal(signal.SIGINT, interrupt)
 
 
-def _wait_for(worker: int, board: _Whiteboard) -> int:
+def _wait_for(worker: int) -> int:
     def pass_on(number: int, _: object) -> None:
         with contextlib.suppress(ProcessLookupError):  # it has just ended
             os.kill(worker, number)
 
-    passed_on = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    for number in passed_on:
+    for number in _PASSED_ON:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, pass_on)
-    code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+
+
+def _status_after(code: int, board: _Whiteboard) -> int:
     if board.finished:
         if code < 0:
             terminal.remark(f"The results are complete, but then {_ending(code)} while exiting.")
         return int(board.status)
-    if -code in passed_on:
+    if -code in _PASSED_ON:
         return killed_by(-code)
-    activity = board.activity.decode(errors="replace")
-    terminal.complain(f"While {activity}, {_ending(code)}. {_advice(code)}")
-    return FAILED
+    terminal.complain(f"While {_activity(board)}, {_ending(code)}. {_advice(code)}")
+    if board.output:
+        sys.stdout.buffer.write(board.output + b"\n")
+    return int(board.status) if board.has_verdict else FAILED
+
+
+def _activity(board: _Whiteboard) -> str:
+    return str(board.activity.decode(errors="replace"))
 
 
 def _ending(code: int) -> str:

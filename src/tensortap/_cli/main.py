@@ -25,8 +25,9 @@ _SUBCOMMANDS = (check, trace, get, run, diff, view)
 
 _EPILOG = """\
 examples:
-  tensortap check model.py:build          is the compiled model right, and if not, where not?
-  tensortap check model.onnx              the same for a model file, on generated inputs
+  tensortap check train.py                is all that it compiles right, and if not, where not?
+  tensortap check model.py:build          the same for one model
+  tensortap check model.onnx              or for a model file, on generated inputs
   tensortap trace model.py:build          each step, with the statistics of its values
   tensortap get model.py:build hidden     one value from inside the compiled model
   tensortap run --nan train.py            the line where a NaN is born, in an unmodified script
@@ -49,18 +50,26 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     if not words:
         parser.print_help(sys.stderr)
         parser.exit(FAILED)
-    takes_model = parser.parse_known_args(words)[0].loads_model
+    ours, theirs = words, words[:0]
+    if "check" in words[:2] and "--" in words:
+        end = words.index("--")
+        if "-m" in words[:end] or any(word.lower().endswith(".py") for word in words[:end]):
+            ours, theirs = words[:end], words[end + 1 :]
+    takes_model = parser.parse_known_args(ours)[0].loads_model
     arguments, unknown = parser.parse_known_args(
-        model.one_value_to_a_flag(words) if takes_model else words
+        model.one_value_to_a_flag(ours) if takes_model else ours
     )
+    arguments.script_arguments = theirs
     if unknown:
-        terminal.complain(_about_unknown(unknown[0], arguments.parser))
+        is_script = arguments.handler is check.check and check.is_script(arguments)
+        advice = " The script's own arguments go after --." if is_script else ""
+        terminal.complain(_about_unknown(unknown[0], arguments.parser) + advice)
         parser.exit(FAILED)
     return arguments
 
 
 def _about_unknown(word: str, parser: argparse.ArgumentParser) -> str:
-    flags = re.findall(r"--[\w-]+", parser.format_usage())
+    flags = re.findall(r"--[\w-]+", parser.format_help().partition("examples:")[0])
     close = difflib.get_close_matches(word.partition("=")[0], flags, n=1)
     advice = f"Did you mean {close[0]}?" if close else f"See {parser.prog} --help."
     kind = "option" if word.startswith("-") else "argument"

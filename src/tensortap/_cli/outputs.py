@@ -16,6 +16,11 @@ def save_page(page: html.Page, path: Path) -> None:
     terminal.remark(f"Wrote {path}.")
 
 
+def of_rank(path: Path, rank: int) -> Path:
+    """Each rank of a job writes a file of its own."""
+    return path.with_stem(f"{path.stem}_rank{rank}") if rank else path
+
+
 def require_writable(*paths: Path | None) -> None:
     for path in filter(None, paths):
         try:

@@ -7,15 +7,13 @@ import collections
 import contextlib
 import os
 import sys
-import threading
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rich.text import Text
 
 from tensortap._cli import terminal
-from tensortap._cli.outputs import require_writable_folder
+from tensortap._cli.outputs import of_rank, require_writable, require_writable_folder
 from tensortap._cli.sizes import parse_size
 from tensortap._core.errors import Error
 from tensortap._core.outline import Moment
@@ -24,14 +22,13 @@ from tensortap._core.text import counted, printable
 from tensortap._observe.statistics import statistics
 from tensortap._recording.writer import SMALLEST_LIMIT
 from tensortap._report import text, trace
+from tensortap._report.content import with_evidence
 from tensortap._report.report import Report
 from tensortap._watch import api
-from tensortap._watch.script import Script
+from tensortap._watch.script import Script, Stopped, stop
 from tensortap._watch.watch import Settings, rank_and_ranks
 
 FOUND = 4  # the exit status for a NaN or a fault
-# A launcher ends all ranks when one exits, and another may be about to report the same NaN.
-_SECONDS_FOR_OTHER_RANKS = 2.0
 
 _USAGE = "tensortap run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
 _EPILOG = """\
@@ -63,6 +60,7 @@ def add_parser(subparsers: Any) -> None:
         help="the values to trace, or to keep in the recording: a glob or a file.py:LINE",
     )
     add("--check-every", type=int, metavar="N", help="judge every Nth call, from the first")
+    add("--repro", type=Path, metavar="FILE", help="write a script that reproduces the first fault")
     add("--record", type=Path, metavar="DIR", help="write the statistics of each value to DIR")
     add("--max-size", metavar="SIZE", help="the limit of the recording, such as 500MB")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
@@ -76,10 +74,6 @@ def run(arguments: argparse.Namespace) -> int:
     script = Script(words[0], words[1:], arguments.is_module)
     script.require_present()
     return _Run(arguments, script).run()
-
-
-class _Stopped(BaseException):
-    """Ends the script. Not an Exception, so that a loop which skips bad batches cannot go on."""
 
 
 class _Run:
@@ -104,17 +98,37 @@ class _Run:
         self._watch = api.open_watch(self._settings, self)
         if arguments.record:
             require_writable_folder(arguments.record)
+        if arguments.repro and not arguments.check_every:
+            raise Error("--repro reproduces a fault that a check finds. Add --check-every N.")
+        require_writable(arguments.repro)
+        self._repro = arguments.repro and arguments.repro.absolute()  # the script may move on
 
     def run(self) -> int:
         status = FOUND
-        with api.watching_process(self._watch), contextlib.suppress(_Stopped):
+        with api.watching_process(self._watch), contextlib.suppress(Stopped):
             status = self._script.run()
         if os.getpid() != self._process:  # a child that the script forked
             return status
         api.close_watch(self._watch, ran_through=not self._has_stopped)
         if self._watch.steps and not self._has_stopped:
             self._say(self._summary())
+        if self._watch.first_fault.is_taken:
+            self._narrow()
+        elif self._repro:
+            self._say("No reproducer was written, since no fault was found.")
         return FOUND if self._has_stopped or self._verdicts["fault"] else status
+
+    def _narrow(self) -> None:
+        self._say("Narrowing the first fault down. Ctrl-C skips that.")
+        try:
+            with terminal.stdout_diverted():
+                report = self._watch.first_fault.report
+                self._show(text.render(with_evidence(report, headline="NARROWED")))
+                if self._repro:
+                    report.save_repro(path := of_rank(self._repro, rank_and_ranks()[0]))
+                    self._say(f"Wrote the reproducer {path}.")
+        except (Error, KeyboardInterrupt) as error:
+            self.warn(str(error) or "Interrupted.")
 
     def judged(self, moment: Moment, report: Report, earlier: Report | None) -> None:
         self._verdicts[report.verdict] += 1
@@ -132,15 +146,7 @@ class _Run:
         self._has_stopped = True
         self._show(text.render(report))
         api.close_watch(self._watch, ran_through=False)
-        if moment.ranks == 1 and threading.current_thread() is threading.main_thread():
-            raise _Stopped
-        # The script's cleanup could wait for ever, for this thread or in a collective.
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        if moment.ranks > 1:
-            time.sleep(_SECONDS_FOR_OTHER_RANKS)
-        os._exit(FOUND)
+        stop(FOUND, moment.ranks)
 
     def warn(self, text: str) -> None:
         for line in text.splitlines():

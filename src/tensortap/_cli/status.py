@@ -13,6 +13,7 @@ OF_VERDICT: Mapping[Verdict, int] = {
     "benign": SUCCESS,
     "fault": 1,
     "diverged": 1,
+    "crash": FAILED,
     "inconclusive": 3,
 }
 

@@ -30,9 +30,13 @@ def width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
+def report_as_text(report: Report, as_json: bool) -> str:
+    return json.dumps(report.to_dict(), indent=2, allow_nan=False) if as_json else str(report)
+
+
 def show_report(report: Report, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(report.to_dict(), indent=2, allow_nan=False), flush=True)
+        print(report_as_text(report, as_json), flush=True)
     else:
         show([text.render(report)])
 

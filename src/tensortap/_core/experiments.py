@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
+from tensortap._core.crashes import Crash
 from tensortap._core.findings import Mismatch
 from tensortap._core.graph import Operation
 from tensortap._core.records import Stage, Value
@@ -47,16 +49,39 @@ class Code:
             {**self.data, **other.data},
         )
 
+    def expecting(self, crash: Crash | None) -> Code:
+        """These lines, made to report it if they raise."""
+        if crash is None or crash.is_native:
+            return self
+        body = textwrap.indent("\n".join(self.lines), "    ")
+        return dataclasses.replace(self, lines=["try:", body]) + _REPORTING
+
+
+_REPORTING = Code(
+    [
+        "except Exception:",
+        '    print("MISMATCH", traceback.format_exc())',
+        "    raise SystemExit(1)",
+    ],
+    ["import traceback"],
+)
+
 
 @dataclass(frozen=True)
 class WrongResult:
-    """A result that a fragment gets wrong when it is compiled alone."""
+    """A result that a fragment gets wrong when it is compiled alone, or its crash."""
 
     mismatch: Mismatch
     actual: Value
     expected: Value
     claim: str  # the first sentence of its reproducer
     code: Callable[[], Code]  # it computes the two values, as `actual` and `expected`
+    crash: Crash | None = None
+
+    @staticmethod
+    def of_crash(crash: Crash, compiler: str, code: Callable[[], Code]) -> WrongResult:
+        claim = f"{compiler} fails on this model, which its reference runs:\n\n    {crash.reason}"
+        return WrongResult(Mismatch(crash.reason), None, None, claim, code, crash)
 
 
 class Fragments(Protocol):
@@ -72,6 +97,15 @@ class Fragments(Protocol):
 
     def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
         """What the compiled subset gets wrong, if anything."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A subset of the operations that goes wrong when it is compiled alone."""
+
+    fragments: Fragments
+    operations: Sequence[Operation]
+    wrong: WrongResult
 
 
 @dataclass(frozen=True)

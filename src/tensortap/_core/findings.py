@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from tensortap._core.crashes import Crash
 from tensortap._core.graph import Operation, Source
 from tensortap._core.lines import merge
 from tensortap._core.precision import ReducedPrecision
@@ -53,6 +54,8 @@ class Finding:
     passes: tuple[str, ...] = ()  # those that cure it when they are turned off together
     # The program that the suspects belong to, where that is earlier than what the compiler got.
     source: Source | None = None
+    crash: Crash | None = None  # where there is no wrong value, since the compiler raised
+    needs_earlier_calls: bool = False
 
     @property
     def all_lines(self) -> tuple[Line, ...]:

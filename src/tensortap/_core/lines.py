@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 
 from tensortap._core import registry
 from tensortap._core.records import Line
@@ -61,9 +62,20 @@ def parse_stack(text: str | None) -> tuple[Line, ...]:
 
 def raised_at(error: BaseException) -> Line | None:
     """The model's line that an exception passed through last."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = from_stack(Line(frame.filename, frame.lineno or 0) for frame in reversed(frames))
+    stack = [
+        Line(frame.f_code.co_filename, number)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if not _is_generated(frame, number)
+    ]
+    lines = from_stack(reversed(stack))
     return next((line for line in lines if not is_plumbing(line.file)), None)
+
+
+def _is_generated(frame: FrameType, number: int) -> bool:
+    """A compiler's module, or the code that Dynamo runs in a function's place, under its `def`."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_rewritten = any(name.startswith("__compiled_fn") for name in frame.f_code.co_names)
+    return package in _PLUMBING_PACKAGES or (is_rewritten and number == frame.f_code.co_firstlineno)
 
 
 def merge(stacks: Iterable[tuple[Line, ...]]) -> tuple[Line, ...]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tensortap._core.crashes import native
 from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
@@ -70,6 +71,10 @@ class Model(ABC):
         """False if the model must be converted again for a call, as for other shapes."""
         return True
 
+    def turn_to(self, call: Call) -> bool:
+        """Make a call the example. False if the model must be opened again for that."""
+        return False
+
     @abstractmethod
     def feed_of(self, call: Call) -> Feed: ...
 
@@ -123,7 +128,7 @@ class Compiler(ABC):
 
     @abstractmethod
     def compile(self, model: Model, feed: Feed) -> Executable:
-        """`model` is in a format that it accepts."""
+        """`model` is in a format that it accepts. A `Crash` must wait for the first run."""
 
     @abstractmethod
     def without(self, passes: Sequence[str]) -> Compiler: ...
@@ -142,7 +147,7 @@ class Compiler(ABC):
     def run(self, model: Model) -> Outputs:
         """Compile a model, and run it once on its example inputs."""
         with contextlib.closing(self.compile(model.converted, model.feed)) as executable:
-            return executable.plain(model.feed)
+            return native.run(lambda: executable.plain(model.feed))
 
 
 class Executable(ABC):

@@ -21,13 +21,16 @@ class _Display:
     def __init__(self) -> None:
         self._start = time.monotonic()
         self._waiting: str | None = None
+        self.is_hidden = False
         self._awake = False
+        self._stream = sys.stderr  # a script may replace it
         self.timer = threading.Timer(_QUIET_SECONDS, self._wake)
 
     def show(self, activity: str) -> None:
         if self._awake:
             seconds = time.monotonic() - self._start
-            print(f"tensortap [{seconds:3.0f} s] {printable(activity)}", file=sys.stderr)
+            for line in activity.splitlines():
+                print(f"tensortap [{seconds:3.0f} s] {printable(line)}", file=self._stream)
         self._waiting = activity
 
     def _wake(self) -> None:
@@ -65,8 +68,26 @@ def announce(activity: str) -> None:
     """Say what starts now, as in "compiling with Inductor"."""
     for listener in listeners:
         listener(activity)
-    if display := _display.get():
+    if (display := _display.get()) and not display.is_hidden:
         display.show(activity)
+
+
+def tell(news: str) -> None:
+    """Show a result of work that goes on."""
+    if display := _display.get():
+        display.is_hidden = False
+        display.show(news)
+
+
+@contextlib.contextmanager
+def hidden(is_routine: bool = True) -> Iterator[None]:
+    """Show nothing of routine work. What `tell` says ends that."""
+    display = _display.get() or _Display()
+    display.is_hidden = is_routine
+    try:
+        yield
+    finally:
+        display.is_hidden = False
 
 
 class OutOfBudget(BaseException):

@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
-from tensortap._core.experiments import Fragments, Passes, UntriedWorkaround
+from tensortap._core.experiments import Failure, Fragments, Passes, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
 from tensortap._core.records import Stage, Value
@@ -26,6 +27,10 @@ class Call:
         """Read `inputs` as users give it: a tuple or list, a mapping by name, or one array."""
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise Error(f"kwargs must be a mapping by name, not {type(kwargs).__name__}.")
+        if isinstance(inputs, Calls):
+            raise Error("Calls can only be the inputs of check. Give the inputs of one call.")
+        if isinstance(inputs, Call):
+            return inputs
         named = dict(kwargs or {})
         if isinstance(inputs, Mapping):
             if twice := sorted(named.keys() & inputs.keys()):
@@ -36,11 +41,25 @@ class Call:
         return Call(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), named)
 
 
+class Calls:
+    """Several calls in order, to give in place of `inputs`. Each is given as `inputs` is."""
+
+    def __init__(self, *inputs: object) -> None:
+        if not inputs:
+            raise Error("Calls needs the inputs of at least one call.")
+        self._inputs = inputs
+
+
+def calls_of(inputs: object, kwargs: Mapping[str, object] | None) -> list[Call]:
+    each = inputs._inputs if isinstance(inputs, Calls) else [inputs]
+    return [Call.of(one, kwargs) for one in each]
+
+
 class Subject(ABC):
     """A model, its example inputs and a compiler. A failure of any of them raises `Error`.
 
-    Only `run` may change the model's state. The other methods work on copies of the example
-    inputs, start from the same random state, and leave everything as they found it.
+    Only `run` and `turn_to` may change the model's state. The other methods work on copies of the
+    example inputs, start from the same random state, and leave everything as they found it.
     """
 
     name: str
@@ -64,6 +83,17 @@ class Subject(ABC):
         """Like `run`, but nothing that it changes outlasts it."""
 
     @abstractmethod
+    def turn_to(self, call: Call) -> None:
+        """Carry out the example call, and make this the example. `close` puts the state back."""
+
+    def without_earlier_calls(self) -> Results | None:
+        """The results of a fresh compile for this call. None if it can make no difference."""
+        return None
+
+    def forget_earlier_calls(self) -> None:  # noqa: B027
+        """From now on, experiments need not make them first."""
+
+    @abstractmethod
     def reference(self, precise: bool = False) -> Results:
         """The right results; with `precise`, computed in float64."""
 
@@ -73,7 +103,10 @@ class Subject(ABC):
 
     @abstractmethod
     def plain(self) -> Results:
-        """The results of the model compiled as the user would, with nothing observing it."""
+        """The results of the model compiled as the user would, with nothing observing it.
+
+        Raises `Crash` where the compiler or its code fails.
+        """
 
     @abstractmethod
     def observed(self, observer: Observer) -> Results:
@@ -87,12 +120,19 @@ class Subject(ABC):
         """
         return ()
 
+    def stage_of(self, crash: Crash) -> Stage | None:
+        """The stage that crashes, as far as that can be told without the pass search."""
+        return crash.stage
+
     def attributed(self, finding: Finding) -> Finding:
         """Put a fault in a step that the compiler added down to operations of the model."""
         return finding
 
-    def passes(self, finding: Finding) -> Iterable[Passes]:
-        """The passes that may have caused a finding, stage by stage."""
+    def passes(self, finding: Finding, failure: Failure | None) -> Iterable[Passes]:
+        """The passes that may have caused a finding, stage by stage.
+
+        They are tried on `failure`, which came from `fragments`, and else on the whole model.
+        """
         return ()
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:

@@ -1,18 +1,20 @@
-"""The main job: compare a compiled model with its reference, and explain any difference."""
+"""The main job: compare one call of a compiled model with its reference, and explain it."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import first_line
+from tensortap._core.experiments import Failure
+from tensortap._core.findings import Audit, Finding, Mismatch
 from tensortap._core.progress import announce
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
 from tensortap._diagnose import explain, verdict
-from tensortap._diagnose.narrow import Failure
 from tensortap._diagnose.probing import Probing
 from tensortap._diagnose.reporting import report_on
 from tensortap._diagnose.reproducer import Reproducer
@@ -25,76 +27,106 @@ from tensortap._report.content import with_evidence
 from tensortap._report.report import Report
 
 _REPEATS = 3
+_NOT_CONVERTED = "No part of the model was tried alone, since there is no converted form to cut up."
 
 
-def check(subject: Subject, budget: float) -> Report:
-    return _Check(subject).report(budget)
+class CallCheck:
+    """The verdict on a subject's example call, and the experiments that may follow it."""
 
-
-class _Check:
     def __init__(self, subject: Subject) -> None:
+        self.crash: Crash | None = None
         self._subject = subject
+        self._kernels: list[Audit] = []
         self._warnings: list[str] = []
-        announce(f"running the reference, {subject.reference_name}")
-        self._own = subject.reference()
-        announce(f"compiling and running with {subject.name}")
-        plain = subject.plain()
+        self._own: Results | None = None
+        self._comparison: Comparison | None = None
+        self._undisturbed: bool | None = None
+        self._probing: Probing | None = None
+        self._save_repro: Callable[[Path], None] | None = None
+        try:
+            announce(f"running the reference, {subject.reference_name}")
+            self._own = subject.reference()
+            announce(f"compiling and running with {subject.name}")
+            plain = subject.plain()
+        except Crash as crash:
+            # A converted model's reference waits for the conversion, to know its outputs.
+            if self._own is None and crash.stage != "conversion":
+                raise
+            self.crash, self._decision = crash, _decision_on(crash)
+        else:
+            self._decision = self._judge(plain, self._own)
+
+    def _judge(self, plain: Results, own: Results) -> verdict.Decision:
+        subject = self._subject
         announce("judging each step")
         auditor = Auditor(subject.kernel_stage)
         observed = subject.observed(logged(auditor))
         self._kernels = [auditor.audit]
-        reference = subject.reference_for(observed, self._own).allowing(self._kernels)
-        self._comparison = Comparison(plain, reference)
-        self._undisturbed = self._is_undisturbed(observed)
+        reference = subject.reference_for(observed, own).allowing(self._kernels)
+        comparison = Comparison(plain, reference)
+        self._undisturbed = self._is_undisturbed(observed, comparison)
         if self._undisturbed is None:  # only this run is known to have had the reference's draws
-            self._comparison = Comparison(observed, reference)
+            comparison = Comparison(observed, reference)
+        self._comparison = comparison
+        if subject.why_uncompiled:
+            decision = verdict.not_compared(subject.why_uncompiled)
+        else:
+            stages = functools.partial(subject.earlier_stages, reference)
+            decision = verdict.decide(comparison, self._kernels, stages)
+        self._warnings += shared.warnings(comparison, subject.observed)
+        self._warnings += [*comparison.warnings(), *subject.notes]
+        return decision
 
-    def _is_undisturbed(self, observed: Results) -> bool | None:
+    def _is_undisturbed(self, observed: Results, comparison: Comparison) -> bool | None:
         def is_as_before(run: Results) -> bool:
-            return results.identical(self._comparison.written(run), self._comparison.actual)
+            return results.identical(comparison.written(run), comparison.actual)
 
         if is_as_before(observed):
             return True
         return False if all(is_as_before(self._subject.plain()) for _ in range(_REPEATS)) else None
 
-    def _decide(self) -> verdict.Decision:
-        if reason := self._subject.why_uncompiled:
-            return verdict.not_compared(reason)
-        stages = functools.partial(self._subject.earlier_stages, self._comparison.reference)
-        return verdict.decide(self._comparison, self._kernels, stages)
-
     def _is_right(self, actual: Results) -> bool:
+        assert self._own is not None
         reference = self._subject.reference_for(actual, self._own).allowing(self._kernels)
         return verdict.is_cure(Comparison(actual, reference), self._comparison)
 
-    def report(self, budget: float) -> Report:
-        decision = self._decide()
-        comparison, probing, save_repro = self._comparison, None, None
-        if decision.finding:
-            probing = Probing(self._subject, decision.finding, self._is_right)
-            probing.run(budget)
-            self._warnings.extend(probing.warnings)
-            save_repro = self._reproducer(probing.failure)
-        warnings = [
-            *self._warnings,
-            *shared.warnings(comparison, self._subject.observed),
-            *comparison.warnings(),
-            *self._subject.notes,
-        ]
-        scope = [explain.undisturbed(self._undisturbed)]
+    def probed(self, budget: float) -> Generator[Report, None, None]:
+        """Probe the fault. Before each experiment, this gives the report so far."""
+        assert self._decision.finding is not None
+        if self._own is None:
+            self._warnings.append(_NOT_CONVERTED)
+            return
+        self._probing = probing = Probing(self._subject, self._decision.finding, self._is_right)
+        for _ in probing.experiments(budget):
+            yield self.report()
+        if probing.failure:
+            self._save_repro = self._reproducer(probing.failure)
+
+    def report(self) -> Report:
+        probing, comparison = self._probing, self._comparison
+        warnings = [*(probing.warnings if probing else ()), *self._warnings]
+        scope = [explain.undisturbed(self._undisturbed)] if comparison else []
         narrowed = probing.finding if probing else None
-        report = report_on(decision, self._kernels, scope, warnings, narrowed)
+        report = report_on(self._decision, self._kernels, scope, warnings, narrowed)
         return dataclasses.replace(
-            with_evidence(report, save_repro=save_repro),
+            with_evidence(report, save_repro=self._save_repro),
             undisturbed=self._undisturbed,
             workaround=probing.workaround if probing else None,
+            error=comparison.largest_error if comparison else None,
         )
 
-    def _reproducer(self, failure: Failure | None) -> Callable[[Path], None] | None:
-        if failure is None:
-            return None
+    def _reproducer(self, failure: Failure) -> Callable[[Path], None] | None:
         try:
             return Reproducer.of(failure.wrong).save
         except Exception as error:
             self._warnings.append(f"No reproducer can be written: {first_line(error)}")
             return None
+
+
+def _decision_on(crash: Crash) -> verdict.Decision:
+    suspects = (crash.operation,) if crash.operation else ()
+    lines = (crash.line,) if crash.line else ()
+    finding = Finding(
+        crash.stage, Mismatch(crash.reason), suspects, crash.phase, lines=lines, crash=crash
+    )
+    return verdict.Decision("crash", finding=finding)

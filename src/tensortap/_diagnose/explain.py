@@ -55,6 +55,20 @@ def culprit(finding: Finding) -> Culprit:
     )
 
 
+def culprit_sentences(finding: Finding) -> Iterator[str]:
+    if finding.crash is None:
+        yield fault(finding)
+    else:
+        yield str(finding.crash).partition("\n")[0]
+        if len(finding.suspects) > 1:
+            count = counted(len(finding.suspects), "operation")
+            yield f"It takes {count} to fail in this way, from {finding.suspects[0].kind} on."
+        if finding.pass_name:
+            yield f"The crash is gone without the pass {finding.pass_name}."
+    if finding.needs_earlier_calls:
+        yield "It needs the earlier calls: compiled afresh for this call, the model is right."
+
+
 def fault(finding: Finding) -> str:
     what = _kinds(finding.suspects) or finding.result or "this step"
     if finding.phase == "backward":

@@ -5,10 +5,9 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 from tensortap._core.errors import Error
-from tensortap._core.experiments import Fragments, WrongResult
+from tensortap._core.experiments import Failure, Fragments
 from tensortap._core.graph import Operation, Source
 from tensortap._core.progress import Budget
 from tensortap._core.text import counted
@@ -17,15 +16,6 @@ Subset = tuple[Operation, ...]
 
 _WIDENINGS = (1, 2, 4, 8)  # how many operations away from the suspects to look
 _MOST_TO_TRY_SINGLY = 10
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A subset of the operations that goes wrong when it is compiled alone."""
-
-    fragments: Fragments
-    operations: Subset
-    wrong: WrongResult
 
 
 class Narrowing:
@@ -106,3 +96,12 @@ def likeliest_first(operations: Sequence[Operation], suspects: Sequence[Operatio
     rank = {op: position for position, op in enumerate(suspects)}
     computing = [op for op in reversed(operations) if op.inputs] or list(operations)
     return tuple(sorted(computing, key=lambda op: rank.get(op, len(rank))))
+
+
+def origin_first(operations: Sequence[Operation]) -> Subset:
+    """Order the operations of a subset that crashes: the first, then the last, where it raises.
+
+    With the reference's value in place of the first, it runs. So that is where the trouble starts.
+    """
+    first, *others = [op for op in operations if op.inputs] or operations
+    return (first, *reversed(others))

@@ -1,19 +1,23 @@
-"""The experiments that follow a fault: blame, narrowing and a workaround, within a budget."""
+"""The experiments that follow a fault: narrowing, a workaround and the pass, within a budget."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from tensortap._core.crashes import Crash, native
 from tensortap._core.errors import first_line
+from tensortap._core.experiments import Failure, UntriedWorkaround
 from tensortap._core.findings import Finding
 from tensortap._core.progress import Budget, OutOfBudget
 from tensortap._core.records import Line
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
 from tensortap._diagnose import passes
-from tensortap._diagnose.narrow import Failure, Narrowing, likeliest_first
+from tensortap._diagnose.narrow import Narrowing, likeliest_first, origin_first
 from tensortap._report.content import Workaround
 
 _MOST_TO_BLAME = 12  # a larger failing fragment says less than the step did
@@ -31,17 +35,23 @@ class Probing:
         self.warnings: list[str] = []
         self._subject = subject
         self._is_right = is_right
+        self._whole = finding  # as it shows in the whole model
+        self._last_failure = ""
 
-    def run(self, seconds: float) -> None:
+    def experiments(self, seconds: float) -> Iterator[None]:
+        """Pauses before each. The whole model is compiled as seldom as can be."""
         if seconds <= 0:
             self.warnings.append("With a budget of 0, the fault was not narrowed.")
             return
         budget = Budget(seconds)
         for activity, experiment in [
-            ("naming the pass", self._blame),
+            ("placing the fault", self._place),
             ("narrowing", self._narrow),
             ("looking for a workaround", self._work_around),
+            ("naming the pass", self._blame),
+            ("looking for a narrower workaround", self._turn_pass_off),
         ]:
+            yield
             try:
                 experiment(budget)
             except OutOfBudget:
@@ -49,11 +59,31 @@ class Probing:
                 return
             except Exception as error:
                 self.warnings.append(f"A probe failed while {activity}: {first_line(error)}")
+        if self.workaround is None:
+            self.warnings.append(
+                f"No workaround that was tried made the results right.{self._last_failure}"
+            )
+
+    def _change(self, **changes: Any) -> None:
+        self.finding = dataclasses.replace(self.finding, **changes)
+
+    def _place(self, budget: Budget) -> None:
+        budget.spend_on("placing the fault")
+        self.finding = self._whole = self._subject.attributed(self.finding)
+        with contextlib.suppress(Crash):  # then it does not need the earlier calls
+            if (alone := self._subject.without_earlier_calls()) is not None:
+                self._change(needs_earlier_calls=self._is_right(alone))
+        if not self.finding.needs_earlier_calls:
+            self._subject.forget_earlier_calls()
+        if crash := self.finding.crash:
+            budget.spend_on("finding the stage that crashes")
+            self._change(stage=self._subject.stage_of(crash))
 
     def _blame(self, budget: Budget) -> None:
         budget.spend_on("naming the pass")
-        self.finding = self._subject.attributed(self.finding)
-        self.finding = passes.blame(self.finding, self._subject.passes(self.finding), budget)
+        whole = dataclasses.replace(self._whole, stage=self.finding.stage)
+        blamed = passes.blame(whole, self._subject.passes(whole, self.failure), budget)
+        self._change(stage=blamed.stage, pass_name=blamed.pass_name, passes=blamed.passes)
 
     def _narrow(self, budget: Budget) -> None:
         reason = ""
@@ -89,32 +119,38 @@ class Probing:
                 return
             changes["lines"] = ()
         suspects = likeliest_first(failure.operations, failure.fragments.suspects)
-        self.finding = dataclasses.replace(
-            self.finding, suspects=suspects, mismatch=failure.wrong.mismatch, **changes
-        )
+        if self.finding.crash:
+            suspects, changes["lines"] = origin_first(failure.operations), ()
+        self._change(suspects=suspects, mismatch=failure.wrong.mismatch, **changes)
 
-    def _drop_cleared_lines(self, failure: Failure, blamed: Collection[Line]) -> None:
+    def _drop_cleared_lines(self, failure: Failure, blamed: Sequence[Line]) -> None:
         """The fault shows without them, so the lines that it needs take their place."""
         needless = (op for op in failure.fragments.operations if op not in failure.operations)
         cleared = {line for op in needless for line in op.lines}
         cleared -= {line for op in failure.operations for line in op.lines}
-        kept = [line for line in self.finding.lines if line not in cleared]
-        needed = (line for op in reversed(failure.operations) for line in op.lines[:1])
-        lines = [*kept, *(line for line in needed if line not in blamed)]
-        self.finding = dataclasses.replace(
-            self.finding, lines=tuple(lines[: len(self.finding.lines)])
-        )
+        lines = [line for line in self.finding.lines if line not in cleared]
+        # The statements of a caller say less than the line that it leads to.
+        if any(set(op.lines) & set(blamed[:1]) for op in failure.fragments.operations):
+            unblamed = (op for op in failure.operations if not set(op.lines) & set(blamed))
+            lines += reversed([line for op in unblamed for line in op.lines[:1]])
+        self._change(lines=tuple(lines[: len(self.finding.lines) or 1]))
 
     def _work_around(self, budget: Budget) -> None:
-        reason = ""
-        for untried in self._subject.workarounds(self.finding):
+        self._try(self._subject.workarounds(self.finding), budget)
+
+    def _turn_pass_off(self, budget: Budget) -> None:
+        if self.finding.passes != self._whole.passes:
+            untried = self._subject.workarounds(self.finding)
+            self._try(itertools.takewhile(lambda x: x.scope == "pass", untried), budget)
+
+    def _try(self, workarounds: Iterable[UntriedWorkaround], budget: Budget) -> None:
+        for untried in workarounds:
             budget.spend_on(f"trying a workaround that gives up one {untried.scope}")
             try:
-                results = untried.run()
+                results = native.run(untried.run)
             except Exception as error:
-                reason = f" One could not run: {first_line(error)}"
+                self._last_failure = f" One could not run: {first_line(error)}"
                 continue
             if self._is_right(results):
                 self.workaround = Workaround(untried.scope, untried.text, verified=True)
                 return
-        self.warnings.append(f"No workaround that was tried made the results right.{reason}")

@@ -23,7 +23,8 @@ def report_on(
     """`scope` has sentences on what was judged. `narrowed` is what probing made of the finding."""
     rows = tuple(row for audit in kernels for row in audit.rows)
     coverage, unchecked = coverage_of(rows)
-    evidence = Evidence(scope=(explain.coverage(coverage), *scope), rows=rows)
+    covered = () if decision.verdict == "crash" else (explain.coverage(coverage),)
+    evidence = Evidence(scope=(*covered, *scope), rows=rows)
     culprit = None
     if finding := narrowed or decision.finding:
         twins = (x for audit in kernels for x in audit.findings if _repeats(x, finding))
@@ -32,7 +33,7 @@ def report_on(
         culprit = explain.culprit(finding)
         evidence = dataclasses.replace(
             evidence,
-            findings=(explain.fault(finding), *decision.sentences),
+            findings=(*explain.culprit_sentences(finding), *decision.sentences),
             scope=(explain.stage(finding), *evidence.scope),
             lines=culprit.lines,
             module=culprit.module,
@@ -52,7 +53,7 @@ def report_on(
         )
     told = tuple(dict.fromkeys([*warnings, *_warnings(decision, kernels)]))
     report = Report(decision.verdict, decision.cause, None, coverage, unchecked, told, culprit)
-    return with_evidence(report, evidence)
+    return dataclasses.replace(with_evidence(report, evidence), calls=1)
 
 
 def _among(step: Step | None, rows: Sequence[Row]) -> Step | None:

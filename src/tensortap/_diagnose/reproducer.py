@@ -14,7 +14,7 @@ import numpy as np
 
 from tensortap._core import arrays, files, progress
 from tensortap._core.errors import Error
-from tensortap._core.experiments import WrongResult
+from tensortap._core.experiments import Code, WrongResult
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import margin_for
 from tensortap._numerics.bands import bands_of
@@ -29,13 +29,25 @@ Seen with {versions}.
 {imports}
 
 {body}
-try:
-    {comparison}
-except AssertionError as error:
-    print("MISMATCH", error)
-    raise SystemExit(1)
 print("OK")
 '''
+_COMPARING = """\
+try:
+    {}
+except AssertionError as error:
+    print("MISMATCH", error)
+    raise SystemExit(1)"""
+_SUPERVISING = Code(
+    [
+        'if "--inner" not in sys.argv:  # a process cannot report its own crash',
+        '    status = subprocess.call([sys.executable, "-Xfaulthandler", __file__, "--inner"])',
+        "    if status < 0:",
+        '        print("MISMATCH: killed by signal", -status)',
+        "    raise SystemExit(1 if status < 0 else status)",
+        "",
+    ],
+    ["import subprocess", "import sys"],
+)
 _MOST_LINES = 80
 _MOST_SECONDS = 300
 # It must work where tensortap is not installed.
@@ -56,13 +68,17 @@ class Reproducer:
     def of(wrong: WrongResult) -> Reproducer:
         code = wrong.code()
         in_torch = "import torch" in code.imports
+        if wrong.crash is None:
+            comparing = _COMPARING.format("\n    ".join(_comparison(wrong, in_torch)))
+            code += Code([comparing], ["import numpy as np"] * (not in_torch))
+        elif wrong.crash.is_native:
+            code = _SUPERVISING + code
         python = f"Python {platform.python_version()} on {platform.machine()}"
         text = _TEMPLATE.format(
-            claim=wrong.claim,
+            claim=wrong.claim.replace("\\", "/").replace('"""', "'"),
             versions=", ".join([*code.versions, python]),
-            imports=_grouped([*code.imports, *["import numpy as np"] * (not in_torch)]),
+            imports=_grouped(code.imports),
             body="\n".join(code.lines),
-            comparison="\n    ".join(_comparison(wrong, in_torch)),
         )
         return Reproducer(text, dict(code.data))
 

@@ -28,7 +28,7 @@ EarlierStages = Callable[[Collection[str]], Iterable[Audit]]
 class Decision:
     """A verdict, and the sentences that give its reason."""
 
-    verdict: Literal["match", "benign", "fault", "inconclusive"]
+    verdict: Literal["match", "benign", "fault", "crash", "inconclusive"]
     sentences: Sequence[str] = ()
     cause: Cause | None = None
     finding: Finding | None = None
@@ -66,12 +66,16 @@ def not_compared(reason: str, kernels: Sequence[Audit] = ()) -> Decision:
     return Decision("inconclusive", [f"The results were not compared, since {reason}."])
 
 
-def is_cure(fixed: Comparison, faulty: Comparison) -> bool:
-    """Whether the results with a workaround are as good as the reference's."""
+def is_cure(fixed: Comparison, faulty: Comparison | None) -> bool:
+    """Whether the results with a workaround are as good as the reference's.
+
+    `faulty` has those without it, unless that run crashed.
+    """
     if not fixed.beyond(AS_GOOD_AS_REFERENCE):
         return not fixed.is_empty
-    before, after = (max(x.error for x in run.differences) for run in (faulty, fixed))
-    return all(map(fixed.is_allowed, fixed.beyond(_MOST_AFTER_CURE))) and after < before / 10
+    before = max((x.error for x in faulty.differences), default=0.0) if faulty else math.inf
+    is_better = max(x.error for x in fixed.differences) < before / 10
+    return all(map(fixed.is_allowed, fixed.beyond(_MOST_AFTER_CURE))) and is_better
 
 
 def _explained(

@@ -60,6 +60,18 @@ class Comparison:
         found = (self.measured(name, self.actual.get(name)) for name in self.differing)
         return sorted(found, key=lambda x: (not self.is_far(x), -x.error))
 
+    @property
+    def largest_error(self) -> float | None:
+        """The relative L2 error of the worst result. None if there is no such number."""
+        if self.is_empty or self.reference.unshared:
+            return None
+        pairs = ((self.actual.get(name), self.expected.get(name)) for name in self.differing)
+        errors = [
+            measure.relative_error(*pair, math.inf) if all(map(arrays.is_array, pair)) else math.inf
+            for pair in pairs
+        ]
+        return float(max(errors, default=0.0)) if all(map(math.isfinite, errors)) else None
+
     def measured(self, name: str, value: Value | None) -> Difference:
         """How `value` differs from the reference's result of that name."""
         native = self.expected.get(name)

@@ -127,17 +127,17 @@ def magnitude(array: Array, dtype: np.dtype[Any]) -> tuple[float, float]:
     return math.hypot(*norms) / math.sqrt(max(array.size, 1)), largest
 
 
-def relative_error(actual: Value, expected: Value) -> float:
-    """The RMS difference over the RMS of `expected`, and at most 1."""
+def relative_error(actual: Value, expected: Value, most: float = 1.0) -> float:
+    """The RMS difference over the RMS of `expected`, up to `most`."""
     if arrays.same_bits(actual, expected):
         return 0.0
     a, e = arrays.on_device(actual), arrays.on_device(expected)
     if a.shape != e.shape or not (is_numeric(a) and is_numeric(e)):
-        return 1.0
+        return most
     if (a.dtype.kind == "c") != (e.dtype.kind == "c"):
-        return 1.0
+        return most
     error, size = _quick_norms(a, e) or (distance(a, e, a.dtype)[0], magnitude(e, a.dtype)[0])
-    return error / size if error < size else float(error > 0)
+    return error / size if error < most * size else most if error > 0 else 0.0
 
 
 def _quick_norms(actual: Array, expected: Array) -> tuple[float, float] | None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import heapq
 import threading
 import typing
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from tensortap._core.experiments import Fragments, Passes, Scope, UntriedWorkaround
+from tensortap._core.crashes import native
+from tensortap._core.experiments import Failure, Fragments, Passes, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.model import Compiler, Executable, Feed, Model
 from tensortap._core.observer import Observer
@@ -63,6 +65,12 @@ class Pipeline(Subject):
             self._others.append((model, self._compiler.compile(model.converted, feed)))
             return *self._others[-1], feed
 
+    def turn_to(self, call: Call) -> None:
+        self._faults.clear()
+        if not (self._model.turn_to(call) and self._executable.fits(self._model.feed)):
+            self.close()
+            self._model = self._open(self._given, call)
+
     def reference(self, precise: bool = False) -> Results:
         return self._model.reference(precise)
 
@@ -70,7 +78,7 @@ class Pipeline(Subject):
         return self._model.reference_for(own, self._executable.keeps_draws)
 
     def plain(self) -> Results:
-        return self._model.results(self._executable.plain(self._model.feed))
+        return self._model.results(native.run(lambda: self._executable.plain(self._model.feed)))
 
     def observed(self, observer: Observer) -> Results:
         observer = self._model.converted.noting_draws(observer)
@@ -83,25 +91,32 @@ class Pipeline(Subject):
                 yield audit
 
     def attributed(self, finding: Finding) -> Finding:
-        return finding if finding.source else self._executable.attributed(finding)
+        return finding if finding.source or finding.crash else self._executable.attributed(finding)
 
-    def passes(self, finding: Finding) -> Iterator[Passes]:
-        if finding.source:  # it arose before the compiler got the model
+    def passes(self, finding: Finding, failure: Failure | None) -> Iterator[Passes]:
+        if finding.source or (finding.crash and finding.stage):  # it arose before any pass
             return
-        faulty = self.plain()
+        faulty = {} if failure or finding.crash else self.plain()
+
+        def cures(stage: Stage, off: Sequence[str] | None) -> bool:
+            if off is None and stage == "graph-pass":
+                compiler = self._compiler.unoptimized()
+            else:
+                compiler = self._compiler.without(off or self._executable.passes()[stage])
+            if failure:
+                assert isinstance(failure.fragments, CompiledAlone)
+                alone = dataclasses.replace(failure.fragments, compiler=compiler)
+                return alone.probe(failure.operations) is None
+            if finding.crash:
+                return not finding.crash.recurs_in(lambda: compiler.run(self._model))
+            return self._cures(compiler, finding, faulty)
+
         for stage, names in self._executable.passes().items():
             if (finding.stage, stage) != ("conversion", "graph-pass"):
-                cures = functools.partial(self._cures, finding, faulty, stage)
-                yield Passes(stage, names, cures, self._compiler.title_of)
+                yield Passes(stage, names, functools.partial(cures, stage), self._compiler.title_of)
 
-    def _cures(
-        self, finding: Finding, faulty: Results, stage: Stage, off: Sequence[str] | None
-    ) -> bool:
+    def _cures(self, compiler: Compiler, finding: Finding, faulty: Results) -> bool:
         """Judged at the suspects, so that another fault or a tie elsewhere does not count."""
-        if off is None and stage == "graph-pass":
-            compiler = self._compiler.unoptimized()
-        else:
-            compiler = self._compiler.without(off or self._executable.passes()[stage])
         model, judge = self._model, SuspectsJudge(finding)
         with contextlib.closing(compiler.compile(model.converted, model.feed)) as executable:
             # A value that a pass computes in advance is in no kernel.
@@ -112,7 +127,7 @@ class Pipeline(Subject):
 
     def fragments(self, finding: Finding) -> Iterator[Fragments]:
         for cutter in self._model.cutters(finding):
-            yield CompiledAlone(cutter, self._compiler, self._open)
+            yield CompiledAlone(cutter, self._compiler, self._open, finding.crash)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
         own = self._executable.workarounds([finding, *self._faults])

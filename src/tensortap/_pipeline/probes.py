@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 from tensortap._core import arrays
-from tensortap._core.errors import Error, first_line
+from tensortap._core.crashes import Crash, native
+from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.experiments import Code, WrongResult
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Graph, Kernel, Operation
-from tensortap._core.model import Compiler, Cutter, Model
+from tensortap._core.model import Compiler, Cutter, Fragment, Model, Outputs
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
@@ -21,25 +24,54 @@ from tensortap._observe.live import LiveValues
 OpenModel: TypeAlias = Callable[[object, Call], Model]
 
 
+@dataclass(frozen=True)
 class CompiledAlone:
-    """The `Fragments` of a cutter. Each takes the way of a user's model, conversion and all."""
+    """The `Fragments` of a cutter. Each takes the way of a user's model, conversion and all.
 
-    def __init__(self, cutter: Cutter, compiler: Compiler, opener: OpenModel) -> None:
-        self.operations, self.suspects = cutter.operations, cutter.suspects
-        self._cutter, self._compiler, self._open = cutter, compiler, opener
+    Given a `crash`, a fragment is wrong only if it crashes like that.
+    """
+
+    cutter: Cutter
+    compiler: Compiler
+    opener: OpenModel
+    crash: Crash | None
+
+    @property
+    def operations(self) -> Sequence[Operation]:
+        return self.cutter.operations
+
+    @property
+    def suspects(self) -> Sequence[Operation]:
+        return self.cutter.suspects
 
     def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
-        compiler = self._compiler
-        try:
-            fragment = self._cutter.cut(operations)
+        with reworded(lambda error: Error(f"a part of the model fails: {first_line(error)}")):
+            fragment = self.cutter.cut(operations)
             with (
-                contextlib.closing(self._open(fragment.model, fragment.call)) as model,
-                contextlib.closing(compiler.compile(model.converted, model.feed)) as executable,
+                contextlib.closing(self.opener(fragment.model, fragment.call)) as model,
+                contextlib.closing(self.compiler.compile(model.converted, model.feed)) as compiled,
             ):
-                outputs = cast(Iterable[Value], model.returned(executable.plain(model.feed)))
-                running = model.code(sum(executable.code(), Code()))
-        except Exception as error:
-            raise Error(f"a part of the model does not run: {first_line(error)}") from error
+
+                def run() -> Outputs:
+                    return native.run(lambda: compiled.plain(model.feed))
+
+                if self.crash and not self.crash.recurs_in(run):
+                    return None
+                outputs = None if self.crash else model.returned(run())
+                running = model.code(sum(compiled.code(), Code())).expecting(self.crash)
+        if self.crash:
+            code = functools.partial(fragment.code, running)
+            return WrongResult.of_crash(self.crash, self.compiler.name, code)
+        return self._judged(operations, fragment, cast(Iterable[Value], outputs), running)
+
+    def _judged(
+        self,
+        operations: Sequence[Operation],
+        fragment: Fragment,
+        outputs: Iterable[Value],
+        running: Code,
+    ) -> WrongResult | None:
+        compiler = self.compiler
         pairs = zip(fragment.expected, outputs, strict=True)
         actual = {name: value for name, value in pairs if arrays.is_array(value)}
         deviations = judge(operations, fragment.given, actual, compiler.precision).deviations
@@ -52,7 +84,7 @@ class CompiledAlone:
             wrong[name],
             actual[name],
             fragment.expected[name],
-            f"On {compiler.name}, this model disagrees with {self._cutter.reference_name}.",
+            f"On {compiler.name}, this model disagrees with {self.cutter.reference_name}.",
             lambda: (
                 fragment.code(running) + Code([f"actual, expected = outputs[{at}], expected[{at}]"])
             ),

@@ -13,7 +13,7 @@ from tensortap._core.findings import Cause, Row
 from tensortap._core.lines import source_text
 from tensortap._core.records import Line, Phase, Stage
 
-Verdict: TypeAlias = Literal["match", "benign", "fault", "diverged", "inconclusive"]
+Verdict: TypeAlias = Literal["match", "benign", "fault", "crash", "diverged", "inconclusive"]
 
 
 class _Keyed:
@@ -59,6 +59,7 @@ class Culprit:
     values: tuple[str, ...]
     lines: tuple[Line, ...]
     module: str | None
+    call: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ class ReportContent:
     culprit: Culprit | None = None
     workaround: Workaround | None = None
     schema: int = 1
+    calls: int = field(default=0, kw_only=True)
+    error: float | None = field(default=None, kw_only=True)
     _evidence: Evidence = field(default=Evidence(), repr=False, compare=False)
 
 

@@ -35,7 +35,7 @@ class Report(ReportContent):
 
         Raises `Error`, and writes nothing, where no script reproduces the fault.
         """
-        if self.verdict != "fault":
+        if self.verdict not in ("fault", "crash"):
             raise Error(f"There is no fault to reproduce: the verdict is {self.verdict}.")
         if (save := evidence_of(self).save_repro) is None:
             raise Error(
@@ -43,6 +43,14 @@ class Report(ReportContent):
                 "The warnings of the report say why; a larger budget may help."
             )
         save(Path(path))
+
+
+class CompileError(Error):
+    """The reference runs, and the compiled model does not. `report` says where and why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(str(report))
+        self.report = report
 
 
 def _plain(value: Any) -> Any:

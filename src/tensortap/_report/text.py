@@ -20,7 +20,7 @@ _WIDEST_CODE = 110
 def render(report: ReportContent) -> Text:
     """Styled text. Nothing that comes from the model is read as markup or as an escape code."""
     evidence = evidence_of(report)
-    lines = [_headline(report), *_excerpt(report)]
+    lines = [_headline(report), *excerpt(report)]
     lines.extend(Text(printable(sentence)) for sentence in evidence.findings)
     if evidence.scope:
         lines.append(Text(printable(" ".join(evidence.scope)), "dim"))
@@ -54,7 +54,7 @@ def _headline(report: ReportContent) -> Text:
     return Text.assemble((word, style), f"  {printable(where)}" if where else "")
 
 
-def _excerpt(report: ReportContent) -> Iterator[Text]:
+def excerpt(report: ReportContent) -> Iterator[Text]:
     evidence = evidence_of(report)
     readable = [line for line in evidence.lines[:_MOST_LINES] if evidence.source(line)]
     labels = [str(x.line) if x.file == evidence.lines[0].file else str(x) for x in readable]

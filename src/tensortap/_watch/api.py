@@ -14,6 +14,7 @@ from typing import NoReturn
 from tensortap._core import lines, registry
 from tensortap._core.outline import Moment
 from tensortap._core.records import Event, Value
+from tensortap._diagnose.checker import Checker
 from tensortap._report.report import Report
 from tensortap._watch.alarm import NonFiniteError
 from tensortap._watch.imports import once_imported
@@ -86,6 +87,20 @@ def watching_process(opened: Watch) -> Iterator[None]:
             from tensortap._watch.torch_compile.attach import attached
 
             stack.enter_context(attached(opened, everywhere=True))
+
+        with once_imported("torch._dynamo", attach):
+            yield
+
+
+@contextlib.contextmanager
+def checking_process(checker: Checker, between_calls: Callable[[], None]) -> Iterator[None]:
+    """Give `checker` each compiled call of all threads, from when the program imports Dynamo."""
+    with contextlib.ExitStack() as stack:
+
+        def attach() -> None:
+            from tensortap._watch.torch_compile.checking import LiveCheck
+
+            stack.enter_context(LiveCheck(checker, between_calls).attached())
 
         with once_imported("torch._dynamo", attach):
             yield

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeAlias
 
 from tensortap._core.errors import Error
 from tensortap._core.findings import Audit
 from tensortap._core.observer import Observer
 from tensortap._core.outline import Outline
 from tensortap._core.results import Reference, Results
+from tensortap._core.subject import Subject
+
+OpenSubject: TypeAlias = Callable[[], AbstractContextManager[Subject]]
 
 
 class NoReference(Error):
@@ -43,3 +47,6 @@ class Execution(Protocol):
 
     def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterable[Audit]:
         """As those of a `Subject`."""
+
+    def keep_call(self) -> OpenSubject:
+        """The graph as a model of its own, with copies of its inputs. Raises `NoReference`."""

@@ -24,8 +24,10 @@ from tensortap._numerics.comparison import Comparison
 from tensortap._report.content import with_evidence
 from tensortap._report.report import Report
 from tensortap._watch.execution import Execution, NoReference
+from tensortap._watch.first_fault import FirstFault
 
 _WORST_FIRST = ("fault", "inconclusive", "benign", "match")
+_AGAINST = "The kernels were held to the captured graph, not to your Python."
 _LINES_IN_EXCERPT, _MOST_LINES = 3, 20
 
 
@@ -63,13 +65,14 @@ class _FailureGuard(Observer, Tap):
 class Judging:
     """The judgement of one call: of each step, and of each graph's results against eager."""
 
-    def __init__(self, moment: Moment) -> None:
-        self._moment = moment
+    def __init__(self, moment: Moment, first_fault: FirstFault) -> None:
+        self._moment, self._first_fault = moment, first_fault
         self._auditor = Auditor()
         self._guard = _FailureGuard(self._auditor)
         self._audits: list[tuple[Outline, Audit]] = []
         self._decisions: list[Decision] = []
         self._warnings: list[str] = []
+        self._errors: list[float] = []
 
     def observer(self) -> Observer:
         """For the next graph. One auditor serves them all, to number their steps as one."""
@@ -86,6 +89,8 @@ class Judging:
             decision = self._decide(execution, results, kernels)
             if decision and (decision.finding or not guard.failure):
                 self._decisions.append(decision)
+            if decision and decision.finding:
+                self._first_fault.keep(execution)
         if guard.failure:
             self.leave_out(f"judging failed ({guard.failure})")
 
@@ -104,6 +109,7 @@ class Judging:
         stages = functools.partial(execution.earlier_stages, reference)
         decision = verdict.decide(comparison, kernels, stages)
         self._warnings += [*shared.warnings(comparison, execution.rerun), *comparison.warnings()]
+        self._errors += [] if comparison.largest_error is None else [comparison.largest_error]
         return decision
 
     def excuse(self, outline: Outline, reason: str) -> None:
@@ -126,8 +132,12 @@ class Judging:
         kernels = [audit for _, audit in self._audits]
         phases = " and ".join(dict.fromkeys(outline.graph.phase for outline, _ in self._audits))
         scope = f"Judged {self._moment}{f', {phases}' if phases else ''}."
-        report = report_on(decision, kernels, [scope], self._warnings)
-        if decision.verdict in ("fault", "inconclusive"):
+        report = report_on(decision, kernels, [scope, _AGAINST], self._warnings)
+        culprit = report.culprit and dataclasses.replace(report.culprit, call=self._moment.call)
+        report = dataclasses.replace(report, culprit=culprit, error=max(self._errors, default=None))
+        if decision.verdict == "fault":
+            return with_evidence(report, save_repro=self._first_fault.save_repro)
+        if decision.verdict == "inconclusive":
             return report
         # Reports pile up over a long run, and the table of a healthy call is never looked at.
         return with_evidence(report, rows=())
@@ -139,4 +149,4 @@ def _other_lines(finding: Finding) -> list[str]:
     if len(own) <= _LINES_IN_EXCERPT:
         return []
     places = listing(list(own), most=_MOST_LINES)
-    return [f"The suspects are {places}. `tensortap check` on these inputs narrows that down."]
+    return [f"The suspects are {places}."]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
 import io
@@ -12,11 +13,34 @@ import runpy
 import signal
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
+from typing import NoReturn
 
 from tensortap._core.errors import Error
+
+INTERRUPTED = 128 + signal.SIGINT
+# A launcher ends all ranks when one exits, and another may be about to report the same thing.
+_SECONDS_FOR_OTHER_RANKS = 2.0
+
+
+class Stopped(BaseException):
+    """Ends the script. Not an Exception, so that a loop which skips bad batches cannot go on."""
+
+
+def stop(status: int, ranks: int) -> NoReturn:
+    """End the script from inside it. Everything must have been said before."""
+    if ranks == 1 and threading.current_thread() is threading.main_thread():
+        raise Stopped
+    # The script's cleanup could wait for ever, for this thread or in a collective.
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    if ranks > 1:
+        time.sleep(_SECONDS_FOR_OTHER_RANKS)
+    os._exit(status)
 
 
 @dataclass(frozen=True)
@@ -54,7 +78,7 @@ class Script:
         except (Exception, KeyboardInterrupt) as error:
             frames = _without_ours(error.__traceback__)
             sys.excepthook(type(error), error.with_traceback(frames), frames)
-            status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+            status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         threading._shutdown()  # type: ignore[attr-defined]
         return status
 

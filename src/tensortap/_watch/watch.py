@@ -22,6 +22,7 @@ from tensortap._observe.select import Catalog, Selection
 from tensortap._observe.stream import Subscription
 from tensortap._report.report import Report
 from tensortap._watch.call import WatchedCall
+from tensortap._watch.first_fault import FirstFault
 from tensortap._watch.judging import Judging
 from tensortap._watch.recorder import Recorder
 from tensortap._watch.search import Ledger, MemoryOf, Search
@@ -75,6 +76,7 @@ class Watch:
         self.calls = self.steps = 0
         self.is_open = True
         self.has_met_scaler = False
+        self.first_fault = FirstFault()
         self._listener = listener
         self._subscription = Subscription(
             settings.callback, settings.on_event, settings.select, copy=settings.copy
@@ -109,7 +111,8 @@ class Watch:
             observers.append(self._subscription.observer(moment.call, rank))
         is_judged = settings.check_every is not None and iteration % settings.check_every == 0
         search = Search(self._ledger, moment) if self._ledger else None
-        return WatchedCall(moment, observers, search, Judging(moment) if is_judged else None)
+        judging = Judging(moment, self.first_fault) if is_judged else None
+        return WatchedCall(moment, observers, search, judging)
 
     def count(self, outline: Outline, may_overflow: bool) -> None:
         with self._lock:

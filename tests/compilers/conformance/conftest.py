@@ -5,6 +5,7 @@ eager PyTorch and the back end's own reference stay right:
 
 - `wrong_sine()` makes it 1% too large at some stage, and yields the `options` to compile with.
 - `wrong_pass()`, where the compiler has passes, does it in one. It yields those and its name.
+- `crashing_sine()` makes the compiler or its code raise "out of sines" instead.
 """
 
 import importlib

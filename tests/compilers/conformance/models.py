@@ -58,6 +58,10 @@ class Counter(nn.Module):
         return x * self.total
 
 
+def out_of_sines(*args, **kwargs):
+    raise RuntimeError("out of sines")
+
+
 def net_inputs(seed=1, rows=5):
     return (torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed)).to(DEVICE),)
 

@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import torch
+from compilers.conformance.models import out_of_sines
 from torch._dynamo.output_graph import OutputGraph
 
 
@@ -23,3 +24,17 @@ def wrong_sine():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(OutputGraph, "call_user_compiler", tamper)
         yield {}
+
+
+@contextlib.contextmanager
+def crashing_sine():
+    create = OutputGraph.create_proxy
+
+    def refuse(self, kind, target, *args, **kwargs):
+        return (out_of_sines if target is torch.sin else create)(
+            self, kind, target, *args, **kwargs
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OutputGraph, "create_proxy", refuse)
+        yield

@@ -1,8 +1,11 @@
 import contextlib
 
 import pytest
+import torch
+from compilers.conformance.models import out_of_sines
 from compilers.dynamo.faults import planted
 from gpu.support import wrong_in_triton
+from torch._inductor import lowering
 from torch._inductor.codegen import cpp
 
 
@@ -20,3 +23,10 @@ def wrong_sine():
 def wrong_pass():
     with planted("graph-pass", "sin"):
         yield {}, "post_grad_custom_post_pass"
+
+
+@contextlib.contextmanager
+def crashing_sine():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(lowering.lowerings, torch.ops.aten.sin.default, out_of_sines)
+        yield

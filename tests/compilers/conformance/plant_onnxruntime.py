@@ -4,6 +4,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from compilers.conformance.models import out_of_sines
 from onnxscript import opset18 as op
 
 
@@ -41,3 +42,18 @@ def wrong_pass():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(onnxruntime, "InferenceSession", tampered)
         yield {}, name
+
+
+@contextlib.contextmanager
+def crashing_sine():
+    session = onnxruntime.InferenceSession
+
+    def refusing(given, *args, **keywords):
+        model = onnx.load_from_string(given) if isinstance(given, bytes) else onnx.load(given)
+        if any(node.op_type == "Sin" for node in model.graph.node):
+            out_of_sines()
+        return session(given, *args, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxruntime, "InferenceSession", refusing)
+        yield

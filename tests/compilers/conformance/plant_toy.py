@@ -2,6 +2,7 @@ import contextlib
 
 import numpy as np
 import pytest
+from compilers.conformance.models import out_of_sines
 from compilers.toy import toy_numpy
 
 
@@ -20,3 +21,10 @@ def wrong_pass():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(toy_numpy, "PASSES", {"drop_sines": drop_sines, **toy_numpy.PASSES})
         yield {}, "drop_sines"
+
+
+@contextlib.contextmanager
+def crashing_sine():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(toy_numpy.OPERATORS, "Sin", out_of_sines)
+        yield

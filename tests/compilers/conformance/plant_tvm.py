@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+from compilers.conformance.models import out_of_sines
 from compilers.tvm.modules import replacing, with_pass
 from tvm import relax
 
@@ -17,3 +18,10 @@ def wrong_sine():
 @contextlib.contextmanager
 def wrong_pass():
     yield with_pass(replacing(relax.op.abs, "relax.sin", "DropSines")), "DropSines"
+
+
+@contextlib.contextmanager
+def crashing_sine():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(relax.op, "sin", out_of_sines)
+        yield

@@ -50,12 +50,50 @@ def test_a_faulty_pass_is_named_and_turned_off(backend, plant, given):
     assert name in report.workaround.text
 
 
-@pytest.mark.slow
-def test_a_reproducer_fails_while_the_fault_is_there_and_only_then(
-    backend, plant, tmp_path, monkeypatch
-):
+def crashed(backend):
+    with pytest.raises(tt.CompileError, match="out of sines") as caught:
+        tt.check(Net(), net_inputs(), backend=backend)
+    return caught.value.report
+
+
+def test_a_planted_crash_is_located(backend, plant):
+    with plant.crashing_sine():
+        report = crashed(backend)
+    assert (report.verdict, report.culprit.call) == ("crash", 0), report
+    assert report.culprit.lines[0].line == line_of(Block, "torch.sin"), report
+    assert (report.workaround.scope, report.workaround.verified) == ("operation", True), report
+
+
+def test_calls_may_differ_in_shape(backend):
+    calls = tt.Calls(net_inputs(), net_inputs(seed=2), net_inputs(rows=3))
+    report = tt.check(Net(), calls, backend=backend)
+    assert (report.verdict, report.calls) == ("match", 3), report
+    assert 0 <= report.error < 1e-5
+
+
+def test_the_call_that_goes_wrong_is_named(backend, plant):
+    class Wave(torch.nn.Module):
+        def forward(self, x):
+            return torch.sin(x) + x
+
+    zeros, (x,) = torch.zeros(5, 4, device=DEVICE), net_inputs()
     with plant.wrong_sine() as options:
-        report = tt.check(Net(), net_inputs(), backend=backend, options=options)
+        calls = tt.Calls(zeros, x, zeros)
+        report = tt.check(Wave().eval(), calls, backend=backend, options=options, budget=0)
+    assert (report.verdict, report.culprit.call, report.calls) == ("fault", 1, 2), report
+    assert "In call 1." in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["wrong_sine", "crashing_sine"])
+def test_a_reproducer_fails_while_the_fault_is_there_and_only_then(
+    backend, plant, fault, tmp_path, monkeypatch
+):
+    with getattr(plant, fault)() as options:
+        if fault == "crashing_sine":
+            report = crashed(backend)
+        else:
+            report = tt.check(Net(), net_inputs(), backend=backend, options=options)
     script, tests = tmp_path / "new" / "repro.py", Path(__file__).parents[2]
     monkeypatch.setenv("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{tests}")
@@ -64,12 +102,13 @@ def test_a_reproducer_fails_while_the_fault_is_there_and_only_then(
     assert not script.parent.exists()
 
     # Python imports this at start-up, which plants the fault in other processes too.
-    planting = f"from {plant.__name__} import wrong_sine\n(fault := wrong_sine()).__enter__()\n"
+    planting = f"from {plant.__name__} import {fault}\n(fault := {fault}()).__enter__()\n"
     (tmp_path / "sitecustomize.py").write_text(planting)
     report.save_repro(script)
     text = script.read_text().lower()
     assert "sin(" in text.replace("sin.default", "sin").replace("sin (", "sin(")
     assert "tanh" not in text and "tensortap" not in text
+    assert list(script.parent.iterdir()) == [script]  # its data are small
 
 
 def test_a_fault_fails_an_assertion_even_without_a_budget(backend, plant):

@@ -197,3 +197,18 @@ def test_caches_neither_hide_steps_nor_serve_instrumented_code(tmp_path):
     for role in ("check", "plain"):
         done = subprocess.run([sys.executable, script, role], env=environment, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
+
+
+def test_calls_carry_their_state_over_and_leave_none_behind():
+    def decode(x, cache, expected):
+        cache["keys"] = torch.cat([cache["keys"], x])
+        lengths.append(len(cache["keys"]))
+        return cache["keys"].view(expected, 1).softmax(0)  # raises unless the cache has grown
+
+    cache, lengths = {"keys": (empty := torch.zeros(0))}, []
+    calls = tt.Calls(
+        *((torch.randn(size), cache, total) for size, total in [(5, 5), (1, 6), (1, 7)])
+    )
+    report = tt.check(decode, calls, backend="fx")
+    assert (report.verdict, report.calls) == ("match", 3), report
+    assert cache["keys"] is empty and lengths == []

@@ -3,6 +3,8 @@
 from compilers.toy import toy_numpy
 
 from tensortap import Error
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import reworded
 from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.graph import Graph
 from tensortap._core.model import Compiler, Executable
@@ -43,7 +45,8 @@ class ToyExecutable(Executable):
         self.graph = Graph(tuple(self.kernels.values()))
 
     def plain(self, feed):
-        return dict(zip(self.program.outputs, self.program.run(feed), strict=True))
+        with reworded(lambda error: Crash(f"The toy compiler fails: {error}", str(error))):
+            return dict(zip(self.program.outputs, self.program.run(feed), strict=True))
 
     def observed(self, feed, observer):
         tap = observer.enter(self.graph, self.model.graph.with_defaults(feed))

@@ -17,10 +17,11 @@ class Wave(torch.nn.Module):
         return wave * 2
 
 
-def plant_fault():
+def plant_fault(name="sin"):
     torch._inductor.config.fx_graph_cache = False  # no later compile must be served this one
-    cpp.CppOverrides.sin = staticmethod(lambda x: f"(std::sin({x}) * 1.01f)")
-    cpp.CppVecOverrides.sin = staticmethod(lambda x: f"({x}.sin() * decltype({x})(1.01f))")
+    scalar, vector = "(std::{1}({0}) * 1.01f)", "({0}.{1}() * decltype({0})(1.01f))"
+    setattr(cpp.CppOverrides, name, staticmethod(lambda x: scalar.format(x, name)))
+    setattr(cpp.CppVecOverrides, name, staticmethod(lambda x: vector.format(x, name)))
 
 
 def train(compiled, inputs, steps):

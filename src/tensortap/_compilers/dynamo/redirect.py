@@ -54,12 +54,16 @@ _hook = compat.Shared(
 )
 
 
-class _Learned:
+class Learned:
     """What Dynamo learns from our compiles, kept from making the user's next one dynamic."""
 
-    def __init__(self) -> None:
-        self._shapes = copy.deepcopy(pgo._CODE_STATE)
+    def __init__(self, shapes: Any) -> None:
+        self._shapes = copy.deepcopy(shapes)
         self._counts: collections.Counter[Any] = collections.Counter()
+
+    @property
+    def compiles(self) -> int:
+        return self._counts.total()
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -79,7 +83,7 @@ class _Redirected(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
     """A compiled function's frame callback, with another back end."""
 
     def __init__(
-        self, callback: Any, backend: Backend, region: Any, learned: _Learned | None
+        self, callback: Any, backend: Backend, region: Any, learned: Learned | None
     ) -> None:
         convert = callback._torchdynamo_orig_backend._clone_with_backend(backend)
         super().__init__(convert, callback.hooks)
@@ -97,17 +101,19 @@ class Redirect:
     `choose` gets the function's own back end, and returns None to leave it alone. Our code lives
     in cache regions of its own, so it neither evicts the user's nor counts against its limit.
     Functions that get the same back end share their code, as they do without us.
-    With `apart`, the shapes of our calls are not held against the user's either.
+    With `learned`, the shapes of our calls are not held against the user's either.
     """
 
-    def __init__(self, choose: Callable[[Backend], Backend | None], apart: bool) -> None:
+    def __init__(
+        self, choose: Callable[[Backend], Backend | None], learned: Learned | None = None
+    ) -> None:
         compat.require("dynamo")
         self._choose = choose
         self._callbacks: weakref.WeakKeyDictionary[Any, _Redirected | None] = (
             weakref.WeakKeyDictionary()
         )
         self._regions: dict[tuple[int, int], tuple[Backend, Any]] = {}
-        self._learned = _Learned() if apart else None
+        self._learned = learned
 
     def callback_for(self, callback: Any, _caller: FrameType | None = None) -> Any:
         if not isinstance(callback, convert_frame.CatchErrorsWrapper):
@@ -177,11 +183,23 @@ def keywords_of(model: Any) -> dict[str, Any]:
     function = getattr(model, "_compiled_call_impl", model)
     if context is None and hasattr(function, "_torchdynamo_wrapper_id"):
         context = _closure(function).get("self")
+    return keywords_in(context)
+
+
+def backend_in(context: Any) -> Any:
+    """The back end in the object that Dynamo keeps with a compiled function."""
     callback = getattr(context, "callback", None)
-    backend = eval_frame.innermost_backend(callback) if callback else None
-    if backend is None or not is_inductor(backend):
+    return eval_frame.innermost_backend(callback) if callback else None
+
+
+def keywords_in(context: Any) -> dict[str, Any]:
+    backend = backend_in(context)
+    if not is_inductor(backend):
         return {}
-    keywords = {"options": dict(backend.config), "fullgraph": getattr(context, "fullgraph", False)}
+    options = dict(backend.config)
+    if guard_filter := context.callback.hooks.guard_filter_fn:
+        options["guard_filter_fn"] = guard_filter
+    keywords = {"options": options, "fullgraph": getattr(context, "fullgraph", False)}
     dynamic = {} if backend.dynamic is None else {"dynamic": backend.dynamic}
     return {key: value for key, value in keywords.items() if value} | dynamic
 

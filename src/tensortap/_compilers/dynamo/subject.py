@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,16 +13,19 @@ from typing import Any
 import torch
 
 from tensortap._compilers.dynamo import workarounds
-from tensortap._compilers.dynamo.compiled import Compiled, MakeBackend, run_once
+from tensortap._compilers.dynamo.compiled import FAILS, Compiled, MakeBackend, detached, run_once
 from tensortap._compilers.dynamo.fragments import graphs, statements
 from tensortap._compilers.dynamo.fragments.runner import FragmentRunner
+from tensortap._compilers.dynamo.history import History
 from tensortap._compilers.dynamo.observing import GuardedObserver
 from tensortap._compilers.dynamo.redirect import Backend, keywords_of
 from tensortap._compilers.dynamo.stages.search import DYNAMO, StageBackend, StageSearch
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Fragments, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.observer import Observer
+from tensortap._core.records import Stage
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call, Subject
 from tensortap._models.pytorch import failures, reference
@@ -52,20 +56,70 @@ class DynamoSubject(Subject):
         if options.get("backend", "inductor") != "inductor":
             raise Error("Choose the back end with the backend argument, not among the options.")
         self.keywords = {k: v for k, v in (options or keywords_of(model)).items() if k != "backend"}
-        self.model = TorchModel(model, call, backward, with_facts=True)
+        if not isinstance(model, TorchModel):
+            model = TorchModel(model, call, backward, with_facts=True)
+        self.history = History(model)
+        self._given = call
+        self._undo = contextlib.ExitStack()
+        self._has_saved_weights = False
+        self._known_compiles = 0
+        self._users_own: Callable[..., Any] | None = None
+        self._stages: dict[MakeBackend, Compiled] = {}
         # Whom the graphs report to, in each thread that runs the model.
         self.observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
         self._notes = compat.caveats()
-        self.instrumented: Callable[..., Any]
+        self.instrumented: Compiled
         self.stage_search: StageSearch  # once the earlier stages have been asked for
 
     @property
     def notes(self) -> Sequence[str]:
-        return self._notes
+        return [*self._notes, *[_NOTHING_COMPILED] * bool(self.why_uncompiled)]
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    @property
+    def model(self) -> TorchModel:
+        return self.history.model
+
+    def observable(self) -> Callable[..., Any]:
+        """The model, with graphs that report to `observer`."""
+        return self.instrumented.function_for(self.model)
+
+    def turn_to(self, call: Call) -> None:
+        model = self.model
+        self.note_compiles()
+        self._undo.callback(model.saved(self._given, not self._has_saved_weights).restore)
+        self._has_saved_weights = True
+        with failures.explained(FAILS):
+            model.invoke(self.plainly_compiled.function_for(model), self._given)
+        function = model.function
+        self._given = model.fitted(call)
+        self.follow(TorchModel(function, self._given, model.backward, with_facts=True))
+
+    def follow(self, model: TorchModel, users_own: Callable[..., Any] | None = None) -> None:
+        """Judge another call. `users_own` is the compiled function that a script is calling."""
+        self.history.model, self._users_own = model, users_own
+        self.why_uncompiled = None
+        vars(self).pop("stage_search", None)  # it holds results
+
+    def note_compiles(self) -> None:
+        """Call before the example is carried out. It is history if it compiled anything."""
+        if (compiles := self.instrumented.learned.compiles) != self._known_compiles:
+            self._known_compiles = compiles
+            self.history.keep()
+
+    def without_earlier_calls(self) -> Results | None:
+        if not self.history.earlier:
+            return None
+        return run_once(self.history.without_earlier_calls(), self.keywords, self.recording_backend)
+
+    def forget_earlier_calls(self) -> None:
+        self.history.earlier.clear()
 
     def run(self, call: Call | None, observer: Observer) -> object:
         with self._followed_by(observer):
-            return self.model.invoke(self.instrumented, call)
+            return self.model.invoke(self.observable(), call)
 
     @contextlib.contextmanager
     def _followed_by(self, observer: Observer) -> Iterator[GuardedObserver]:
@@ -95,9 +149,11 @@ class DynamoSubject(Subject):
 
     @functools.cached_property
     def plainly_compiled(self) -> Compiled:
-        return Compiled(self.model, self.keywords, self.plain_backend)
+        return Compiled(self.history, self.keywords, self.plain_backend)
 
     def plain(self) -> Results:
+        if self._users_own:
+            return detached(self.model.results(self._users_own, FAILS))
         return self.plainly_compiled.results()
 
     def reference_for(self, compiled: Results, own: Results) -> Reference:
@@ -106,44 +162,68 @@ class DynamoSubject(Subject):
 
     def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterable[Audit]:
         assert isinstance(reference, EagerReference)
-        run_with = functools.partial(run_once, self.model, self.keywords)
-        self.stage_search = StageSearch(
-            reference, run_with, ModulePaths(self.model.function), wrong
-        )
+        paths = ModulePaths(self.model.function)
+        self.stage_search = StageSearch(reference, self._run_stage, paths, wrong)
         yield self.stage_search.earliest(self.stages)
+
+    def _run_stage(self, make: MakeBackend) -> Results:
+        """Every call may need the stages, so their code is kept."""
+        if all(make is not stage.make for stage in self.stages):
+            return run_once(self.history, self.keywords, make)
+        if make not in self._stages:
+            self._stages[make] = Compiled(self.history, self.keywords, make)
+        return self._stages[make].results()
+
+    def stage_of(self, crash: Crash) -> Stage | None:
+        for backend in self.stages:
+            # A pass may also leave a graph that runs and cannot be lowered: the pass search tells.
+            if backend.stage != "graph-pass":
+                try:
+                    self._run_stage(backend.make)
+                except Crash:
+                    return backend.stage
+        return None
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
         backward = self.model.backward
-        runner = FragmentRunner(self.plain_backend, self.plain_name, self.keywords, backward)
+        runner = FragmentRunner(
+            self.plain_backend, self.plain_name, self.keywords, backward, finding.crash
+        )
         kinds: list[Callable[..., Iterable[Fragments]]] = [graphs.of_finding, statements.of_finding]
         # What Dynamo gets wrong is mostly Python, of which its graph shows nothing.
-        for fragments in reversed(kinds) if finding.stage == "dynamo" else kinds:
-            yield from fragments(self.model, finding, runner)
+        if finding.stage == "dynamo" or finding.needs_earlier_calls:
+            kinds.reverse()
+        for fragments in kinds[:1] if finding.crash and finding.stage == "dynamo" else kinds:
+            yield from fragments(self.history, finding, runner)
+
+    def leaving_to_eager(self, finding: Finding) -> Iterable[UntriedWorkaround]:
+        with_breaks = {key: x for key, x in self.keywords.items() if key != "fullgraph"}
+        run = functools.partial(run_once, self.history, with_breaks, self.recording_backend)
+        note = "# With fullgraph=False.\n" if self.keywords.get("fullgraph") else ""
+        for untried in workarounds.leaving_to_eager(self.model, finding, run):
+            yield dataclasses.replace(untried, text=note + untried.text)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
-        yield from workarounds.leaving_to_eager(self.model, finding, self.afresh)
+        yield from self.leaving_to_eager(finding)
         for name in self.lower_backends:
-            yield workarounds.lower_backend(self.model, name, self.keywords)
+            yield workarounds.lower_backend(self.history, name, self.keywords)
         yield UntriedWorkaround("backend", "disable=True", self.reference)
-
-    def afresh(self) -> Results:
-        return run_once(self.model, self.keywords, self.recording_backend)
 
     def recording_backend(self, settings: Mapping[str, Any]) -> Backend:
         """Like `plain_backend`, but its runs record the random numbers that they draw."""
         return self.plain_backend(settings)
 
     def close(self) -> None:
-        for compiled in (vars(self).get("plainly_compiled"), self.instrumented):
-            if isinstance(compiled, Compiled):
-                compiled.close()
+        self._undo.close()
+        plain = vars(self).get("plainly_compiled")
+        for compiled in filter(None, [plain, self.instrumented, *self._stages.values()]):
+            compiled.close()
 
     def observed(self, observer: Observer) -> Results:
         with self._followed_by(observer) as guarded:
-            found = self.model.results(self.instrumented, "fails at run time once compiled")
+            found = self.model.results(self.observable(), FAILS)
         if guarded.graphs == 0:
             self.why_uncompiled = "nothing was compiled"
-            self._notes.append(_NOTHING_COMPILED)
         return found
 
 

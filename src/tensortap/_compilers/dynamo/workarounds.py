@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tensortap._compilers.dynamo.compiled import run_once
+from tensortap._compilers.dynamo.history import History
 from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._core import lines
 from tensortap._core.experiments import UntriedWorkaround
@@ -23,17 +24,19 @@ _MOST_EDITS = 4
 Run = Callable[[], Results]
 
 
-def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[UntriedWorkaround]:
-    """One statement at a time, and then the module. `run` compiles the model afresh."""
+def line_edits(finding: Finding) -> list[rewrite.Edit]:
     own = (line for line in finding.all_lines if not lines.is_plumbing(line.file))
     edits = {edit.line: edit for edit in map(rewrite.in_eager, own) if edit}
-    for edit in list(edits.values())[:_MOST_EDITS]:
-        text = f"# In place of {edit.line}, to run it in eager:\n{edit.text}"
-        yield UntriedWorkaround(
-            "operation", text, functools.partial(_run_inside, edit.applied, run)
-        )
+    return list(edits.values())[:_MOST_EDITS]
+
+
+def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[UntriedWorkaround]:
+    """One statement at a time, and then the module. `run` compiles the model afresh."""
+    for edit in line_edits(finding):
+        edited = functools.partial(_run_inside, edit.applied, run)
+        yield UntriedWorkaround("operation", str(edit), edited)
     path = next((op.module for op in finding.suspects), None)
-    root = model.function
+    root = getattr(model.function, "__self__", model.function)
     if path and isinstance(root, torch.nn.Module) and path in dict(root.named_modules()):
         forward = f"model{code.attribute_path(path)}.forward"
         disabling = functools.partial(_disabled, root.get_submodule(path))
@@ -41,12 +44,12 @@ def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[
         yield UntriedWorkaround("function", text, functools.partial(_run_inside, disabling, run))
 
 
-def lower_backend(model: TorchModel, name: str, keywords: Mapping[str, Any]) -> UntriedWorkaround:
+def lower_backend(history: History, name: str, keywords: Mapping[str, Any]) -> UntriedWorkaround:
     def make(settings: Mapping[str, Any]) -> Backend:
         """A new object, since Dynamo shares compiled code between equal back ends."""
         return functools.partial(torch._dynamo.lookup_backend(name))
 
-    run = functools.partial(run_once, model, keywords, make)
+    run = functools.partial(run_once, history, keywords, make)
     return UntriedWorkaround("backend", f"backend={name!r}", run)
 
 

@@ -27,18 +27,20 @@ from tensortap._models.pytorch.translation import Labelling
 
 def open_fx(model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> Subject:
     is_graph = isinstance(model, torch.fx.GraphModule)
-    return (_GivenGraph if is_graph else _CapturedGraphs)(model, call, options, backward)
+    return (_GivenGraph if is_graph else _FxSubject)(model, call, options, backward)
 
 
 class SteppingBackend:
     """A Dynamo back end that reports each node to whoever observes."""
 
-    def __init__(self, observer: Callable[[], Observer | None], root: Any = None) -> None:
+    def __init__(
+        self, observer: Callable[[], Observer | None], root: Callable[[], Any] = lambda: None
+    ) -> None:
         self._observer = observer
         self._root = root
 
     def __call__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        captured = Captured(module, self._root)
+        captured = Captured(module, self._root())
 
         def is_step(node: Node) -> bool:
             is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
@@ -61,14 +63,9 @@ class _FxSubject(DynamoSubject):
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
         if backward:
-            self._notes.append("On fx, autograd runs the backward pass, without steps.")
-
-
-class _CapturedGraphs(_FxSubject):
-    def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
-        super().__init__(model, call, options, backward)
-        backend = SteppingBackend(self.observer.get, self.model.function)
-        self.instrumented = Compiled(self.model, self.keywords, lambda _: backend)
+            self.note("On fx, autograd runs the backward pass, without steps.")
+        backend = SteppingBackend(self.observer.get, lambda: self.model.function)
+        self.instrumented = Compiled(self.history, self.keywords, lambda _: backend)
 
 
 class _GivenGraph(_FxSubject):
@@ -83,7 +80,9 @@ class _GivenGraph(_FxSubject):
         paths = ModulePaths(model)
         labelling = Labelling(module=lambda n: n.target if n.op == "call_module" else paths.of(n))
         self._stepper = Stepper(self._graph, labelling, lambda node: True)
-        self.instrumented = self._run
+
+    def observable(self) -> Callable[..., Any]:
+        return self._run
 
     def _arguments(self, *args: Any, **kwargs: Any) -> list[Any]:
         bound = inspect.signature(self.model.function.forward).bind(*args, **kwargs)

@@ -66,7 +66,7 @@ class ObservedInductor(PlainInductor):
         self,
         settings: Mapping[str, Any],
         observer: Callable[[], Observer | None],
-        root: Any = None,
+        root: Callable[[], Any],
     ) -> None:
         super().__init__({**settings, **NO_CUDA_GRAPHS})
         self._observer = observer
@@ -75,7 +75,7 @@ class ObservedInductor(PlainInductor):
 
     def __call__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
         refuse_unobservable(self.settings)
-        provenance = Provenance(Captured(module, self._root))
+        provenance = Provenance(Captured(module, self._root()))
         with _before_joint_passes(provenance.mark):
             return self.compile(module, examples, functools.partial(self._lower, provenance))
 

@@ -75,13 +75,17 @@ STAGES = (
 
 @contextlib.contextmanager
 def passes_that_act() -> Iterator[list[str]]:
-    """The names of the passes that change a graph in this block, in order."""
+    """The names of the passes that change a graph in this block, or raise, in order."""
     names: list[str] = []
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def apply(observer: Any, function: Callable[..., Any]) -> Any:
             before = _fingerprint(observer.gm.graph)
-            result = original(observer, function)
+            try:
+                result = original(observer, function)
+            except Exception:
+                names.append(observer.passname)
+                raise
             if _fingerprint(observer.gm.graph) != before:
                 names.append(observer.passname)
             return result

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._inductor import cpu_vec_isa
 
 from tensortap._compilers.dynamo.compiled import Compiled, run_once
+from tensortap._compilers.dynamo.fragments.runner import PythonFragments
 from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._compilers.dynamo.subject import DynamoSubject
 from tensortap._compilers.inductor import stages
@@ -18,7 +21,8 @@ from tensortap._compilers.inductor.compiler import (
     PlainInductor,
     refuse_unobservable,
 )
-from tensortap._core.experiments import Passes, UntriedWorkaround
+from tensortap._core.crashes import native
+from tensortap._core.experiments import Failure, Passes, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.results import Reference
 from tensortap._core.subject import Call
@@ -37,11 +41,13 @@ class InductorSubject(DynamoSubject):
 
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
-        self.instrumented = Compiled(self.model, self.keywords, self._observed_backend)
+        self.instrumented = Compiled(self.history, self.keywords, self._observed_backend)
         refuse_unobservable(self.keywords.get("options") or {})
+        if native.rehearses:  # or each fork would probe the CPU anew, which takes seconds
+            cpu_vec_isa.pick_vec_isa()
 
     def _observed_backend(self, settings: Mapping[str, Any]) -> Backend:
-        return ObservedInductor(settings, self.observer.get, self.model.function)
+        return ObservedInductor(settings, self.observer.get, lambda: self.model.function)
 
     def recording_backend(self, settings: Mapping[str, Any]) -> Backend:
         return (self._observed_backend if self.model.surveyed.draws else PlainInductor)(settings)
@@ -53,7 +59,7 @@ class InductorSubject(DynamoSubject):
 
     def _audit_cuda_graphs(self, reference: Reference, wrong: Collection[str]) -> Audit:
         """No step of a replay can be seen, so its results are held to those without the graphs."""
-        without = run_once(self.model, self._keywords_with(NO_CUDA_GRAPHS), PlainInductor)
+        without = run_once(self.history, self._keywords_with(NO_CUDA_GRAPHS), PlainInductor)
         doubted = {found.name for found in Comparison(without, reference).far}
         replayed = Comparison(self.plain(), reference)
         for found in replayed.far:
@@ -63,17 +69,37 @@ class InductorSubject(DynamoSubject):
                 return Audit(findings=[replace(finding, pass_name=_GRAPHS, passes=(_GRAPHS,))])
         return Audit()
 
-    def passes(self, finding: Finding) -> Iterable[Passes]:
-        def cures(off: Sequence[str] | None) -> bool:
-            # The stage before the passes is known to be right.
-            return off is None or not audit(stages.after_passes(self._without(off))).findings
+    def passes(self, finding: Finding, failure: Failure | None) -> Iterable[Passes]:
+        if not (finding.stage == "graph-pass" or (finding.crash and finding.stage is None)):
+            return
+        fragments = failure and failure.fragments
+        alone = None
+        if failure and isinstance(fragments, PythonFragments):
+            alone = fragments.prober(failure.operations)
 
-        if finding.stage == "graph-pass":
-            audit = self.stage_search.audit
-            with stages.passes_that_act() as acting:
-                audit(stages.after_passes({}))
+        def is_right(changes: Mapping[str, Any]) -> bool:
+            stage = stages.after_passes(changes)
+            # A crash may need the lowering, which a wrong value after the passes does not.
+            make = functools.partial(_changed, changes) if finding.crash else stage.make
+            if alone:
+                return alone(make)
+            if finding.crash:
+                run = functools.partial(run_once, self.history, self.keywords, make)
+                return not finding.crash.recurs_in(run)
+            return not self.stage_search.audit(stage).findings
+
+        def cures(off: Sequence[str] | None) -> bool:
+            if off is None and not finding.crash:  # the stage before the passes was right
+                return True
+            return is_right(self._without(off or list(stages.GROUPS_OF_PASSES.values())))
+
+        with stages.passes_that_act() as acting:
+            is_right_with_all = is_right({})
+        if not is_right_with_all:
             last_first = dict.fromkeys([*reversed(acting), *stages.GROUPS_OF_PASSES.values()])
             yield Passes("graph-pass", list(reversed(last_first)), cures)
+        elif alone:  # the fragment goes wrong only once it is lowered
+            yield from self.passes(finding, None)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
         if finding.passes == (_GRAPHS,):
@@ -106,5 +132,9 @@ class InductorSubject(DynamoSubject):
         return UntriedWorkaround(
             "pass",
             f"options={shown}",
-            lambda: run_once(self.model, keywords, self.recording_backend),
+            lambda: run_once(self.history, keywords, self.recording_backend),
         )
+
+
+def _changed(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> Backend:
+    return PlainInductor({**settings, **changes})

@@ -13,6 +13,7 @@ import onnx
 import onnxruntime
 
 from tensortap._compilers.onnxruntime.options import Options
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.records import Value
 from tensortap._models.onnx import weights
@@ -52,7 +53,7 @@ class Session:
                 enable_fallback=False,
             )
         except Exception as error:
-            raise Error(f"ONNX Runtime cannot load the model: {_cause(error)}") from error
+            raise _crash("ONNX Runtime cannot load the model", error) from error
         _require_providers(options, self.native.get_providers())
         self.output_types: dict[str, str] = {o.name: o.type for o in self.native.get_outputs()}
         self._names = [output.name for output in self.native.get_outputs()]
@@ -71,7 +72,7 @@ class Session:
                 }
             outputs: list[Value] = self.native.run(self._names, feed)
         except Exception as error:
-            raise Error(f"The model fails in ONNX Runtime: {_cause(error)}") from error
+            raise _crash("The model fails in ONNX Runtime", error) from error
         return outputs
 
 
@@ -114,8 +115,10 @@ def _element_type(name: str) -> int:
     return int(onnx.TensorProto.DataType.Value(name.upper()))
 
 
-def _cause(error: Exception) -> str:
-    return " ".join(_NOISE.sub("", str(error)).split())[:400]
+def _crash(what: str, error: Exception) -> Crash:
+    cause = " ".join(_NOISE.sub("", str(error)).split())[:400]
+    # Only a model that is loaded from a file has this preamble.
+    return Crash(f"{what}: {cause}", re.sub(r"^Load model from .*? failed: ?", "", cause))
 
 
 def _to_runtime(array: Value) -> Any:

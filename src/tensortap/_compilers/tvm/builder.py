@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import tvm
 from tvm import relax
 
 from tensortap._compilers.tvm import support, tensors
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error, first_line
 from tensortap._core.records import Value
 from tensortap._core.text import listing
@@ -46,10 +47,16 @@ class Built:
     # The Relax passes that changed it, in the order in which they started.
     passes: tuple[str, ...]
 
-    @property
-    def optional_passes(self) -> list[str]:
-        """Each where it ran last."""
-        return [x for x in dict.fromkeys(self.passes[::-1]) if x not in _ESSENTIAL][::-1]
+
+class BuildCrash(Crash):
+    """A crash of `tvm.compile`. `passes` are as in `Built`, with those that had not finished."""
+
+    passes: tuple[str, ...]
+
+
+def optional(passes: Sequence[str]) -> list[str]:
+    """Those that a module can do without, each where it ran last."""
+    return [x for x in dict.fromkeys(passes[::-1]) if x not in _ESSENTIAL][::-1]
 
 
 @dataclass(frozen=True)
@@ -99,9 +106,14 @@ class Builder:
             # Some pipelines, like "zero", only optimize.
             return module if recorder.lowering else relax.get_pipeline("default")(module)
 
-        with support.building, support.explained("fails to compile"), context:
-            pipeline = "default" if self.pipeline == "default" else lower
-            executable = tvm.compile(module, self.target, relax_pipeline=pipeline)
+        try:
+            with support.building, support.explained("fails to compile"), context:
+                pipeline = "default" if self.pipeline == "default" else lower
+                executable = tvm.compile(module, self.target, relax_pipeline=pipeline)
+        except Crash as crash:
+            told = BuildCrash(str(crash), crash.reason)
+            told.passes = recorder.changing()
+            raise told from crash.__cause__
         return Built(executable, tuple(recorder.snapshots), recorder.changing())
 
     def run(self, module: Any, arguments: Iterable[Value]) -> Value:
@@ -194,7 +206,7 @@ def _pipeline(given: Any) -> Any:
 class _Run:
     name: str
     module: Any  # as the pass got it
-    changed: bool = False
+    changed: bool = True  # until it has finished
 
 
 @tvm.instrument.pass_instrument

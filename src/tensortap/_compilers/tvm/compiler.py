@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensortap._compilers.tvm import definitions, support
-from tensortap._compilers.tvm.builder import KERNEL_PASSES, Builder
+from tensortap._compilers.tvm.builder import KERNEL_PASSES, BuildCrash, Builder, optional
 from tensortap._compilers.tvm.from_relax import RelaxModel
 from tensortap._compilers.tvm.imported import Imported, importing
 from tensortap._compilers.tvm.plan import in_own_dtype
@@ -19,7 +19,7 @@ from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.graph import Operation
 from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
 from tensortap._core.observer import Observer
-from tensortap._core.records import Stage
+from tensortap._core.records import Stage, Value
 from tensortap._core.subject import Call
 from tensortap._numerics.audit import Auditor
 
@@ -43,11 +43,7 @@ class TvmCompiler(Compiler):
         return RelaxModel(model, call, self.builder.for_reference())
 
     def compile(self, model: Model, feed: Feed) -> Executable:
-        *preferred, last = _imports(model, feed)
-        for attempt in preferred:
-            with contextlib.suppress(Error):  # the last attempt says why it was needed
-                return _Executable(self, attempt(), feed)
-        return _Executable(self, last(), feed)
+        return _Executable(self, model, feed)
 
     def without(self, passes: Sequence[str]) -> TvmCompiler:
         return TvmCompiler(self.builder.without(passes))
@@ -56,35 +52,60 @@ class TvmCompiler(Compiler):
         return TvmCompiler(self.builder.unoptimized())
 
 
-def _imports(model: Model, feed: Feed) -> Sequence[Callable[[], Imported]]:
+def _imports(model: Model, feed: Feed) -> Sequence[Imported]:
     """The ways to import a model, best first. Each format needs another framework."""
     if isinstance(model, RelaxModel):
-        return [lambda: model.imported]
+        return [model.imported]
     if model.format == "ONNX":
         from tensortap._compilers.tvm import from_onnx
 
         return from_onnx.imports(model, feed)
     from tensortap._compilers.tvm.from_torch import ImportedProgram
 
-    return [functools.partial(ImportedProgram, model)]
+    return [ImportedProgram(model)]
 
 
 class _Executable(Executable):
-    def __init__(self, compiler: TvmCompiler, imported: Imported, example: Feed) -> None:
-        self.compiler, self.notes = compiler, imported.notes
-        self._builder, self._imported = compiler.builder, imported
-        self._runner = VmRunner(imported, self._builder)
-        self._example = imported.arguments(example)
+    def __init__(self, compiler: TvmCompiler, model: Model, feed: Feed) -> None:
+        self.compiler, self._builder, self._model = compiler, compiler.builder, model
+        self._imports = _imports(model, feed)
+        # Those of the last attempt to build.
+        self._imported = self._imports[0]
+        self._passes: Sequence[str] = ()
+
+    @functools.cached_property
+    def _runner(self) -> VmRunner:
+        *preferred, last = self._imports
+        for imported in preferred:
+            with contextlib.suppress(Error):  # the last attempt says why it was needed
+                return self._build(imported)
+        return self._build(last)
+
+    def _build(self, imported: Imported) -> VmRunner:
+        self._imported, self.notes = imported, imported.notes
+        imported.load()
+        try:
+            runner = VmRunner(imported, self._builder)
+        except BuildCrash as crash:
+            self._passes = crash.passes
+            raise
+        self._passes = runner.built.passes
+        return runner
+
+    @property
+    def _example(self) -> list[Value]:
+        return self._imported.arguments(self._model.feed)
 
     def fits(self, feed: Feed) -> bool:
-        return self._imported.fits(feed)
+        return self._runner.imported.fits(feed)
 
     def plain(self, feed: Feed) -> Outputs:
-        return self._imported.outputs(self._runner.plain(self._imported.arguments(feed)))
+        imported = self._runner.imported
+        return imported.outputs(self._runner.plain(imported.arguments(feed)))
 
     def observed(self, feed: Feed, observer: Observer) -> Outputs:
-        arguments = self._imported.arguments(feed)
-        return self._imported.outputs(self._runner.observed(arguments, observer))
+        imported = self._runner.imported
+        return imported.outputs(self._runner.observed(imported.arguments(feed), observer))
 
     def audits(self, feed: Feed) -> Iterator[Audit]:
         if self._imported.has_importer:
@@ -115,7 +136,7 @@ class _Executable(Executable):
         return dataclasses.replace(audit, findings=list(map(staged, audit.findings)))
 
     def passes(self) -> Mapping[Stage, Sequence[str]]:
-        return {"graph-pass": self._runner.built.optional_passes, "codegen": KERNEL_PASSES}
+        return {"graph-pass": optional(self._passes), "codegen": KERNEL_PASSES}
 
     def workarounds(self, faults: Sequence[Finding]) -> Iterator[UntriedWorkaround]:
         def setting(scope: Scope, text: str, builder: Builder) -> UntriedWorkaround:
@@ -142,7 +163,7 @@ class _Executable(Executable):
         return self._imported.outputs(self._builder.run(module, self._example))
 
     def code(self) -> tuple[Code, Code]:
-        lines = self._builder.code(self._runner.built.passes)
+        lines = self._builder.code(self._passes)
         building = Code(lines, ["import tvm", "from tvm import relax"], [support.VERSION])
         return self._imported.importing + building, self._imported.running
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tvm.relax.frontend.onnx import onnx_frontend
@@ -27,13 +27,13 @@ _FIXED = (
 )
 
 
-def imports(model: Model, feed: Feed) -> list[Callable[[], Imported]]:
+def imports(model: Model, feed: Feed) -> list[Imported]:
     """With its open dimensions, and failing that, for the shapes of the feed."""
     assert isinstance(model, OnnxModel)
     _require_tensors(model, feed)
     shapes = [spec.shape for spec in input_specs(model.graph.proto)]
     is_open = any(s is None or not all(isinstance(size, int) for size in s) for s in shapes)
-    return [functools.partial(_ImportedGraph, model, x) for x in [None, *[_shapes(feed)] * is_open]]
+    return [_ImportedGraph(model, x) for x in [None, *[_shapes(feed)] * is_open]]
 
 
 def _require_tensors(model: OnnxModel, feed: Feed) -> None:
@@ -58,8 +58,12 @@ class _ImportedGraph(Imported):
 
     def __init__(self, given: OnnxModel, shapes: Mapping[str, list[int]] | None) -> None:
         self._given, self._shapes = given, shapes
-        self._model = model = given.graph
+        self._model = given.graph
         self.notes = () if shapes is None else (_FIXED,)
+        self._input_names = list(given.feed)
+
+    def load(self) -> None:
+        model = self._model
         support.require(onnx_frontend, "ONNXGraphImporter.from_onnx", "_get_convert_map")
         importer = onnx_frontend.ONNXGraphImporter(self._shapes, "float32")
         support.require(importer, "_nodes", "_input_names")

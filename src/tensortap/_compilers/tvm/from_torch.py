@@ -44,6 +44,8 @@ class ImportedProgram(Imported):
         self._input_names = list(model.feed)
         if not any(self.output_names):
             raise Error("The model returns no tensor, and TVM keeps nothing else of it.")
+
+    def load(self) -> None:
         support.require(exported_program_translator, "ExportedProgramImporter")
         importer = exported_program_translator.ExportedProgramImporter()
         support.require(importer, "env", "block_builder", "convert_map")

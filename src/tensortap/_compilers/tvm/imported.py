@@ -15,7 +15,8 @@ from tensortap._compilers.tvm import support, tensors
 from tensortap._compilers.tvm.plan import Origins
 from tensortap._compilers.tvm.support import identity
 from tensortap._compilers.tvm.trace import Ref, Trace, item_of
-from tensortap._core.errors import Error, first_line
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import first_line
 from tensortap._core.experiments import Code
 from tensortap._core.graph import Operation
 from tensortap._core.model import Feed, Outputs
@@ -37,6 +38,9 @@ class Imported(ABC):
     running: Code
     notes: Sequence[str] = ()
     has_importer = True  # which may be at fault
+
+    def load(self) -> None:  # noqa: B027
+        """Run the importer, which makes `module`. Other imports can be tried if it crashes."""
 
     def fits(self, feed: Feed) -> bool:
         return True
@@ -83,8 +87,11 @@ def importing(stuck_at: Callable[[], Operation | None] = lambda: None) -> Iterat
             op = stuck_at()
             where = f" at {op.lines[0]}" if op and op.lines else ""
             code = f"\n    {printable(op.code())}" if op else ""
-            raise Error(
-                f"{support.VERSION} cannot import the model{where}: {first_line(error)}{code}"
+            raise Crash(
+                f"{support.VERSION} cannot import the model{where}: {first_line(error)}{code}",
+                first_line(error),
+                operation=op,
+                stage="conversion",
             ) from error
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 import tvm.relax
 
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error, first_line, reworded
 
 SUPPORTED = "0.27"
@@ -49,5 +50,6 @@ def identity(node: Any) -> int:
 
 
 def explained(doing: str) -> contextlib.AbstractContextManager[None]:
-    """Raise `Error` for whatever goes wrong while `doing`, as in "fails to compile"."""
-    return reworded(lambda error: Error(f"The model {doing} with {VERSION}: {first_line(error)}"))
+    """Raise `Crash` for whatever goes wrong while `doing`, as in "fails to compile"."""
+    what = f"The model {doing} with {VERSION}"
+    return reworded(lambda error: Crash(f"{what}: {first_line(error)}", first_line(error)))

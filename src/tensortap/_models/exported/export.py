@@ -27,7 +27,7 @@ def exporting(model: TorchModel, doing: str = "cannot be exported") -> Iterator[
     """
     with (
         model.preserving(None) as scratch,
-        explained(doing),
+        explained(doing, "conversion"),
         torch.no_grad(),
         _quiet(),
         _whole_stacks(),
@@ -45,7 +45,7 @@ def export(model: TorchModel) -> Any:
 
 def decomposed(program: Any) -> Any:
     """A new program of core ATen operators, none of which writes to a tensor."""
-    with one_at_a_time, explained("cannot be decomposed by torch.export"), _quiet():
+    with one_at_a_time, explained("cannot be decomposed by torch.export", "conversion"), _quiet():
         return program.run_decompositions()
 
 

@@ -67,21 +67,24 @@ def cut(exported: Exported, operations: Sequence[Operation]) -> Fragment:
 
 
 def _code(definition: Sequence[str], data: Mapping[str, torch.Tensor], running: Code) -> Code:
-    stored = io.BytesIO()
-    torch.save(dict(data), stored)
     used = [name for name in ("math", "operator") if any(f" {name}." in x for x in definition)]
-    loading = f'data = torch.load(Path(__file__).with_suffix("{_DATA_SUFFIX}"), weights_only=True)'
-    before = Code(
-        [loading, "", "", *definition, ""],
-        ["from pathlib import Path", *(f"import {name}" for name in [*used, "torch"])],
-        [f"torch {torch.__version__}"],
-        {_DATA_SUFFIX: stored.getvalue()},
-    )
+    imports = [f"import {name}" for name in [*used, "torch"]]
+    before = _data(data) + Code(["", "", *definition, ""], imports, [f"torch {torch.__version__}"])
     return (
         before
         + running
         + Code(["with torch.no_grad():", "    expected = [x.cpu() for x in module(*inputs)]"])
     )
+
+
+def _data(data: Mapping[str, torch.Tensor]) -> Code:
+    if (texts := code.literals_of(list(data.values()))) is not None:
+        items = (f'    "{name}": {text},' for name, text in zip(data, texts, strict=True))
+        return Code(["data = {", *items, "}"])
+    stored = io.BytesIO()
+    torch.save(dict(data), stored)
+    loading = f'data = torch.load(Path(__file__).with_suffix("{_DATA_SUFFIX}"), weights_only=True)'
+    return Code([loading], ["from pathlib import Path"], data={_DATA_SUFFIX: stored.getvalue()})
 
 
 def _statement(op: Operation, node: Node, names: Identifiers) -> str:

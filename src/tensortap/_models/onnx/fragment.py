@@ -9,7 +9,7 @@ import onnx
 import onnx.parser
 import onnx.printer
 
-from tensortap._core import arrays
+from tensortap._core import arrays, literals
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code
 from tensortap._core.graph import Operation, Source, outside_inputs
@@ -21,33 +21,47 @@ from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Proto
 
 _MOST_TEXT_LINES = 40
+_PATH = "from pathlib import Path"
 
 
 def _code(model: Proto, tensors: Mapping[str, Value], running: Code) -> Code:
     """Put the definitions of `model`, `feed` and `expected` before `running`."""
     if not all(map(arrays.is_array, tensors.values())):
         raise Error("the smallest failing part takes or returns a sequence")
-    store = onnx.GraphProto(
-        initializer=[onnx.numpy_helper.from_array(v, name) for name, v in tensors.items()]
-    )
-    files = {".data.pb": store.SerializeToString()}
     bare = nodes.assemble(model, model.graph.node, model.graph.input, model.graph.output)
     if text := _as_text(bare):
         lines = ['model = onnx.parser.parse_model("""', *text.splitlines(), '""")']
+        defining = Code(lines, ["import onnx.parser"])
     else:
-        files[".model.onnx"] = bare.SerializeToString()
         lines = ['model = onnx.load(Path(__file__).with_suffix(".model.onnx"))']
-    lines += [
+        defining = Code(lines, [_PATH], data={".model.onnx": bare.SerializeToString()})
+    lines = [
+        "feed = {value.name: data.pop(value.name) for value in model.graph.input}",
+        "expected = [data.pop(value.name) for value in model.graph.output]",
+        "model.graph.initializer.extend(onnx.numpy_helper.from_array(data[x], x) for x in data)",
+        "",
+    ]
+    sorting = Code(lines, ["import onnx"], [f"onnx {onnx.__version__}"])
+    return defining + _data(tensors) + sorting + running
+
+
+def _data(tensors: Mapping[str, Value]) -> Code:
+    in_numpy = all(x.dtype.kind in "biuf" and x.dtype.isbuiltin == 1 for x in tensors.values())
+    if in_numpy and literals.fit_inline(tensors.values()):
+        items = (
+            f'    {name!r}: np.array({literals.numbers_of(x)}, "{x.dtype}"),'
+            for name, x in tensors.items()
+        )
+        return Code(["data = {", *items, "}"], ["import numpy as np"])
+    store = onnx.GraphProto(
+        initializer=[onnx.numpy_helper.from_array(v, name) for name, v in tensors.items()]
+    )
+    lines = [
         'data_file = Path(__file__).with_suffix(".data.pb")',
         "stored = onnx.GraphProto.FromString(data_file.read_bytes()).initializer",
         "data = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in stored}",
-        "feed = {value.name: data.pop(value.name) for value in model.graph.input}",
-        "expected = [data.pop(value.name) for value in model.graph.output]",
-        "model.graph.initializer.extend(tensor for tensor in stored if tensor.name in data)",
-        "",
     ]
-    imports = ["from pathlib import Path", "import onnx", "import onnx.parser"]
-    return Code(lines, imports, [f"onnx {onnx.__version__}"], files) + running
+    return Code(lines, [_PATH], data={".data.pb": store.SerializeToString()})
 
 
 def _as_text(model: Proto) -> str | None:

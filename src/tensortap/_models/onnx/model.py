@@ -27,11 +27,15 @@ class OnnxModel(Model):
     def __init__(self, model: Proto, call: Call) -> None:
         self.graph = OnnxGraph(model)
         self.feed = copy.deepcopy(self.feed_of(call))
-        self.draws: OnnxDraws  # of the last observed run
+        self.draws = OnnxDraws(self.graph.source)  # of the last observed run
 
     @property
     def notes(self) -> Sequence[str]:
         return self.graph.notes
+
+    def turn_to(self, call: Call) -> bool:
+        self.feed = copy.deepcopy(self.feed_of(call))
+        return True
 
     def feed_of(self, call: Call) -> Feed:
         return self.graph.feed(call)

@@ -13,6 +13,7 @@ import torch
 from torch._higher_order_ops import triton_kernel_wrap
 from torch.fx import Node
 
+from tensortap._core import literals
 from tensortap._core.errors import Error
 from tensortap._models.pytorch import code
 
@@ -141,3 +142,32 @@ def public_name(target: Any) -> str:
 
 def tuple_of(items: Sequence[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def literals_of(values: Sequence[Any]) -> list[str] | None:
+    """Python for each value, if they are numbers and few tensors, of which it says everything."""
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    others = {type(x) for x in values if not isinstance(x, torch.Tensor)}
+    if not (others <= {bool, int, float, str, type(None)} and all(map(_is_ordinary, tensors))):
+        return None
+    memory = {x.untyped_storage().data_ptr() for x in tensors}
+    if len(memory) < len(tensors) or not literals.fit_inline(tensors):
+        return None
+    return [_tensor_literal(x) if isinstance(x, torch.Tensor) else literal(x, str) for x in values]
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    if tensor.is_complex() or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        return False
+    fresh = torch.empty(tensor.shape, device="meta")
+    return tensor.stride() == fresh.stride() and not (tensor.storage_offset() or vars(tensor))
+
+
+def _tensor_literal(tensor: torch.Tensor) -> str:
+    arguments = [literals.numbers_of(tensor), f"dtype={tensor.dtype}"]
+    arguments += [f'device="{tensor.device}"'] * (tensor.device.type != "cpu")
+    if isinstance(tensor, torch.nn.Parameter):
+        return f"torch.nn.Parameter(torch.tensor({', '.join(arguments)}), {tensor.requires_grad})"
+    return f"torch.tensor({', '.join(arguments + ['requires_grad=True'] * tensor.requires_grad)})"

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 import torch
 
 from tensortap._core import lines
-from tensortap._core.errors import Error, first_line, reworded
-from tensortap._core.records import Line
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import Error, first_line, is_out_of_memory, reworded
+from tensortap._core.records import Line, Stage
 from tensortap._core.text import printable
 
 
-def explained(doing: str) -> contextlib.AbstractContextManager[None]:
+def explained(doing: str, stage: Stage | None = None) -> contextlib.AbstractContextManager[None]:
     """Raise `Error` for whatever goes wrong while `doing`, as in "fails in eager PyTorch"."""
-    return reworded(lambda error: describe(error, doing))
+    return reworded(lambda error: describe(error, doing, stage))
 
 
 def is_compile_failure(error: BaseException) -> bool:
@@ -27,7 +28,8 @@ def is_compile_failure(error: BaseException) -> bool:
     )
 
 
-def describe(error: Exception, doing: str) -> Error:
+def describe(error: Exception, doing: str, stage: Stage | None = None) -> Error:
+    """A `Crash`, unless the machine is the cause."""
     causes = list(_causes(error))
     if own := next((cause for cause in causes if isinstance(cause, Error)), None):
         return own
@@ -40,10 +42,12 @@ def describe(error: Exception, doing: str) -> Error:
         doing = f"fails to compile with torch {torch.__version__}"
     reason = first_line(getattr(error, "inner_exception", error))
     line = _traced_line(causes) or lines.raised_at(error)
-    if line is None:
-        return Error(f"The model {doing}: {reason}")
-    code = f"\n    {line.line} |  {printable(lines.source_text(line))}"
-    return Error(f"The model {doing}, at {line}: {reason}{code if lines.source_text(line) else ''}")
+    message = f"The model {doing}{f', at {line}' if line else ''}: {reason}"
+    if line and lines.source_text(line):
+        message += f"\n    {line.line} |  {printable(lines.source_text(line))}"
+    if any(map(is_out_of_memory, causes)):
+        return Error(message)
+    return Crash(message, reason, line=line, stage=stage)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -13,6 +15,7 @@ from tensortap._models.pytorch import traits
 from tensortap._torch.tensors import is_on_gpu
 
 _MATMUL, _CUDNN = "torch.backends.cuda.matmul", "torch.backends.cudnn"
+_OF_THE_PROCESS = ("compile_threads", "donated_buffer")  # which torch, or we, set
 # A long sum is split into a few, which together add about half a rounding.
 _SPLIT_SUM = 0.5
 # For each dtype its flags, the coarsest first, with the roundings that they add.
@@ -58,6 +61,19 @@ def statements() -> Iterator[str]:
         default = flag.endswith("reduction")
         if getattr(torch.backends.cuda.matmul, flag) != default:
             yield f"{_MATMUL}.{flag} = {not default}"
+
+
+def compiler_settings() -> Iterator[str]:
+    """Python that sets what has been changed in the configs of `torch.compile`."""
+    for package in ("_dynamo", "_functorch", "_inductor"):
+        config = importlib.import_module(f"torch.{package}.config")
+        for key, entry in config._config.items():
+            if key.startswith("_") or key in _OF_THE_PROCESS or entry.alias:
+                continue
+            with warnings.catch_warnings(action="ignore"):  # some are deprecated
+                value = getattr(config, key)
+            if type(value) in (bool, int, float, str) and value != entry.default:
+                yield f"torch.{package}.config.{key} = {value!r}"
 
 
 def autocasts() -> dict[str, torch.dtype]:

@@ -9,7 +9,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tensortap._core import arrays
-from tensortap._core.errors import Error
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
 from tensortap._models.pytorch.objects import is_wrapper
@@ -55,18 +54,33 @@ def seed_for(output: torch.Tensor, position: int) -> torch.Tensor:
         return torch.zeros_like(output) + noise if is_wrapper(output) else noise
 
 
-def of(outputs: Mapping[str, Value], tensors: Mapping[str, torch.Tensor]) -> dict[str, Value]:
-    """Run the backward pass, and return the gradients of some leaves, leaving each `grad` alone."""
-    differentiable = {
-        position: output
-        for position, output in enumerate(outputs.values())
-        if arrays.is_tensor(output) and output.requires_grad
-    }
-    if not differentiable:
-        raise Error(
-            "No output depends on a tensor that requires gradients, so there is no backward pass "
-            "to check. Leave out backward, or call requires_grad_() on an input."
+def differentiable_among(outputs: Mapping[str, Value]) -> dict[int, torch.Tensor]:
+    """The outputs that a backward pass can start from, by position."""
+    found = enumerate(outputs.values())
+    return {at: output for at, output in found if arrays.is_tensor(output) and output.requires_grad}
+
+
+def beside_a_script(
+    differentiable: Mapping[int, torch.Tensor], tensors: Mapping[str, torch.Tensor]
+) -> dict[str, Value]:
+    """Like `of`, but it frees no graph and accumulates nothing, which would set off DDP's hooks."""
+    seeds = [seed_for(y, at) for at, y in differentiable.items()]
+    with torch.autograd.set_multithreading_enabled(False):
+        found = torch.autograd.grad(
+            edges(differentiable.values()),
+            edges(tensors.values()),
+            seeds,
+            retain_graph=True,
+            allow_unused=True,
         )
+    pairs = zip(tensors.items(), found, strict=True)
+    return {f"{path}.grad": _zeros(x) if grad is None else grad for (path, x), grad in pairs}
+
+
+def of(
+    differentiable: Mapping[int, torch.Tensor], tensors: Mapping[str, torch.Tensor]
+) -> dict[str, Value]:
+    """Run the backward pass, and return the gradients of some leaves, leaving each `grad` alone."""
     roots = list(differentiable.values())
     leaves = list(_leaves(roots))
     before = [leaf.grad for leaf in leaves]

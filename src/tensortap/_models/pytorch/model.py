@@ -9,9 +9,9 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from torch._dynamo import eval_frame
 from torch.utils import _pytree as pytree
 
 from tensortap._core import arrays
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import control_flow, files, gradients, objects, origins
@@ -34,6 +35,11 @@ from tensortap._torch import compat
 
 # The random state, the stance and all tracing belong to the process, so their users take turns.
 one_at_a_time = threading.RLock()
+
+_NO_BACKWARD = (
+    "No output depends on a tensor that requires gradients, so there is no backward pass to "
+    "check. Leave out backward, or call requires_grad_() on an input."
+)
 
 
 class _EagerInThisThread:
@@ -52,24 +58,39 @@ class TorchModel:
     """A module or a function in eager form, never a compiled one, with its example inputs.
 
     `with_facts` adds to each run's results those that are not arrays, which an export has not.
+    `origin` says where the call is from. Only an example must have the gradients it is asked for.
     """
 
     def __init__(
-        self, model: Any, call: Call, backward: bool = False, with_facts: bool = False
+        self,
+        model: Any,
+        call: Call,
+        backward: bool = False,
+        with_facts: bool = False,
+        origin: Literal["example", "fragment", "script"] = "example",
     ) -> None:
         if isinstance(model, str | os.PathLike):
             model = files.load_exported(Path(model))
         self.exported = model if isinstance(model, torch.export.ExportedProgram) else None
         self.function: Any = self.exported.module() if self.exported else uncompiled(model)
-        self.backward = backward
+        self.backward = self._records_gradients = backward
+        self._origin = origin
+        self.warnings: list[str] = []
         self._with_facts = with_facts
         self._elsewhere: list[objects.Child] = []  # state that only a run brings to light
         self.constant: dict[int, torch.Tensor] = {}  # by id, the weights that no run changes
         self._objects: ObjectSnapshot | None = None
         _refuse_lazy_modules(self.function)
         self.call = self.copied(self.fitted(call))
-        if backward and not any(t.requires_grad for t in self._reachable_tensors(self.call)):
+        needs_leaves = backward and origin != "script"
+        if needs_leaves and not any(x.requires_grad for x in self.tensors()):
             gradients.require_for_inputs(self.call)
+
+    def without_backward(self, warning: str) -> None:
+        """Go on to record gradients as the script does, but compute none."""
+        self.backward = False
+        self.warnings.append(warning)
+        vars(self).pop("surveyed", None)
 
     def fitted(self, call: Call) -> Call:
         """A call as this model takes it."""
@@ -107,6 +128,15 @@ class TorchModel:
         call = self.copied(self.call) if call is None else self.fitted(call)
         with torch.set_grad_enabled(self.backward):
             return function(*call.args, **call.kwargs)
+
+    def saved(self, call: Call, with_weights: bool) -> Snapshot:
+        """What a real run on the caller's own arguments may change."""
+        model = [("", self.function)] * with_weights
+        return Snapshot([ObjectSnapshot([*self._inputs(call), *self._elsewhere, *model])])
+
+    def object_snapshot(self) -> ObjectSnapshot:
+        """The Python objects of the model and of its example, as they are now."""
+        return ObjectSnapshot([*self._inputs(self.call), ("", self.function)])
 
     @contextlib.contextmanager
     def preserving(self, call: Call | None) -> Iterator[Call]:
@@ -146,14 +176,30 @@ class TorchModel:
                 stack.callback(torch.clear_autocast_cache)
                 end_forward = stack.enter_context(record.recorded())
                 stack.enter_context(origins.model_called_from(sys._getframe()))
-                for context in (*around, torch.set_grad_enabled(self.backward)):
+                for context in (*around, torch.set_grad_enabled(self._records_gradients)):
                     if isinstance(context, Survey):
                         context.leave_alone(snapshot.tensors.values())
                     stack.enter_context(context)
                 returned = function(*call.args, **call.kwargs)
                 end_forward()
-                found = gradients.of(named_outputs(returned), leaves) if self.backward else {}
+                found = self._gradients(returned, leaves, doing) if self.backward else {}
             return collect(returned, found, snapshot, record, self._with_facts)
+
+    def _gradients(
+        self, returned: Any, leaves: Mapping[str, torch.Tensor], doing: str
+    ) -> dict[str, Any]:
+        roots = gradients.differentiable_among(named_outputs(returned))
+        if not roots and self._origin == "example":
+            raise Error(_NO_BACKWARD)
+        if not (roots and (leaves or self._origin == "example")):
+            return {}
+        run = gradients.beside_a_script if self._origin == "script" else gradients.of
+        try:
+            with explained(doing):
+                return run(roots, leaves)
+        except Crash as crash:
+            crash.phase = "backward"
+            raise
 
     def reference(self, precise: bool = False, around: Sequence[Around] = ()) -> Run:
         """The results of eager PyTorch."""
@@ -173,7 +219,7 @@ class TorchModel:
             unwritten=self.surveyed.unwritten,
             coarsest=self.surveyed.coarsest,
             reduced=self.surveyed.reduced,
-            warnings=list(self.surveyed.warnings),
+            warnings=[*self.warnings, *self.surveyed.warnings],
         )
 
     @functools.cached_property
@@ -199,8 +245,9 @@ class TorchModel:
     def _inputs(self, call: Call) -> list[objects.Child]:
         return [*zip(self.input_names(call), call.args, strict=True), *call.kwargs.items()]
 
-    def _reachable_tensors(self, call: Call) -> Iterator[torch.Tensor]:
-        found = objects.reachable([*self._inputs(call), ("", self.function)])
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """Those that the model and its example can reach."""
+        found = objects.reachable([*self._inputs(self.call), ("", self.function)])
         return (value for _, value in found if isinstance(value, torch.Tensor))
 
 

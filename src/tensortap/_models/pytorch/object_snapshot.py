@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import operator
 import random
@@ -28,15 +29,18 @@ _DATA = (
 class ObjectSnapshot:
     """The Python objects that a model can reach. It is slow to make, and `intact` is fast."""
 
-    def __init__(self, roots: Sequence[objects.Child]) -> None:
+    def __init__(
+        self, roots: Sequence[objects.Child], members: Sequence[objects.Child] | None = None
+    ) -> None:
         self.roots = roots
+        self._members = members or list(objects.reachable(roots))
         # The objects whose contents are numbers, by path.
         self.data: list[objects.Child] = []
         self._undo: list[Callable[[], object]] = []
         # For each container, what reads its contents by name, and those contents as they were.
         self._contents: list[tuple[ByName, Any, Any]] = []
         self._views: list[Collection[Any]] = []
-        for path, value in objects.reachable(roots):
+        for path, value in self._members:
             if isinstance(value, _DATA) and not isinstance(value, random.SystemRandom):
                 self.data.append((path, value))
             else:
@@ -54,6 +58,16 @@ class ObjectSnapshot:
         if not self.intact():
             for undo in self._undo:
                 undo()
+
+    @contextlib.contextmanager
+    def revisited(self) -> Iterator[None]:
+        """Put the objects back as they were, for the block only."""
+        now = ObjectSnapshot(self.roots, self._members)
+        try:
+            self.restore()
+            yield
+        finally:
+            now.restore()
 
     def changes(self) -> Iterator[tuple[str, str]]:
         """The names that hold another value than they did, each with that value as text."""

@@ -47,6 +47,7 @@ class ModulePaths:
     """Paths from the model's root, which a graph that starts inside a submodule does not know."""
 
     def __init__(self, root: Any = None, current: Any = None) -> None:
+        root = getattr(root, "__self__", root)
         modules = root.named_modules() if isinstance(root, torch.nn.Module) else ()
         self._by_id = {str(id(module)): path for path, module in modules}
         self._outside_any = self._by_id.get(str(id(current)))
@@ -56,9 +57,11 @@ class ModulePaths:
 
     def of(self, node: torch.fx.Node) -> str | None:
         stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-        if not stack:
+        # A module among a library's globals has no path in the model.
+        entries = [item for item in (stack or {}).items() if "__import_" not in str(item)]
+        if not entries:
             return self._outside_any or None
-        key, entry = list(stack.items())[-1]
+        key, entry = entries[-1]
         source = entry[0] if isinstance(entry, tuple | list) else key
         return self._by_id.get(key.partition("@")[0], dotted(source)) or None
 

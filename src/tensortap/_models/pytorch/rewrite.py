@@ -7,7 +7,7 @@ import contextlib
 import gc
 import linecache
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +43,14 @@ class Edit:
     line: Line  # where the statement starts
     text: str  # to paste in its place
     _code: types.CodeType
+    _last_line: int
+
+    def __str__(self) -> str:
+        return f"# In place of {self.line}, to run it in eager:\n{self.text}"
+
+    def covers(self, stack: Iterable[Line]) -> bool:
+        span = range(self.line.line, self._last_line + 1)
+        return any(line.file == self.line.file and line.line in span for line in stack)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -77,7 +85,7 @@ def in_eager(line: Line) -> Edit | None:
     )
     if not all("torch" in f.__globals__ for f in _functions_of(code)):
         replacement = f"import torch\n{replacement}"
-    return Edit(Line(line.file, statement.lineno), replacement, code)
+    return Edit(Line(line.file, statement.lineno), replacement, code, statement.end_lineno or 0)
 
 
 def _eager_form(statement: ast.stmt) -> str | None:

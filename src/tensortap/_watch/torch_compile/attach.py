@@ -24,7 +24,7 @@ from tensortap._watch.torch_compile.scope import CompiledCall, Scope, running_ca
 if TYPE_CHECKING:
     from tensortap._watch.watch import Watch
 
-_CALLER_VARIABLES = {"fn", "args", "kwargs", "cleanups"}
+_CALLER_VARIABLES = {"self", "fn", "args", "kwargs", "cleanups"}
 _NESTED = "Another watch began inside this one, and took over the calls that were made in it."
 
 _own: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -57,18 +57,24 @@ def _scope() -> Scope | None:
 @functools.cache
 def _redirect() -> redirect.Redirect:
     """One for the process, so that a second watch compiles nothing again."""
-    return redirect.Redirect(backends.choose, apart=False)
+    return redirect.Redirect(backends.choose)
+
+
+def variables_of(caller: FrameType) -> dict[str, Any] | None:
+    """Those of Dynamo's frame that is about to call a compiled function, if this is one."""
+    if caller.f_code.co_name != "compile_wrapper":
+        return None
+    if not _CALLER_VARIABLES.issubset((*caller.f_code.co_varnames, *caller.f_code.co_freevars)):
+        raise compat.unsupported("it calls a compiled function in a way that we do not know")
+    return caller.f_locals
 
 
 def _route(callback: Any, caller: FrameType) -> Any:
     call = running_call.get()
     scope = call.scope if call else _scope()
-    if scope is None or caller.f_code.co_name != "compile_wrapper":
+    if scope is None or (variables := variables_of(caller)) is None:
         return callback
-    if not _CALLER_VARIABLES.issubset((*caller.f_code.co_varnames, *caller.f_code.co_freevars)):
-        raise compat.unsupported("it calls a compiled function in a way that we do not know")
     if call is None:
-        variables = caller.f_locals
         call, is_new = scope.begin(variables["fn"])
         running_call.set(call)
         # Dynamo runs these when the function is over, also for one that was compiled before us.

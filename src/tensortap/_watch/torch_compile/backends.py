@@ -77,7 +77,7 @@ class _WatchedInductor:
         root = root if isinstance(root, torch.nn.Module) else None
         warning = _NO_CUDA_GRAPHS if uses_cuda_graphs(self._own.config, module) else None
         driver = WatchDriver(Eager(Captured(module, root), self._own.config), warning)
-        return ObservedInductor(self._own.config, lambda: driver, root)(module, examples)
+        return ObservedInductor(self._own.config, lambda: driver, lambda: root)(module, examples)
 
     def reset(self) -> None:
         self._own.reset()

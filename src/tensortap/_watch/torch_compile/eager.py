@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,11 +25,11 @@ from tensortap._models.pytorch.reference import Around
 from tensortap._models.pytorch.run import Run
 from tensortap._models.pytorch.state import RandomState
 from tensortap._watch.execution import NoReference
+from tensortap._watch.torch_compile.kept import KeptCall, fresh_copy
 from tensortap._watch.torch_compile.memory import exact_copy, is_readable
 from tensortap._watch.torch_compile.wiring import Wiring, kind_of
 
 NOT_TWICE = "a collective or another effect must not be run twice"
-_OF_DYNAMO = ("example_value", "grapharg", "unbacked_bindings")
 
 Inputs = Mapping[str, Any]
 _UNMATCHED = "the compiled graph takes its tensors apart, as it does with a DTensor"
@@ -94,6 +93,11 @@ class Eager:
         shared = {} if backward else memory_facts(wiring, arguments, tensors)
         return Run({**tensors, **shared}, record, tensors)
 
+    def keep(self, forward: GraphInputs) -> KeptCall:
+        arguments, backward = self._arguments(forward), forward.wiring.is_differentiated
+        given = [arguments[name] for name in self._names]
+        return KeptCall(self._module, given, self._settings, self._autocast, backward)
+
     def _arguments(self, given: GraphInputs) -> dict[str, Any]:
         wiring, inputs = given.wiring, given.inputs
         if not wiring.outline.repeatable:
@@ -136,15 +140,12 @@ class Eager:
         return self._stages[make][1]
 
     def _compiled(self, make: MakeBackend, given: list[Any], attributes: Inputs) -> Any:
-        module = torch.fx.GraphModule(self._module, copy.deepcopy(self._module.graph))
+        module = fresh_copy(self._module)
         for target, value in attributes.items():
             owner, _, name = target.rpartition(".")
             is_parameter = isinstance(operator.attrgetter(target)(module), torch.nn.Parameter)
             twin = torch.nn.Parameter(value, value.requires_grad) if is_parameter else value
             setattr(module.get_submodule(owner), name, twin)
-        # Dynamo's records of the inputs belong to a compile that is long over.
-        for node in module.graph.nodes:
-            node.meta = {key: x for key, x in node.meta.items() if key not in _OF_DYNAMO}
         state = RandomState()
         with convert_frame.compile_lock, torch.utils._python_dispatch._disable_current_modes():
             compiled = make(self._settings)(module, given)

@@ -18,7 +18,7 @@ from tensortap._models.pytorch.reference import EagerReference, sharing_draws
 from tensortap._models.pytorch.state import RandomState
 from tensortap._models.pytorch.survey import Surveyed
 from tensortap._models.pytorch.traits import is_allocating
-from tensortap._watch.execution import NoReference
+from tensortap._watch.execution import NoReference, OpenSubject
 from tensortap._watch.torch_compile.eager import NOT_TWICE, Eager, GraphInputs, memory_facts
 from tensortap._watch.torch_compile.memory import exact_copy, is_readable
 from tensortap._watch.torch_compile.wiring import Wiring
@@ -103,6 +103,9 @@ class GraphRun:
         run_with = functools.partial(self._eager.results, *self._runs(), False, ())
         # The reference is the captured graph itself, so Dynamo's stage would show nothing.
         yield StageSearch(reference, run_with, self._eager.paths, wrong).earliest(STAGES[1:])
+
+    def keep_call(self) -> OpenSubject:
+        return self._eager.keep(self._runs()[0])
 
     def _runs(self) -> tuple[GraphInputs, GraphInputs | None]:
         is_forward = self.outline.graph.phase == "forward"

@@ -30,7 +30,17 @@ def custom_operators(targets: Iterable[Any]) -> list[str]:
         ):
             imports, definitions = globals_for(ast.Name(code.co_name, ast.Load()), module)
             statements += [*imports, *definitions]
-    return [text for text in dict.fromkeys(statements) if text != "import torch"]
+    return statements
+
+
+def source_of(part: Any) -> list[str]:
+    """Python that defines a top-level class or function of the user's, and all that it needs."""
+    file = getattr(sys.modules.get(part.__module__), "__file__", None)
+    module = rewrite.parse(file) if file and lines.is_users(file) else None
+    if module is None or not any(part.__qualname__ in _binds(node) for node in module.body):
+        raise Error(f"It needs {part.__qualname__} from {part.__module__}.")
+    imports, definitions = globals_for(ast.Name(part.__qualname__, ast.Load()), module)
+    return [*imports, *definitions]
 
 
 def names_in(tree: ast.AST, context: type[ast.expr_context]) -> list[str]:

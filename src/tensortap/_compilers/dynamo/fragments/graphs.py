@@ -18,9 +18,14 @@ from tensortap._compilers.dynamo import redirect
 from tensortap._compilers.dynamo.captured import Captured
 from tensortap._compilers.dynamo.compiled import run_once
 from tensortap._compilers.dynamo.fragments.definitions import custom_operators
-from tensortap._compilers.dynamo.fragments.runner import RESERVED, FragmentRunner, PythonFragment
+from tensortap._compilers.dynamo.fragments.runner import (
+    RESERVED,
+    FragmentRunner,
+    PythonFragment,
+    PythonFragments,
+)
+from tensortap._compilers.dynamo.history import History, is_replaying
 from tensortap._core.errors import Error
-from tensortap._core.experiments import WrongResult
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
 from tensortap._core.observer import Stop
@@ -28,7 +33,6 @@ from tensortap._models.pytorch import code
 from tensortap._models.pytorch.evaluation import example_of
 from tensortap._models.pytorch.failures import explained
 from tensortap._models.pytorch.interpreter import interpret
-from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.state import Copier, RandomState
 from tensortap._models.pytorch.translation import Translation
 
@@ -44,7 +48,7 @@ _OPERATORS = {
 }
 
 
-class GraphFragments:
+class GraphFragments(PythonFragments):
     """The `Fragments` of one captured graph, on copies of the arguments of its first run."""
 
     def __init__(
@@ -59,15 +63,15 @@ class GraphFragments:
         translation = Translation(captured.module.graph, captured.labelling(), follow_writes=False)
         self._nodes = {op: node for op, node in translation.nodes.items() if node.op != "get_attr"}
         self.operations = tuple(self._nodes)
-        self.suspects = _counterparts(finding.suspects, self.operations)
+        at_line = [op for op in reversed(self.operations) if set(op.lines) & set(finding.lines)]
+        self.suspects = (
+            at_line if finding.crash else _counterparts(finding.suspects, self.operations)
+        )
         # Otherwise only what nothing in the fragment reads is returned, since outputs undo fusion.
         self.returns_all_that_is_used = False
         is_dynamic = any(isinstance(example_of(node), torch.SymInt) for node in captured.inputs)
         keywords = {**runner.keywords, "dynamic": True} if is_dynamic else runner.keywords
         self._runner = dataclasses.replace(runner, keywords=keywords)
-
-    def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
-        return self._runner.probe(self._fragment(operations))
 
     def _fragment(self, operations: Sequence[Operation]) -> PythonFragment:
         nodes = [self._nodes[op] for op in operations]
@@ -90,11 +94,11 @@ class GraphFragments:
         ]
         body = [*(_statement(node, name) for node in nodes), f"return {code.tuple_of(returned)}"]
         functions = [_function_of(name(node), module) for node, module in graphs.items()]
-        definition = "\n\n\n".join([*functions, _function("model", list(inputs), body)])
-        modules = [module for module in ("math", "operator") if f"{module}." in definition]
+        definitions = [*functions, _function("model", list(inputs), body)]
+        modules = [x for x in ("math", "operator") if f"{x}." in "".join(definitions)]
         imports = [f"import {module}" for module in [*modules, "torch"]]
         preamble = functools.partial(custom_operators, [node.target for node in nodes])
-        return PythonFragment(imports, definition, inputs, preamble=preamble)
+        return PythonFragment(imports, definitions, inputs, preamble)
 
     def _values_read_by(self, nodes: Sequence[Node]) -> dict[Node, Any]:
         """What the nodes read from outside, as it is when the first of them reads it."""
@@ -126,10 +130,11 @@ class GraphFragments:
 
 
 def of_finding(
-    model: TorchModel, finding: Finding, runner: FragmentRunner
+    history: History, finding: Finding, runner: FragmentRunner
 ) -> Iterator[GraphFragments]:
     """The fragments of the graph that holds the finding's likeliest suspect."""
     found: list[tuple[Captured, Any]] = []
+    model = history.model
 
     def copied(arguments: Sequence[Any]) -> Any:
         return Copier(model.constant).tree(arguments)
@@ -138,17 +143,20 @@ def of_finding(
         captured = Captured(module, model.function)
 
         def run(*arguments: Any) -> Any:
-            if all(captured is not seen for seen, _ in found):
+            if not is_replaying.get() and all(captured is not seen for seen, _ in found):
                 found.append((captured, functools.partial(copied, copied(arguments))))
             with redirect.suspended():
                 return module(*arguments)
 
         return run
 
-    run_once(model, runner.keywords, lambda _: backend)
+    run_once(history, runner.keywords, lambda _: backend)
     candidates = [
         GraphFragments(captured, arguments, finding, runner) for captured, arguments in found
     ]
+    if finding.crash:  # it may be in any graph, if its line is not known
+        yield from sorted(candidates, key=lambda fragments: not fragments.suspects)
+        return
     # A kernel's last operation may be the compiler's own. Otherwise the culprit is not in a graph.
     for suspect in finding.suspects[: None if finding.stage == "codegen" else 1]:
         holders = (x for x in candidates if _counterparts([suspect], x.operations))

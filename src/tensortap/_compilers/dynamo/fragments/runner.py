@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import io
 import itertools
 import linecache
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import sys
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from tensortap._compilers.dynamo.compiled import MakeBackend, run_once
-from tensortap._core.errors import Error, first_line
+from tensortap._compilers.dynamo.fragments import data
+from tensortap._compilers.dynamo.history import History
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.experiments import Code, WrongResult
+from tensortap._core.graph import Operation
 from tensortap._core.results import Fact
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import code, facts, flags
@@ -25,17 +32,12 @@ from tensortap._numerics import results
 from tensortap._numerics.comparison import Comparison
 from tensortap._torch.tensors import is_on_gpu
 
-_DATA_SUFFIX = ".data.pt"
 _serial = itertools.count()
 
 _CLAIM = "Under torch.compile, this function disagrees with eager PyTorch."
-_RUNNING = """
-{definition}
-
-
-{autocast}def run(function):
-    data = pathlib.Path(__file__).with_suffix("{suffix}")
-    {unpack} = torch.load(data, weights_only={weights_only})
+_RUN = """\
+{autocast}def run(function, call=-1):
+    {unpack} = load(call)
     torch.manual_seed(0)
     with torch.set_grad_enabled({backward}):
         output = function({arguments})
@@ -43,13 +45,13 @@ _RUNNING = """
 
 
 expected = run(model)
-actual = run(torch.compile({keywords}))"""
+compiled = torch.compile({keywords})"""
 _BACKWARD_PASS = """\
-    roots = [tensor for tensor in output if tensor.requires_grad]
+    roots = [x for x in output if torch.is_tensor(x) and x.requires_grad]
     torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])
 """
 _EAGERS_DRAWS = "torch._inductor.config.fallback_random = True  # the same numbers as in eager"
-RESERVED = ("data", "function", "model", "output", "roots")
+RESERVED = ("call", "function", "load", "model", "output", "roots")
 
 
 @dataclass(frozen=True)
@@ -57,30 +59,69 @@ class PythonFragment:
     """The text of a function `model`, which takes `inputs` and returns a tuple."""
 
     imports: Sequence[str]
-    definition: str
+    definitions: Sequence[str]  # that of `model` comes last
     inputs: Mapping[str, Any]
-    weights_only: bool = True
     # Gives the statements that a script needs before it, and that have run in this process.
     preamble: Callable[[], Sequence[str]] = tuple
+    earlier: Sequence[Sequence[Any]] = ()  # the inputs of the calls to make first
+
+
+class PythonFragments(ABC):
+    """`Fragments` that are spelled as Python."""
+
+    operations: Sequence[Operation]
+    suspects: Sequence[Operation]
+    _runner: FragmentRunner
+
+    @abstractmethod
+    def _fragment(self, operations: Sequence[Operation]) -> PythonFragment: ...
+
+    def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
+        return self._runner.probe(self._fragment(operations))
+
+    def prober(self, operations: Sequence[Operation]) -> Callable[[MakeBackend], bool]:
+        """What tells whether one fragment is right under another back end."""
+        fragment = self._fragment(operations)
+        return lambda make: replace(self._runner, backend=make).probe(fragment) is None
 
 
 @dataclass(frozen=True)
 class FragmentRunner:
-    """The settings of the whole model's compile, with which a fragment is probed."""
+    """The settings of the whole model's compile, with which a fragment is probed.
+
+    Given a `crash`, a fragment is wrong only if it crashes like that.
+    """
 
     backend: MakeBackend
     backend_name: str
     keywords: Mapping[str, Any]
     backward: bool
+    crash: Crash | None = None
 
     def probe(self, fragment: PythonFragment) -> WrongResult | None:
-        model = TorchModel(
-            _define(fragment), Call(tuple(fragment.inputs.values())), self.backward, with_facts=True
-        )
+        with _defined(fragment) as function:
+            first, *later = (
+                TorchModel(function, Call(tuple(inputs)), self.backward, True, "fragment")
+                for inputs in (*fragment.earlier, fragment.inputs.values())
+            )
+            history = History(first)
+            history.shapes = None  # a script starts afresh
+            for model in later:
+                history.keep()
+                history.model = model
+            return self._probe(fragment, history)
+
+    def _probe(self, fragment: PythonFragment, history: History) -> WrongResult | None:
+        model = history.model
         own, draws = model.reference(), model.surveyed.draws
+        run = functools.partial(run_once, history, self.keywords, self.backend)
+        if self.crash:
+            lines = functools.partial(self._code, fragment, "output", False)
+            is_alike = self.crash.recurs_in(run)
+            return WrongResult.of_crash(self.crash, "torch.compile", lines) if is_alike else None
         # A script has no way to share Inductor's own random numbers, so a fragment draws eager's.
         with torch._inductor.config.patch({"fallback_random": True} if draws else {}):
-            actual = run_once(model, self.keywords, self.backend)
+            actual = run()
         comparison = Comparison(actual, model.reference_for(actual.draws, own))
         for name in comparison.differing:
             if comparison.reference.reduced and comparison.is_allowed(
@@ -92,70 +133,81 @@ class FragmentRunner:
             )
             if found and not comparison.doubt:
                 got, want = actual.get(name), own.get(name, actual.get(name))
-                lines = functools.partial(self._code, fragment, name, want, draws)
-                return WrongResult(found, got, want, _CLAIM, lines)
+                return WrongResult(
+                    found,
+                    got,
+                    want,
+                    _CLAIM,
+                    lambda: self._code(fragment, _result(name, want, fragment), draws),  # noqa: B023
+                )
         return None
 
-    def _code(self, fragment: PythonFragment, name: str, value: Any, draws: bool) -> Code:
+    def _code(self, fragment: PythonFragment, result: str, draws: bool) -> Code:
         inputs = list(fragment.inputs)
         settings = [_EAGERS_DRAWS] if draws and self.backend_name == "inductor" else []
         gpus = [x.device for x in tree_leaves(dict(fragment.inputs)) if is_on_gpu(x)]
-        settings += flags.statements() if gpus else ()
+        settings += [*(flags.statements() if gpus else ()), *flags.compiler_settings()]
         if (device := torch.get_default_device()).type != "cpu":
             settings.append(f'torch.set_default_device("{device}")')
-        data = io.BytesIO()
-        torch.save(tuple(fragment.inputs.values()), data)
-        parts = ["\n".join(settings), *fragment.preamble(), fragment.definition]
-        text = _RUNNING.format(
-            definition="\n\n\n".join(filter(None, parts)),
+        needed, loading = data.function_giving([*fragment.earlier, [*fragment.inputs.values()]])
+        parts = dict.fromkeys([*fragment.preamble(), *needed, *fragment.definitions])
+        imports = [part for part in parts if part.startswith(("import ", "from "))]
+        definitions = ["\n".join(settings), *(part for part in parts if part not in imports)]
+        running = _RUN.format(
             autocast="".join(
                 f'@torch.autocast("{device}", {dtype})\n'
                 for device, dtype in flags.autocasts().items()
             ),
-            suffix=_DATA_SUFFIX,
             unpack=code.tuple_of(inputs),
-            weights_only=fragment.weights_only,
             backward=self.backward,
             arguments=", ".join(inputs),
             backward_pass=_BACKWARD_PASS if self.backward else "",
-            result=_test_of_memory(name, value, inputs)
-            if isinstance(value, Fact)
-            else _as_python(name),
+            result=result,
             keywords=", ".join(["model", *self._keywords()]),
         )
-        version = f"torch {torch.__version__} ({_processor(gpus)})"
-        imports = ["import pathlib", *fragment.imports]
-        return Code([text], imports, [version], {_DATA_SUFFIX: data.getvalue()})
+        calls = [f"run(compiled, {at})  # an earlier call" for at in range(len(fragment.earlier))]
+        head = Code(
+            ["", "\n\n\n".join(filter(None, definitions)), "", ""],
+            [*fragment.imports, *imports],
+            [f"torch {torch.__version__} ({_processor(gpus)})"],
+        )
+        ending = Code([*calls, "actual = run(compiled)"]).expecting(self.crash)
+        return head + loading + Code(["", "", running]) + ending
 
     def _keywords(self) -> list[str]:
         backend = {} if self.backend_name == "inductor" else {"backend": self.backend_name}
         return [f"{key}={code.literal(x, str)}" for key, x in {**self.keywords, **backend}.items()]
 
 
+def _result(name: str, value: Any, fragment: PythonFragment) -> str:
+    """Python for a result, or for which inputs one shares its memory with."""
+    if not isinstance(value, Fact):
+        return _as_python(name)
+    if not (value.about and name == facts.memory_name(value.about)):
+        raise Error(f"a script cannot compare {name}")
+    address = ".untyped_storage().data_ptr()"
+    among = f"for x in {code.tuple_of(list(fragment.inputs))} if torch.is_tensor(x)"
+    return f"[{_as_python(value.about)}{address} == x{address} {among}]"
+
+
 def _as_python(result: str) -> str:
     return re.sub(r"\.(\d+)\b", r"[\1]", result)
 
 
-def _test_of_memory(name: str, fact: Fact, inputs: Sequence[str]) -> str:
-    """Python for which inputs a result shares its memory with."""
-    if not (fact.about and name == facts.memory_name(fact.about)):
-        raise Error(f"a script cannot compare {name}")
-    address = ".untyped_storage().data_ptr()"
-    among = f"for x in {code.tuple_of(inputs)} if torch.is_tensor(x)"
-    return f"[{_as_python(fact.about)}{address} == x{address} {among}]"
-
-
-def _define(fragment: PythonFragment) -> Callable[..., Any]:
-    text = "\n".join([*fragment.imports, fragment.definition, ""])
-    file = f"<fragment {next(_serial)}>"
+@contextlib.contextmanager
+def _defined(fragment: PythonFragment) -> Iterator[Callable[..., Any]]:
+    """In a module that can be imported, since Dynamo looks for the globals of a helper there."""
+    text = "\n".join([*fragment.imports, *fragment.definitions, ""])
+    serial = next(_serial)
+    file, module = f"<fragment {serial}>", types.ModuleType(f"fragment_{serial}")
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-    namespace: dict[str, Any] = {"__name__": "fragment"}
+    sys.modules[module.__name__] = module
     try:
-        exec(compile(text, file, "exec", dont_inherit=True), namespace)
-    except Exception as error:
-        raise Error(f"This part of the model cannot stand alone: {first_line(error)}") from error
-    function: Callable[..., Any] = namespace["model"]
-    return function
+        with reworded(lambda error: Error(f"This part cannot stand alone: {first_line(error)}")):
+            exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+        yield module.model
+    finally:
+        del sys.modules[module.__name__]
 
 
 def _processor(gpus: Sequence[torch.device]) -> str:

@@ -6,7 +6,6 @@ import ast
 import contextlib
 import copy
 import functools
-import pickle
 import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,11 +13,16 @@ from typing import Any
 
 import torch
 
-from tensortap._compilers.dynamo.fragments.definitions import STANDS_ALONE, globals_for, names_in
-from tensortap._compilers.dynamo.fragments.runner import RESERVED, FragmentRunner, PythonFragment
+from tensortap._compilers.dynamo.fragments.definitions import globals_for, names_in
+from tensortap._compilers.dynamo.fragments.runner import (
+    RESERVED,
+    FragmentRunner,
+    PythonFragment,
+    PythonFragments,
+)
+from tensortap._compilers.dynamo.history import History
 from tensortap._core import lines
-from tensortap._core.errors import Error, first_line
-from tensortap._core.experiments import WrongResult
+from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
 from tensortap._core.records import Line
@@ -28,12 +32,12 @@ from tensortap._models.pytorch.model import TorchModel
 _MOST_FUNCTIONS = 3
 
 
-class StatementFragments:
+class StatementFragments(PythonFragments):
     """The `Fragments` of one function, whose operations are its top-level statements."""
 
     def __init__(
         self,
-        model: TorchModel,
+        history: History,
         file: str,
         line: int,
         blamed: Sequence[Line],
@@ -43,7 +47,7 @@ class StatementFragments:
         located = rewrite.locate(Line(file, line), module)
         if module is None or located is None:
             raise Error(f"The source of {Line(file, line)} cannot be read.")
-        self._model, self._file, self._module, self._runner = model, file, module, runner
+        self._history, self._file, self._module, self._runner = history, file, module, runner
         self._function = located[0]
         body = self._function.body[ast.get_docstring(self._function) is not None :]
         self._declarations = [node for node in body if isinstance(node, ast.Global)]
@@ -63,9 +67,6 @@ class StatementFragments:
         )
         self.suspects = tuple(dict.fromkeys(held))
 
-    def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
-        return self._runner.probe(self._fragment(operations))
-
     def _fragment(self, operations: Sequence[Operation]) -> PythonFragment:
         statements = [self._statements[op] for op in operations]
         first_reader: dict[str, ast.stmt] = {}
@@ -77,7 +78,11 @@ class StatementFragments:
                 if name not in assigned and name not in first_reader
             )
             assigned.extend(names_in(node, ast.Store))
-        inputs = self._variables(first_reader, statements)
+        inputs, earlier = self._variables(self._history.model, first_reader, statements), []
+        for call in self._history.earlier:
+            with call.revisited():
+                then = self._variables(call.model, first_reader, statements)
+            earlier += [[then[name] for name in inputs]] if then.keys() == inputs.keys() else []
         if clash := set(inputs) & set(RESERVED):
             raise Error(f"The variable {clash.pop()} would clash with the script's own.")
         body = [ast.unparse(node) for node in (*self._declarations, *statements)]
@@ -91,12 +96,13 @@ class StatementFragments:
         if any("torch.library" in text or "custom_op(" in text for text in definitions):
             raise Error("Running it would register a custom operator a second time.")
         imports = list(dict.fromkeys([*imports, "import torch"]))
-        return PythonFragment(
-            imports, "\n\n\n".join([*definitions, function]), inputs, weights_only=False
-        )
+        return PythonFragment(imports, [*definitions, function], inputs, earlier=earlier)
 
     def _variables(
-        self, first_reader: Mapping[str, ast.stmt], statements: Sequence[ast.stmt]
+        self,
+        model: TorchModel,
+        first_reader: Mapping[str, ast.stmt],
+        statements: Sequence[ast.stmt],
     ) -> dict[str, Any]:
         """Copies of the local variables, each as it is when eager reaches its first reader."""
         found: dict[str, Any] = {}
@@ -112,33 +118,36 @@ class StatementFragments:
                 is_due = name not in found and rewrite.holds(reader, frame.f_lineno)
                 if is_due and name in frame.f_locals:
                     value = frame.f_locals[name]
-                    found[name] = _portable(_stand_in(value, fields) if name == "self" else value)
+                    found[name] = _copied(_stand_in(value, fields) if name == "self" else value)
             return on_line
 
         def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
             place = frame.f_code.co_filename, frame.f_code.co_name
             return on_line if place == (self._file, self._function.name) else None
 
-        self._model.reference(around=[_tracing(on_call)])
+        model.reference(around=[_tracing(on_call)])
         return found
 
 
 def of_finding(
-    model: TorchModel, finding: Finding, runner: FragmentRunner
+    history: History, finding: Finding, runner: FragmentRunner
 ) -> Iterator[StatementFragments]:
     """The fragments of each function of the user's that the finding points into."""
     blamed = [line for line in finding.all_lines if lines.is_users(line.file)]
     located = ((line, rewrite.locate(line)) for line in blamed)
     functions = {(line.file, at[0].lineno): line for line, at in located if at}
     for line in list(functions.values())[:_MOST_FUNCTIONS]:
-        yield StatementFragments(model, line.file, line.line, blamed, runner)
+        yield StatementFragments(history, line.file, line.line, blamed, runner)
 
 
 def _as_operation(
     node: ast.stmt, file: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
 ) -> Operation:
     calls = (ast.unparse(x.func) for x in ast.walk(node) if isinstance(x, ast.Call))
-    span = tuple(Line(file, n) for n in range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    # The head of a loop or of a function is not what goes wrong in it.
+    simple = (x.lineno for x in ast.walk(node) if isinstance(x, rewrite.SIMPLE_STATEMENTS))
+    numbers = [*sorted(simple), *range(node.lineno, (node.end_lineno or node.lineno) + 1)]
+    span = tuple(Line(file, number) for number in dict.fromkeys(numbers))
     code = functools.partial(ast.unparse, node)
     kind = next(calls, "a statement")
     return Operation(kind, inputs, outputs, lambda x, _: x, code, span, internal=True)
@@ -163,20 +172,8 @@ def _stand_in(owner: Any, fields: set[str]) -> torch.nn.Module:
     return module
 
 
-def _portable(value: Any) -> Any:
-    """A copy of a value that a script can load without the user's files."""
+def _copied(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return copy.deepcopy(value.detach()).requires_grad_(value.requires_grad)
-
-    class Inspector(pickle.Pickler):
-        def reducer_override(self, part: Any) -> Any:
-            is_global = isinstance(part, type | types.FunctionType)
-            if is_global and part.__module__.partition(".")[0] not in STANDS_ALONE:
-                raise Error(f"It needs {part.__qualname__} from {part.__module__}.")
-            return (int, ()) if isinstance(part, torch.Tensor) else NotImplemented
-
-    try:
-        Inspector(types.SimpleNamespace(write=len)).dump(value)
+    with reworded(lambda error: Error(f"A variable cannot be copied: {first_line(error)}")):
         return copy.deepcopy(value)
-    except Exception as error:
-        raise Error(f"A variable cannot be saved with a script: {first_line(error)}") from error

@@ -19,6 +19,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from tensortap._compilers.dynamo import redirect
+from tensortap._compilers.dynamo.history import is_replaying
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.lines import is_plumbing
@@ -74,7 +75,10 @@ def runner(module: torch.fx.GraphModule) -> Callable[[Sequence[Any]], Any]:
     """A function that runs the graph on a list of arguments, as AOTAutograd wants one."""
 
     def run(arguments: Sequence[Any]) -> Any:
-        return _current.get().run(module.graph, arguments)
+        if (pool := _current.get(None)) and not is_replaying.get():
+            return pool.run(module.graph, arguments)
+        with redirect.suspended(), control_flow.as_plain_python():
+            return interpret(module.graph, arguments)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run

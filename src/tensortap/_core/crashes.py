@@ -1,0 +1,90 @@
+"""A failure of a compiler or of its code, as an error. One of native code can be made into one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from tensortap._core.errors import Error
+from tensortap._core.graph import Operation
+from tensortap._core.records import Line, Phase, Stage
+
+_T = TypeVar("_T")
+# Names and sizes differ between a model and a part of it that fails for the same cause.
+_PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\([^()]*\)|\[[^][]*\]|\S*\d\S*""")
+_TELLING_WORDS = 8
+
+
+class Crash(Error):
+    """A model or its compiler has raised. `reason` is the error in the compiler's own words."""
+
+    def __init__(
+        self,
+        message: str,
+        reason: str = "",
+        *,
+        line: Line | None = None,
+        operation: Operation | None = None,
+        stage: Stage | None = None,
+        is_native: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.reason, self.line, self.operation = reason, line, operation
+        self.stage = stage  # if it is known without an experiment
+        self.phase: Phase = "forward"
+        self.is_native = is_native
+
+    def is_like(self, other: Crash) -> bool:
+        ours, theirs = (_PARTICULARS.sub("", x.reason).split() for x in (self, other))
+        return ours[:_TELLING_WORDS] == theirs[:_TELLING_WORDS]
+
+    def recurs_in(self, run: Callable[[], object]) -> bool:
+        """Whether `run` fails in the same way. Any other failure passes through."""
+        try:
+            run()
+        except Crash as other:
+            if not self.is_like(other):
+                raise
+            return True
+        return False
+
+
+class Native:
+    """How compilers are run. A crash of native code ends the process, unless it is rehearsed."""
+
+    # For a process without threads, since each run is first made in a fork of it.
+    rehearses = False
+    # Is told when a compiler, or its code, starts to run and when it ends.
+    on_running: Callable[[bool], None] | None = None
+
+    def run(self, function: Callable[[], _T]) -> _T:
+        if self.rehearses:
+            self._rehearse(function)
+        tell = self.on_running or (lambda _: None)
+        tell(True)
+        try:
+            return function()
+        finally:
+            tell(False)
+
+    def _rehearse(self, function: Callable[[], object]) -> None:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        if not child:
+            self.rehearses = False
+            with contextlib.suppress(BaseException):  # the real run raises it again
+                function()
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status < 0:
+            reason = signal.strsignal(-status) or f"signal {-status}"
+            message = f"Native code crashes ({reason}) while the model is compiled or run."
+            raise Crash(message, reason, is_native=True)
+
+
+native = Native()

@@ -1,0 +1,96 @@
+"""A watched run of a captured graph, kept so that it can be checked like a model later on."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tensortap._compilers.dynamo import redirect
+from tensortap._compilers.dynamo.compiled import run_once
+from tensortap._compilers.dynamo.history import History
+from tensortap._compilers.dynamo.workarounds import line_edits
+from tensortap._compilers.inductor.subject import InductorSubject
+from tensortap._core.experiments import UntriedWorkaround
+from tensortap._core.findings import Finding
+from tensortap._core.results import Results
+from tensortap._core.subject import Call, Subject
+from tensortap._models.pytorch import origins, rewrite
+from tensortap._models.pytorch.evaluation import example_of
+from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.state import Copier
+
+_OF_DYNAMO = ("example_value", "grapharg", "unbacked_bindings")
+
+
+def fresh_copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Without Dynamo's records of the inputs, which belong to a compile that is long over."""
+    twin = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    for node in twin.graph.nodes:
+        node.meta = {key: x for key, x in node.meta.items() if key not in _OF_DYNAMO}
+    return twin
+
+
+class KeptCall:
+    """A captured graph with copies of its arguments, since training goes on to change those."""
+
+    def __init__(
+        self,
+        module: torch.fx.GraphModule,
+        arguments: Sequence[Any],
+        settings: Mapping[str, Any],
+        autocasts: Mapping[str, torch.dtype],
+        backward: bool,
+    ) -> None:
+        self._module, self._autocasts, self._backward = module, autocasts, backward
+        self._call = Call(tuple(Copier().tree(list(arguments))))
+        self._keywords: dict[str, Any] = {"options": dict(settings)} if settings else {}
+        if any(isinstance(example_of(node), torch.SymInt) for node in module.graph.nodes):
+            self._keywords["dynamic"] = True
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[Subject]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(redirect.suspended())
+            # Once a script has ended, Python starts no more work in a pool of threads.
+            stack.enter_context(torch._inductor.config.patch(compile_threads=1))
+            for device, dtype in self._autocasts.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            model = _model(fresh_copy(self._module), self._call, self._backward)
+            subject = _GraphSubject(model, self._call, self._keywords, self._backward)
+            yield stack.enter_context(contextlib.closing(subject))
+
+
+def _model(module: torch.fx.GraphModule, call: Call, backward: bool) -> TorchModel:
+    return TorchModel(module, call, backward, with_facts=True, origin="fragment")
+
+
+class _GraphSubject(InductorSubject):
+    """The user's Python does not run, so an edit of a line is tried on that line's nodes."""
+
+    def leaving_to_eager(self, finding: Finding) -> Iterable[UntriedWorkaround]:
+        for edit in line_edits(finding):
+            yield UntriedWorkaround("operation", str(edit), functools.partial(self._with, edit))
+
+    def _with(self, edit: rewrite.Edit) -> Results:
+        module = fresh_copy(self.model.function)
+        for node in module.graph.nodes:
+            if node.op in ("call_function", "call_method") and edit.covers(origins.lines_of(node)):
+                node.op, node.target = "call_function", _in_eager(node.target)
+        module.recompile()
+        history = History(_model(module, self.model.call, self.model.backward))
+        return run_once(history, self.keywords, self.recording_backend)
+
+
+def _in_eager(target: Any) -> Callable[..., Any]:
+    def in_eager(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(target, str):
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        return target(*args, **kwargs)
+
+    disabled: Callable[..., Any] = torch.compiler.disable(in_eager)
+    return disabled

@@ -1,0 +1,144 @@
+"""Checking the compiled calls of a running program, in this process."""
+
+import contextlib
+import gc
+import logging
+import weakref
+
+import pytest
+import torch
+from compilers.dynamo.faults import planted
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from watch.support import line_of, marked
+
+from tensortap._diagnose.checker import Checker
+from tensortap._watch import api
+
+
+@contextlib.contextmanager
+def checking(budget=120):
+    with api.checking_process(checker := Checker(budget), lambda: None):
+        yield checker
+
+
+@pytest.fixture(autouse=True)
+def without_compiled_code():
+    yield
+    torch._dynamo.reset()
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.norm, self.seen = nn.Linear(8, 8), nn.BatchNorm1d(8), []
+
+    def forward(self, x):
+        self.seen.append(len(x))
+        wave = torch.sin(self.norm(self.mix(x)))  # culprit
+        return nn.functional.dropout(wave, 0.25, self.training)
+
+
+def train(backend, steps=3):
+    torch.manual_seed(0)
+    model, before = Noisy(), nn.Linear(8, 8)
+    compiled = torch.compile(model, backend=backend)
+    optimizer = torch.optim.Adam([*model.parameters(), *before.parameters()])
+    for _ in range(steps):
+        compiled(before(torch.randn(6, 8))).square().mean().backward()
+        optimizer.step()
+    return model.seen, [*model.state_dict().values(), before.weight.grad, torch.get_rng_state()]
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_training_goes_as_it_does_alone(backend):
+    with checking() as checker:
+        seen, state = train(backend)
+    report = checker.report()
+    assert (report.verdict in ("match", "benign"), report.calls) == (True, 3), report
+    torch._dynamo.reset()
+    seen_alone, state_alone = train(backend)
+    assert seen == seen_alone and all(map(torch.equal, state, state_alone))
+
+
+def test_a_fault_in_the_backward_pass_is_located():
+    uncached = torch._functorch.config.patch(enable_autograd_cache=False)
+    with uncached, planted("autograd", "cos", phase="backward"), checking(budget=0) as checker:
+        train("inductor", steps=1)
+    report = checker.report()
+    assert report.verdict == "fault" and report.culprit.phase == "backward", str(report)
+    assert line_of(report) == marked(Noisy, "culprit")
+
+
+def test_a_missed_guard_is_a_fault_that_needs_the_earlier_call():
+    settings = {"gain": 2.0}
+
+    def scale(x):
+        shifted = x + 1
+        return shifted * settings["gain"]  # culprit
+
+    unguarded = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    compiled = torch.compile(scale, options=unguarded)
+    with checking() as checker:
+        compiled(torch.ones(4))
+        settings["gain"] = 3.0
+        compiled(torch.ones(4))
+    report = checker.report()
+    assert report.verdict == "fault" and report.culprit.call == 1, str(report)
+    assert line_of(report) == marked(scale, "culprit") and "needs the earlier calls" in str(report)
+
+
+def test_what_the_model_prints_or_logs_comes_out_once(capsys, caplog):
+    def talk(x):
+        print("printed")
+        logging.getLogger("model").warning("logged")
+        return x * 2
+
+    with checking() as checker:
+        torch.compile(talk, backend="eager")(torch.ones(2))
+    assert checker.report().verdict == "match"
+    assert capsys.readouterr().out == "printed\n" and caplog.messages.count("logged") == 1
+
+
+def test_a_call_that_raises_in_eager_too_is_the_programs_own_business():
+    compiled = torch.compile(lambda x: x.view(3) + 1, backend="eager")
+    with checking() as checker:
+        with pytest.raises(RuntimeError, match="invalid"):
+            compiled(torch.ones(4))
+        compiled(torch.ones(3))
+    assert (checker.report().verdict, checker.calls) == ("match", 1)
+
+
+def test_a_call_that_cannot_be_judged_is_not_cleared():
+    compiled = torch.compile(lambda x: x.sin(), backend="eager")
+    with checking() as checker:
+        compiled(torch.ones(3))
+        with contextlib.suppress(RuntimeError):
+            torch.vmap(compiled)(torch.ones(2, 3))
+    report = checker.report()
+    assert report.verdict == "inconclusive" and "transform of torch.func" in str(report), report
+
+
+def test_layers_under_a_checkpoint_are_judged_once_each():
+    layers = [torch.compile(nn.Linear(4, 4), backend="aot_eager") for _ in range(2)]
+    x = torch.ones(2, 4, requires_grad=True)
+    with checking() as checker:
+        checkpoint(lambda x: layers[1](layers[0](x)), x, use_reentrant=False).sum().backward()
+    assert (checker.report().verdict, checker.calls) == ("match", 2), checker.report()
+    assert x.grad is not None
+
+
+def test_memory_stays_flat():
+    def tensors_alive():
+        gc.collect()
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    compiled, counts = torch.compile(nn.Linear(4, 4), backend="aot_eager"), []
+    with checking():
+        for _ in range(2):
+            for _ in range(10):
+                compiled(x := torch.randn(2, 4)).sum().backward()
+            counts.append(tensors_alive())
+        given = weakref.ref(x)
+        del x
+        assert counts[0] == counts[1] and given() is None
