@@ -8,6 +8,7 @@ SMALL = ("distilgpt2", "resnet-50", "MiniLM")
 BENCHMARKS = [
     *(("on_inductor:observe", model) for model in (*SMALL, "SmolLM2")),
     *(("on_inductor:check", model) for model in (*SMALL, "SmolLM2")),
+    *(("answering:buried", x + dtype) for x in ("slots", "bins") for dtype in ("", "_bfloat16")),
     ("on_inductor:watch", "distilgpt2"),
     *(("on_onnxruntime:observe_and_check", model) for model in SMALL),
     *(("on_tvm:observe", model) for model in SMALL),

@@ -31,7 +31,7 @@ class Row:
 
     def __str__(self) -> str:
         limit = "" if self.limit is None else f"{'at most' if self.holds else 'OVER'} {self.limit}"
-        return f"{self.work:52}{self.model:12}{self.ratio:7.2f}  {limit:14}{self.remark}".rstrip()
+        return f"{self.work:52}{self.model:15}{self.ratio:7.2f}  {limit:14}{self.remark}".rstrip()
 
 
 def seconds(work: Callable[[], object]) -> float:
