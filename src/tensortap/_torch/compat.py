@@ -175,6 +175,7 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_inductor.compile_fx:compile_fx_inner",
         "_inductor.compile_fx:fake_tensor_prop",
         "_inductor.compile_fx:view_to_reshape",
+        "_inductor.cpu_vec_isa:pick_vec_isa",
         "_inductor.graph:GraphLowering.run_node",
         "_inductor.ir:ExternKernel.copy_input",
         "_inductor.ir:MultiOutput",
@@ -188,6 +189,13 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_C:_current_graph_task_id",
         "_C:_autograd._get_current_graph_task_keep_graph",
         "autograd:Variable._execution_engine.queue_callback",
+    ),
+    "checking scripts": (
+        "_C:_autograd._top_saved_tensors_default_hooks",
+        "_C:_current_autograd_node",
+        "_C:_functorch.maybe_current_level",
+        "_dynamo.hooks:Hooks guard_filter_fn",
+        "_functorch:config donated_buffer",
     ),
 }
 

@@ -44,7 +44,7 @@ class LiveCheck:
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        compat.require("watching")
+        compat.require("checking scripts")
         # Donating is decided at the first backward pass, which is ours and keeps its graph.
         keeping = torch._functorch.config.patch(donated_buffer=False)
         try:
