@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from tensortap._compilers.dynamo.fragments.definitions import STANDS_ALONE, source_of
 from tensortap._core import literals
@@ -42,8 +41,8 @@ def function_giving(calls: Sequence[Sequence[Any]]) -> tuple[list[str], Code]:
 
     data, module = io.BytesIO(), types.SimpleNamespace(__name__="pickle", Pickler=Pickler)
     torch.save([tuple(call) for call in calls], data, pickle_module=module)
-    kinds = {type(x) for x in tree_leaves([tuple(call) for call in calls])}
-    is_plain = kinds <= {torch.Tensor, torch.nn.Parameter, bool, int, float, str, type(None)}
+    data.seek(0)
+    is_plain = not torch.serialization.get_unsafe_globals_in_checkpoint(data)
     lines = [
         "def load(call):",
         f'    data = pathlib.Path(__file__).with_suffix("{_SUFFIX}")',

@@ -68,7 +68,7 @@ class StatementFragments(PythonFragments):
         self.suspects = tuple(dict.fromkeys(held))
 
     def _fragment(self, operations: Sequence[Operation]) -> PythonFragment:
-        statements = [self._statements[op] for op in operations]
+        statements = self._with_definitions(operations)
         first_reader: dict[str, ast.stmt] = {}
         assigned: list[str] = []
         for node in statements:
@@ -97,6 +97,16 @@ class StatementFragments(PythonFragments):
             raise Error("Running it would register a custom operator a second time.")
         imports = list(dict.fromkeys([*imports, "import torch"]))
         return PythonFragment(imports, [*definitions, function], inputs, earlier=earlier)
+
+    def _with_definitions(self, operations: Sequence[Operation]) -> list[ast.stmt]:
+        """The statements, and the local functions and classes they use: those cannot be saved."""
+        needed = {name for op in operations for name in op.inputs}
+        chosen = []
+        for op, node in reversed(self._statements.items()):
+            if op in operations or (_is_definition(node) and needed.intersection(op.outputs)):
+                needed.update(op.inputs)
+                chosen.append(node)
+        return chosen[::-1]
 
     def _variables(
         self,
@@ -138,6 +148,11 @@ def of_finding(
     functions = {(line.file, at[0].lineno): line for line, at in located if at}
     for line in list(functions.values())[:_MOST_FUNCTIONS]:
         yield StatementFragments(history, line.file, line.line, blamed, runner)
+
+
+def _is_definition(node: ast.stmt) -> bool:
+    defined = node.value if isinstance(node, ast.Assign) else node
+    return isinstance(defined, ast.FunctionDef | ast.ClassDef | ast.Lambda)
 
 
 def _as_operation(
