@@ -83,7 +83,10 @@ def train_with_compiled_optimizer(model):
 
 
 @slow
-def test_buffers_autocast_and_a_compiled_optimizer_are_left_as_they_were():
+@pytest.mark.parametrize("seed", [0, 5])
+def test_buffers_autocast_and_a_compiled_optimizer_are_left_as_they_were(seed):
+    """The gradient of the norm's weight is that very weight, but for a rounding to bfloat16."""
+    torch.manual_seed(seed)
     model = nn.Sequential(nn.Conv1d(2, 2, 3, bias=False), nn.BatchNorm1d(2))
     expected = train_with_compiled_optimizer(copy.deepcopy(model))
     with tt.watch(nan=True, check_every=2) as watcher:

@@ -123,7 +123,7 @@ class Alignment:
             is_same = arrays.same_bits(theirs, ours)
             if (
                 is_same
-                or _is_near(theirs, ours, entry.depth)
+                or _is_near(theirs, ours, executed.operands, entry.depth)
                 or (rank == 0 and position is not None and _is_rounding(theirs, executed, position))
             ):
                 entry.match, candidate.claimed = candidate, True
@@ -144,8 +144,11 @@ class Alignment:
             entry.contradiction = deviation(rival.load().reshape(ours.shape), ours).mismatch
 
 
-def _is_near(theirs: Array, ours: Array, depth: int) -> bool:
+def _is_near(theirs: Array, ours: Array, operands: Sequence[torch.Tensor], depth: int) -> bool:
     roundoff = measure.roundoff(ours.dtype)
+    if roundoff:  # a decomposition may keep its own values in the half type of an operand
+        halves = (x.dtype for x in operands if x.dtype in (torch.float16, torch.bfloat16))
+        roundoff = max([roundoff, *(torch.finfo(dtype).eps / 2 for dtype in halves)])
     share = 2 * margin_for(roundoff) * roundoff * math.sqrt(1 + min(depth, _MOST_UNMATCHED_DEPTH))
     # With no distance at all, only the signs of zeros differ, and that is not rounding.
     return 0 < relative_distance(theirs, ours) <= share

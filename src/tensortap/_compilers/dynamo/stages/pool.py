@@ -52,6 +52,7 @@ class Computed:
     sample: Array
     load: Callable[[], Array]
     reads: Sequence[Computed]
+    is_given: bool  # only a view of one of the graph's inputs
     claimed: bool = False  # eager computed the same
 
     @functools.cached_property
@@ -114,6 +115,8 @@ class Pool:
         """The values of that size and dtype from those lines, most alike first."""
         stack, sample = set(lines), sample_of(array)
         found = [x for x in self._by_form[array.size, array.dtype.name] if x.own_lines <= stack]
+        # No rounding went into an input, so one that is merely near is another value.
+        found = [x for x in found if not x.is_given or np.array_equal(x.sample, sample)]
         return sorted(found, key=lambda x: (float(np.abs(x.sample - sample).sum()), x.claimed))
 
     def next_on(self, lines: Sequence[Line], phase: Phase, after: int) -> list[Computed]:
@@ -147,6 +150,7 @@ class Pool:
                     sample_of(array),
                     self._keep(array),
                     reads,
+                    is_given=view_chain(node)[0].op == "placeholder",
                 )
                 self.values.append(computed)
                 self._by_form[array.size, array.dtype.name].append(computed)
