@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
 ON_DEVICE := tests/gpu tests/compilers/conformance
 
-.PHONY: demo test test-slow test-triton test-gpu test-versions lint bench
+.PHONY: demo test test-slow test-long test-triton test-gpu test-versions lint bench
 
 demo: $(VENV)/.torch
 	@# Status 1 means that a fault was found, which is what the demo is for.
@@ -16,7 +16,10 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow --dist load
+	$(PYTEST) -m "slow and not long" --dist worksteal
+
+test-long: $(VENV)/.dev
+	$(PYTEST) -m long --dist worksteal
 
 test-triton: $(VENV)/.dev
 	TEST_DEVICE=interpreter $(PYTEST) --dist load $(ON_DEVICE) -k "inductor or not conformance"

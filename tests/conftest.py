@@ -1,8 +1,19 @@
+import collections
 import logging
 
 import pytest
 import torch
 from gpu.device import KIND
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if seen[item.function] % sampled.kwargs["every"]:
+                item.add_marker("long")
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup():

@@ -110,7 +110,12 @@ def checked(path, form=None):
     return report
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def sampled_if_it_compiles(path):
+    marks = () if path.stem.startswith("ort_") else pytest.mark.sampled(every=4)
+    return pytest.param(path, id=path.stem, marks=marks)
+
+
+@pytest.mark.parametrize("path", [sampled_if_it_compiles(path) for path in CASES])
 def test_case(path, tmp_path):
     if report := checked(path):
         assert report.workaround.scope != "backend", report
@@ -119,6 +124,7 @@ def test_case(path, tmp_path):
 
 
 @pytest.mark.parametrize("path", FIELD_CASES, ids=lambda path: path.stem)
+@pytest.mark.sampled(every=4)
 def test_field_case(path):
     if report := checked(path):
         assert report.workaround.scope != "backend", report
@@ -130,6 +136,7 @@ def numbers_printed_by(script, **variables):
 
 
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.sampled(every=2)
 def test_script(path, tmp_path):
     done = python("-m", "tensortap", "check", path, "--json", "--repro", tmp_path / "repro.py")
     if done.returncode != 1:
@@ -154,6 +161,7 @@ def test_script(path, tmp_path):
         ("inverse_of_upsampled_map", "masked"),
     ],
 )
+@pytest.mark.sampled(every=3)
 def test_case_in_another_form(name, form):
     if report := checked(FOLDER / f"inductor_{name}.py", form):
         assert report.workaround.scope != "backend", report

@@ -75,6 +75,7 @@ def environment(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.sampled(every=2)
 def test_each_extra_installs_and_checks_a_model(environment, tmp_path, source):
     url = source(tmp_path)
 
@@ -86,7 +87,7 @@ def test_each_extra_installs_and_checks_a_model(environment, tmp_path, source):
     assert "doubled" in (tmp_path / "view.html").read_text()
 
     environment.install(f"tensortap[onnx] @ {url}")
-    assert environment.compilers() == {"onnx", "onnxruntime"}
+    assert environment.compilers() == {"onnx", "onnxruntime", "onnxscript"}
     assert environment.verdict("scaled.onnx") == "match"
     assert "pip install 'tensortap[tvm]'" in environment.refusal("scaled.onnx", "--backend", "tvm")
 
@@ -96,5 +97,5 @@ def test_each_extra_installs_and_checks_a_model(environment, tmp_path, source):
     assert environment.verdict("mlp.py:build", "--backend", "fx") == "match"
 
     environment.install(f"tensortap[all] @ {url}")
-    assert environment.compilers() == {"torch", "onnx", "onnxruntime", "tvm"}
+    assert environment.compilers() == {"torch", "onnx", "onnxruntime", "onnxscript", "tvm"}
     assert environment.verdict("scaled.onnx", "--backend", "tvm") == "match"

@@ -103,6 +103,7 @@ def test_the_first_fault_ends_the_script(tmp_path):
 
 @slow
 @pytest.mark.parametrize("job", ["train", "generate"])
+@pytest.mark.sampled(every=2)
 def test_a_hugging_face_script_is_cleared(job, tmp_path):
     done = check(HUGGING_FACE, "--json", "--", job, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -111,6 +112,7 @@ def test_a_hugging_face_script_is_cleared(job, tmp_path):
 
 @slow
 @pytest.mark.parametrize("job", ["train", "generate"])
+@pytest.mark.sampled(every=2)
 def test_a_fault_in_one_layer_of_a_hugging_face_script(job, tmp_path):
     done = check(HUGGING_FACE, "--json", "--", job, "--fault", cwd=tmp_path)
     assert done.returncode == 1, done.stdout + done.stderr

@@ -75,6 +75,7 @@ def test_a_healthy_transformer_gives_the_same_losses_and_no_alarm(plain_losses):
 
 @slow
 @pytest.mark.parametrize(("floor", "phase"), [(-1, "forward"), (0, "backward")])
+@pytest.mark.sampled(every=2)
 def test_a_nan_is_traced_to_its_line_and_recorded(floor, phase, plain_losses, tmp_path):
     place, folder, limit = f"{TRANSFORMER.name}:{marked(TRANSFORMER)}", tmp_path / "run", 150_000
     options = ["--nan", "--trace", "--select", place, "--record", folder, "--max-size", limit]
@@ -100,6 +101,7 @@ def plain_compiler_differs(path):
 
 @slow
 @pytest.mark.parametrize("case", [None, CASE], ids=["planted", "live"])
+@pytest.mark.sampled(every=2)
 def test_a_wrong_kernel_is_found_in_a_training_loop_which_goes_on(case, tmp_path):
     done = run("--check-every", 2, "--repro", tmp_path / "repro.py", FAULTY, *filter(None, [case]))
     if case and done.returncode == 0 and not plain_compiler_differs(case):

@@ -74,6 +74,7 @@ HEALTHY = [many_laws, fused_attention, checkpointed, unused_draws, around_eager_
 @pytest.mark.parametrize(
     "model", [between_dropouts, *(pytest.param(x, marks=slow) for x in HEALTHY)]
 )
+@pytest.mark.sampled(every=2)
 def test_a_healthy_model_is_held_to_its_own_draws(model):
     reports = both(model, data(), backward=True)
     assert_cleared(*reports)

@@ -60,6 +60,7 @@ def as_model(chosen):
 
 
 @pytest.mark.parametrize("index", range(MODELS))
+@pytest.mark.sampled(every=7)
 def test_healthy_operators_are_cleared_forward_and_backward(samples, index):
     stride = len(samples) // OPERATORS_IN_A_MODEL
     chosen = samples[index * stride // MODELS :: stride][:OPERATORS_IN_A_MODEL]

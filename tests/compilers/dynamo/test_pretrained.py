@@ -31,6 +31,7 @@ def resnet50():
     ],
     ids=["distilgpt2", "distilgpt2 in bfloat16", "resnet-50", "distilgpt2 backward"],
 )
+@pytest.mark.sampled(every=4)
 def test_a_healthy_model_is_cleared(build, backward):
     report = tt.check(*build(), backward=backward)
     assert report.verdict in ("match", "benign"), report
@@ -56,6 +57,7 @@ def test_a_kernel_fault_is_traced_to_its_layer_and_line():
         ("codegen", "pow", "backward"),
     ],
 )
+@pytest.mark.sampled(every=7)
 def test_a_fault_of_each_stage_is_located(stage, name, phase):
     whole, inputs = distilgpt2(n_layer=2)
     model = whole.transformer
