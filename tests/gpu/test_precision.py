@@ -128,7 +128,7 @@ def test_the_seed_that_attention_leaves_unwritten_is_not_a_result():
 @needs_triton
 def test_a_reproducer_carries_the_device_the_flags_and_autocast(tmp_path, monkeypatch):
     # The fault is planted in this process alone.
-    monkeypatch.setattr(reproducer, "_require_mismatch", lambda script: None)
+    monkeypatch.setattr(reproducer, "_require_mismatch", lambda *_: None)
     x, script = normal(16, 16), tmp_path / "repro.py"
     half = torch.autocast(x.device.type, torch.bfloat16)
     with matmul_flag("allow_tf32", True), half, wrong_in_triton("sin", 1.2):
@@ -137,6 +137,7 @@ def test_a_reproducer_carries_the_device_the_flags_and_autocast(tmp_path, monkey
     text = script.read_text()
     assert "torch.backends.cuda.matmul.allow_tf32 = True" in text
     assert f'@torch.autocast("{x.device.type}", torch.bfloat16)' in text
-    assert {each.device for each in torch.load(script.with_suffix(".data.pt"))} == {x.device}
+    names = {"__file__": script}
     with matmul_flag("allow_tf32", False), wrong_in_triton("sin", 1.2), pytest.raises(SystemExit):
-        exec(text, {"__file__": script})
+        exec(text, names)
+    assert {each.device for each in names["load"](0)} == {x.device}

@@ -39,9 +39,15 @@ class Crash(Error):
         self.phase: Phase = "forward"
         self.is_native = is_native
 
+    @property
+    def _words(self) -> list[str]:
+        return _PARTICULARS.sub("", self.reason).split()[:_TELLING_WORDS]
+
     def is_like(self, other: Crash) -> bool:
-        ours, theirs = (_PARTICULARS.sub("", x.reason).split() for x in (self, other))
-        return ours[:_TELLING_WORDS] == theirs[:_TELLING_WORDS]
+        return self._words == other._words
+
+    def shows_in(self, traceback: str) -> bool:
+        return all(part in traceback for part in re.findall(r"\w+", " ".join(self._words)))
 
     def recurs_in(self, run: Callable[[], object]) -> bool:
         """Whether `run` fails in the same way. Any other failure passes through."""

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tensortap._core import arrays, files, progress
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, WrongResult
 from tensortap._numerics import measure
@@ -63,6 +64,7 @@ class Reproducer:
 
     text: str
     data: dict[str, bytes]
+    crash: Crash | None
 
     @staticmethod
     def of(wrong: WrongResult) -> Reproducer:
@@ -80,7 +82,7 @@ class Reproducer:
             imports=_grouped(code.imports),
             body="\n".join(code.lines),
         )
-        return Reproducer(text, dict(code.data))
+        return Reproducer(text, dict(code.data), wrong.crash)
 
     def save(self, path: Path) -> None:
         """Write the files, if a run in an empty folder shows the fault."""
@@ -91,7 +93,7 @@ class Reproducer:
             progress.announce("running the reproducer")
             trial = Path(folder, "repro.py")
             self._write(trial)
-            _require_mismatch(trial)
+            _require_mismatch(trial, self.crash)
         self._write(path)
 
     def _write(self, path: Path) -> None:
@@ -149,7 +151,7 @@ def _largest(numbers: arrays.Array) -> float:
     return float(np.max(numbers, initial=0.0, where=np.isfinite(numbers)))
 
 
-def _require_mismatch(script: Path) -> None:
+def _require_mismatch(script: Path, crash: Crash | None) -> None:
     command = [sys.executable, "-c", _WITHOUT_TENSORTAP, str(script)]
     try:
         done = subprocess.run(
@@ -171,3 +173,5 @@ def _require_mismatch(script: Path) -> None:
     if done.returncode != 1 or "MISMATCH" not in done.stdout:
         last = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
         raise Error(f"No reproducer was written: it fails to run ({last[:300]}).")
+    if crash and not crash.is_native and not crash.shows_in(done.stdout):
+        raise Error("No reproducer was written: in a fresh process it fails with another error.")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from compilers.conformance.models import Block, Counter, Net, Structured, line_of, net_inputs
 from compilers.onnxruntime.graphs import model_of, normal
-from gpu.device import DEVICE
+from gpu.device import DEVICE, IS_INTERPRETED
 
 import tensortap as tt
 from tensortap._core import registry
@@ -98,11 +98,12 @@ def test_a_reproducer_fails_while_the_fault_is_there_and_only_then(
     script, tests = tmp_path / "new" / "repro.py", Path(__file__).parents[2]
     monkeypatch.setenv("TORCHINDUCTOR_FX_GRAPH_CACHE", "0")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{tests}")
+    # Python imports this at start-up, which sets up the device of the tests in other processes.
+    (tmp_path / "sitecustomize.py").write_text("import gpu.device\n" * IS_INTERPRETED)
     with pytest.raises(tt.Error, match="does not reproduce"):
         report.save_repro(script)
     assert not script.parent.exists()
 
-    # Python imports this at start-up, which plants the fault in other processes too.
     planting = f"from {plant.__name__} import {fault}\n(fault := {fault}()).__enter__()\n"
     (tmp_path / "sitecustomize.py").write_text(planting)
     report.save_repro(script)
