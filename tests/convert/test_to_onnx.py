@@ -78,6 +78,7 @@ def test_the_exporters_optimizer_is_named_and_turned_off():
     assert agree(exported_results(model, (X,), **eval(f"dict({keywords}")), [model(X).numpy()])
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_exporters_own_rewriting_gets_a_reproducer(tmp_path):
     def size(x):
         return torch.abs(x * 2)

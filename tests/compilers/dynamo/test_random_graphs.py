@@ -68,6 +68,7 @@ def test_a_healthy_graph_is_cleared(seed, tmp_path):
     assert report.verdict in ("match", "benign"), report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "stage"), [(10, "codegen"), (11, "graph-pass")])
 def test_a_fault_at_a_random_step_is_located(seed, stage, tmp_path):
     model, x, line = random_model(seed, tmp_path, with_sine=True)
