@@ -10,7 +10,7 @@ rows=(
   "3.12|torch==2.12.1|tests"
   "3.12|torch==2.14.1|tests"
   "3.13|torch==2.15.0|tests"
-  "3.11|onnxruntime==1.23.0 onnx==1.19.0 onnxscript==0.6.0 onnx-ir==0.1.15|tests/cli tests/convert tests/compilers/onnxruntime tests/compilers/conformance"
+  "3.11|onnxruntime==1.23.0 onnx==1.19.0 onnxscript==0.6.0 onnx-ir==0.1.16|tests/cli tests/convert tests/compilers/onnxruntime tests/compilers/conformance"
 )
 
 status=0

@@ -26,9 +26,31 @@ def products_of_bytes_saturate():
     return run_plainly(model, feed)[0][0, 0] != 4 * 255 * 127
 
 
+def fused_norms_lose_a_half_epsilon():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 17]>
+        norm (float16[1, 2] x, float16[2] gain, float16[2] bias) => (float16[1, 2] y)
+        <float16 two = {16384}, float16 one = {15360}> {
+            mean = ReduceMean <axes = [-1]> (x)
+            centred = Sub(x, mean)
+            squares = Pow(centred, two)
+            variance = ReduceMean <axes = [-1]> (squares)
+            padded = Add(variance, one)
+            deviation = Sqrt(padded)
+            unit = Div(centred, deviation)
+            scaled = Mul(unit, gain)
+            y = Add(scaled, bias)
+        }
+    """)
+    feed = {"x": np.float16([[-1, 1]]), "gain": np.float16([1, 1]), "bias": np.float16([0, 0])}
+    return not agree(run_plainly(model, feed), run_plainly(model, feed, optimized=False), 1e-2)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("seed", range(16))
 def test_a_healthy_model_is_cleared(seed, dtype):
+    if dtype == np.float16 and fused_norms_lose_a_half_epsilon():
+        pytest.skip("this runtime's fused norms are really wrong in float16")
     assert_cleared(*random_model(seed, dtype))
 
 
