@@ -60,7 +60,7 @@ class Comparison:
         found = (self.measured(name, self.actual.get(name)) for name in self.differing)
         return sorted(found, key=lambda x: (not self.is_far(x), -x.error))
 
-    @property
+    @functools.cached_property
     def largest_error(self) -> float | None:
         """The relative L2 error of the worst result. None if there is no such number."""
         if self.is_empty or self.reference.unshared:
