@@ -50,6 +50,8 @@ class Operation:
     phase: Phase = "forward"
     # The positions of outputs that are fresh memory, with no right value. They are 0 in a replay.
     unwritten: tuple[int, ...] = ()
+    # The inputs that configure it, like the scales of a resize. They are taken exactly as given.
+    settings: tuple[str, ...] = ()
 
 
 def full_precision(op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:

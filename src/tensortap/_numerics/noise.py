@@ -73,7 +73,7 @@ class Noisy(Precise):
         terms = _terms(op, inputs, [self.native[name] for name in op.outputs])
         shake = functools.partial(self._shake, self._declared.get(op, _FULL))
         shaken = [
-            shake(value, name, math.sqrt(terms))
+            value if name in op.settings else shake(value, name, math.sqrt(terms))
             for value, name in zip(inputs, op.inputs, strict=True)
         ]
         outputs = zip(super().__call__(op, shaken), op.outputs, strict=True)

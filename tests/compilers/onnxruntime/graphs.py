@@ -42,6 +42,13 @@ def run_plainly(model, feed, optimized=True, **keywords):
     return onnxruntime.InferenceSession(given, options, **keywords).run(None, feed)
 
 
+def skip_unless_it_runs(model, feed, optimized=True):
+    try:
+        run_plainly(model, feed, optimized)
+    except Exception as error:
+        pytest.skip(f"this runtime cannot run the model: {error}")
+
+
 def agree(actual, expected, tolerance=1e-4):
     return all(
         a.shape == e.shape and np.allclose(a, e, tolerance, tolerance, equal_nan=True)

@@ -11,6 +11,7 @@ from compilers.onnxruntime.graphs import (
     planted,
     printed_workaround,
     run_plainly,
+    skip_unless_it_runs,
 )
 
 import tensortap as tt
@@ -45,6 +46,7 @@ def live_bug(optimizer):
     body, x, constants = LIVE_BUGS[optimizer]
     feed = {"x": x}
     model = model_of(f"h = Sin(x) {body} y = Tanh(o)".replace("'", '"'), feed, **constants)
+    skip_unless_it_runs(model, feed, optimized=False)
     right = run_plainly(model, feed, optimized=False)
     if agree(run_plainly(model, feed), right):
         pytest.skip("this runtime does not have the bug")

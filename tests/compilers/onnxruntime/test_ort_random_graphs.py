@@ -1,10 +1,19 @@
 import numpy as np
 import onnx
 import pytest
-from compilers.onnxruntime.graphs import agree, planted, run_plainly, values_of
+from compilers.onnxruntime.graphs import (
+    agree,
+    model_of,
+    planted,
+    run_plainly,
+    skip_unless_it_runs,
+    values_of,
+)
 from compilers.onnxruntime.random_graphs import quantized, random_model
 
 import tensortap as tt
+from tensortap._models.onnx.graph import OnnxGraph
+from tensortap._numerics.judge import judge
 
 MISTAKES = {"Add": "Sub", "Sub": "Add", "Mul": "Add", "Max": "Min", "Erf": "Tanh"}
 MISTAKES |= {"Elu": "Selu", "Relu": "Abs", "Sigmoid": "Tanh", "Tanh": "Softsign"}
@@ -24,6 +33,15 @@ def products_of_bytes_saturate():
     """)
     feed = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
     return run_plainly(model, feed)[0][0, 0] != 4 * 255 * 127
+
+
+def resizing_bytes_truncates():
+    """Older releases interpolate the quantized numbers themselves, and do not round them."""
+    feed = {"x": np.uint8([[[[0, 1]]]])}
+    body = """r = DequantizeLinear(x, one, zero) s = Resize<mode = "linear">(r, , scales)
+        y = QuantizeLinear(s, one, zero)"""
+    model = model_of(body, feed, one=1.0, zero=np.uint8(0), scales=[1.0, 1.0, 1.0, 2.0])
+    return run_plainly(model, feed)[0].ravel().tolist() != [0, 0, 1, 1]
 
 
 def fused_norms_lose_a_half_epsilon():
@@ -60,9 +78,25 @@ def test_a_healthy_quantized_model_is_cleared(seed, style, tmp_path):
     if style == "signed" and products_of_bytes_saturate():
         pytest.skip("on this processor, the runtime's signed products are really wrong")
     model, feed = random_model(seed)
-    # This optimizer merges two grids into one, which does change results.
+    resizes = any(node.op_type == "Resize" for node in model.graph.node)
+    if resizes and style.endswith("signed") and resizing_bytes_truncates():
+        pytest.skip("this runtime's quantized Resize is really wrong")
     model = quantized(model, feed, style, tmp_path)
+    skip_unless_it_runs(model, feed)
+    # This optimizer merges two grids into one, which does change results.
     assert_cleared(model, feed, disabled_optimizers=["DoubleQDQPairsRemover"])
+
+
+def test_an_interpolated_value_between_two_levels_may_round_either_way():
+    feed = {"x": np.float32([[[[0, 2, 0, 2]]]])}
+    body = 's = Resize<mode = "linear">(x, , scales) y = QuantizeLinear(s, one)'
+    source = OnnxGraph(model_of(body, feed, one=1.0, scales=[1.0, 1.0, 1.0, 2.0])).source
+
+    def is_wrong(*levels):
+        observed = {"y": np.uint8([[[levels]]])}
+        return judge(source.operations, feed, observed).deviations["y"].is_wrong
+
+    assert not is_wrong(0, 1, 1, 1, 1, 1, 1, 2) and is_wrong(0, 1, 1, 1, 1, 1, 1, 1)
 
 
 @pytest.mark.parametrize("seed", range(16))

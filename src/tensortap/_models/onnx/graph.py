@@ -132,6 +132,7 @@ class OnnxGraph:
             internal=node.op_type == "Constant",
             sums=traits.sums(node),
             nature=traits.nature(node, self._is_zero),
+            settings=traits.settings(node),
         )
 
     def _is_zero(self, name: str) -> bool:

@@ -36,6 +36,10 @@ def sums(node: Node) -> Sums | None:
     return next(filter(None, (_SUMS.get(inner.op_type) for inner in nodes.walk([node]))), None)
 
 
+def settings(node: Node) -> tuple[str, ...]:
+    return tuple(node.input[1:]) if node.op_type in ("Resize", "Upsample") else ()
+
+
 def draws(members: Iterable[Node]) -> bool:
     """Whether one of these nodes has a generator of its own in a session."""
     return any(inner.op_type in _RANDOM for inner in nodes.walk(list(members)))
