@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensortap._api import check, load
+from tensortap._api import check, compare, load
 from tensortap._core import registry as _frameworks
 from tensortap._core.errors import Error
 from tensortap._core.records import Event, Line, Step
@@ -31,6 +31,7 @@ __all__ = [
     "Report",
     "Step",
     "check",
+    "compare",
     "compile",
     "comptime_print",
     "debug_repr",

@@ -1,4 +1,4 @@
-"""`check` and `load`: where a model meets its back end."""
+"""`check`, `compare` and `load`: where a model meets its back end."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from tensortap._compare.compare import Comparer
 from tensortap._core import progress
 from tensortap._core.subject import Call, calls_of
 from tensortap._diagnose.checker import Checker
@@ -41,6 +42,34 @@ def check(
     if report.verdict == "crash":
         raise CompileError(report) from checker.crash
     return report
+
+
+def compare(
+    reference: Any,
+    other: Any,
+    inputs: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    max_error: float | None = None,
+    budget: float = 120,
+) -> Report:
+    """Say where `other` computes something else than `reference`, or where it loses precision.
+
+    Each is any model that `check` takes. `backend` and `options` say how `other` runs: by default
+    eager for PyTorch, and ONNX Runtime for ONNX. Inputs are matched by name, else in order.
+
+    With `max_error`, a larger relative error is `diverged`, and for a quantized or half-precision
+    ONNX model the report has few nodes to keep in float. `budget` is the seconds that may go to
+    ranking the nodes and to that search.
+    """
+    calls = calls_of(inputs, kwargs)
+    with (
+        progress.shown_on_terminal(),
+        Comparer(reference, other, backend, options, max_error, budget) as comparer,
+    ):
+        return comparer.report(calls)
 
 
 def load(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from tensortap._core.errors import Error
@@ -26,6 +27,11 @@ def write(path: Path, content: bytes) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def refuse_to_replace(output: Path, inputs: Iterable[Path]) -> None:
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise Error(f"Cannot write {output}: it is one of the inputs. Choose another path.")
 
 
 def require_file(path: Path) -> None:

@@ -87,6 +87,7 @@ class Row:
     wrong: bool = False
     unchecked: str | None = None  # the reason
     picture: Picture | None = None
+    counterpart: Step | None = None  # in the reference, under `compare`
 
 
 @dataclass(frozen=True)

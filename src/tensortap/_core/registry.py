@@ -56,6 +56,12 @@ _MODELS = {
     ("PyTorch", "ExportedProgram"): "tensortap._convert.from_torch:TorchAsExported",
     ("PyTorch", "ONNX"): "tensortap._convert.to_onnx.conversion:TorchAsOnnx",
 }
+# What stands for a model of each format under `compare`.
+SIDES = {
+    "PyTorch": "tensortap._compare.sides.pytorch:TorchSide",
+    "ONNX": "tensortap._compare.sides.onnx:OnnxSide",
+    "Relax": "tensortap._compare.sides.relax:RelaxSide",
+}
 # Beside NumPy's, by the package and the name of their class.
 ARRAY_TYPES = {
     ("torch", "Tensor"): "tensortap._torch.tensors:TENSORS",

@@ -15,10 +15,9 @@ from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted
 from tensortap._diagnose.check import CallCheck
 from tensortap._report import text
-from tensortap._report.content import Evidence, evidence_of, with_evidence
+from tensortap._report.content import BEST_FIRST, Evidence, evidence_of, with_evidence
 from tensortap._report.report import Report
 
-_BEST_FIRST = ("match", "benign", "inconclusive", "crash", "fault")
 _MOST_REMARKS = 12
 _CUT_SHORT = "The search was cut short. This is what it had found by then."
 _NO_CALL = "Nothing was compared, since no function under torch.compile was called."
@@ -91,7 +90,7 @@ class Checker:
     def _keep(self, report: Report, title: str) -> None:
         if len(self._warnings) < _MOST_REMARKS:
             self._warnings.update(dict.fromkeys(report.warnings))
-        if self._worst is None or _rank(report) > _rank(self._worst):
+        if self._worst is None or rank(report) > rank(self._worst):
             self._worst, self._worst_title = report, title
 
     def _blame(self, report: Report, title: str) -> None:
@@ -133,8 +132,8 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real)
 
 
-def _rank(report: Report) -> tuple[int, float]:
-    return _BEST_FIRST.index(report.verdict), report.error or 0.0
+def rank(report: Report) -> tuple[int, float]:
+    return BEST_FIRST.index(report.verdict), report.error or 0.0
 
 
 def _news(report: Report) -> list[str]:

@@ -14,6 +14,7 @@ from tensortap._core.lines import source_text
 from tensortap._core.records import Line, Phase, Stage
 
 Verdict: TypeAlias = Literal["match", "benign", "fault", "crash", "diverged", "inconclusive"]
+BEST_FIRST: tuple[Verdict, ...] = ("match", "benign", "inconclusive", "diverged", "crash", "fault")
 
 
 class _Keyed:
@@ -63,6 +64,23 @@ class Culprit:
 
 
 @dataclass(frozen=True)
+class Loss(_Keyed):
+    """A node of the reference, and the results' error when it alone has lower precision."""
+
+    node: str
+    module: str | None
+    effect: float
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """What the reference has in the culprit's place: its lines, and its operations as code."""
+
+    lines: tuple[Line, ...]
+    code: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Evidence:
     """What the views show beyond the JSON keys."""
 
@@ -80,6 +98,10 @@ class Evidence:
     # The code on a line. A recording brings its own, since the files that it names are not read.
     source: Callable[[Line], str] = source_text
     recordings: tuple[str, ...] = ()  # the two that were compared, under `diff`
+    models: tuple[str, ...] = ()  # the reference and the other, under `compare`
+    counterpart: Counterpart | None = None
+    inputs: tuple[Path, ...] = ()  # the files that no output may replace
+    save_repaired: Callable[[Path], None] | None = None
     # Verifies a reproducer and writes it, or raises.
     save_repro: Callable[[Path], None] | None = None
 
@@ -99,6 +121,8 @@ class ReportContent:
     schema: int = 1
     calls: int = field(default=0, kw_only=True)
     error: float | None = field(default=None, kw_only=True)
+    losses: tuple[Loss, ...] = field(default=(), kw_only=True)
+    keep: tuple[str, ...] | None = field(default=None, kw_only=True)
     _evidence: Evidence = field(default=Evidence(), repr=False, compare=False)
 
 

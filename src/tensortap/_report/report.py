@@ -1,4 +1,4 @@
-"""The public report of a check, a diff or a watched call."""
+"""The public report of a check, a comparison, a diff or a watched call."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tensortap._core import files
 from tensortap._core.errors import Error
 from tensortap._report import html, text
 from tensortap._report.content import ReportContent, evidence_of
@@ -25,7 +26,7 @@ class Report(ReportContent):
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one HTML file that works offline."""
-        html.save(html.of_report(self), Path(path))
+        html.save(html.of_report(self), self._output(path))
 
     def _repr_html_(self) -> str:
         return html.inline(html.of_report(self))
@@ -42,7 +43,25 @@ class Report(ReportContent):
                 "No reproducer was written: the fault was not cut out of the model. "
                 "The warnings of the report say why; a larger budget may help."
             )
-        save(Path(path))
+        save(self._output(path))
+
+    def save_repaired(self, path: str | os.PathLike[str]) -> None:
+        """Write the mixed-precision ONNX model that `compare` verified to be within `max_error`.
+
+        Raises `Error`, and writes nothing, where there is none.
+        """
+        if (save := evidence_of(self).save_repaired) is None:
+            raise Error(
+                "No repaired model was written: none was found within max_error."
+                if self.keep is not None or self.verdict == "diverged"
+                else "There is no repaired model. Give max_error to compare, with a float ONNX "
+                "model and its quantized or half-precision copy."
+            )
+        save(self._output(path))
+
+    def _output(self, path: str | os.PathLike[str]) -> Path:
+        files.refuse_to_replace(Path(path), evidence_of(self).inputs)
+        return Path(path)
 
 
 class CompileError(Error):

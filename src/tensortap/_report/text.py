@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
 from tensortap._core.text import listing, printable
-from tensortap._report.content import ReportContent, evidence_of
+from tensortap._report.content import Evidence, Loss, ReportContent, evidence_of
 
 _COLOURS = {"match": "green", "benign": "green", "inconclusive": "yellow"}
 _MOST_LINES = 3
 _MOST_OPERATIONS = 6
 _MOST_REMARKS = 5
+_MOST_LOSSES = 6
 _WIDEST_CODE = 110
 
 
@@ -22,6 +23,7 @@ def render(report: ReportContent) -> Text:
     evidence = evidence_of(report)
     lines = [_headline(report), *excerpt(report)]
     lines.extend(Text(printable(sentence)) for sentence in evidence.findings)
+    lines.extend(_losses(report.losses))
     if evidence.scope:
         lines.append(Text(printable(" ".join(evidence.scope)), "dim"))
     if workaround := report.workaround:
@@ -36,26 +38,56 @@ def render(report: ReportContent) -> Text:
 def place(report: ReportContent) -> str:
     """The line and module that a report is about, as in `model.py:37, in encoder.pool`."""
     evidence = evidence_of(report)
-    parts = [str(line) for line in evidence.lines[:1]]
+    lines = evidence.lines or (evidence.counterpart.lines if evidence.counterpart else ())
+    parts = [str(line) for line in lines[:1]]
     if not parts and report.culprit:
-        parts.append(listing(report.culprit.values))
+        parts.append(listing(report.culprit.values, most=3 if evidence.models else 8))
     if evidence.module:
         parts.append(f"in {evidence.module}")
     return ", ".join(filter(None, parts))
 
 
+def cause_and_place(report: ReportContent) -> str:
+    at = "at " if report.cause and evidence_of(report).lines else ""
+    return ", ".join(filter(None, [report.cause, at + place(report)]))
+
+
 def _headline(report: ReportContent) -> Text:
-    word = evidence_of(report).headline or report.verdict.upper()
-    where = place(report)
-    if report.cause:
-        at = "at " if evidence_of(report).lines else ""
-        where = f"{report.cause}, {at}{where}" if where else report.cause
+    word, where = evidence_of(report).headline or report.verdict.upper(), cause_and_place(report)
     style = f"bold {_COLOURS.get(report.verdict, 'red')}"
     return Text.assemble((word, style), f"  {printable(where)}" if where else "")
 
 
 def excerpt(report: ReportContent) -> Iterator[Text]:
     evidence = evidence_of(report)
+    if evidence.counterpart is None:
+        yield from _excerpt(evidence)
+        return
+    for title, side in sides(evidence):
+        yield Text(f"  {printable(title)}", "dim")
+        yield from _excerpt(side)
+
+
+def sides(evidence: Evidence) -> Iterator[tuple[str, Evidence]]:
+    """Each of two models that has code in the culprit's place, under a title."""
+    assert evidence.counterpart is not None
+    theirs = Evidence(lines=evidence.counterpart.lines, code=evidence.counterpart.code)
+    titles = zip(("The reference", "The other model"), evidence.models, strict=True)
+    for (role, name), side in zip(titles, (theirs, evidence), strict=True):
+        if side.code:
+            yield f"{role}, {side.lines[0] if side.lines else name}", side
+
+
+def _losses(losses: Sequence[Loss]) -> Iterator[Text]:
+    if losses:
+        yield Text("The error with one node alone in lower precision:")
+    for loss in losses[:_MOST_LOSSES]:
+        yield Text.assemble((f"    {loss.effect:<9.2g}", "bold"), printable(loss.node))
+    if more := losses[_MOST_LOSSES:]:
+        yield Text(f"    and {len(more):,} more, up to {more[0].effect:.2g} each", "dim")
+
+
+def _excerpt(evidence: Evidence) -> Iterator[Text]:
     readable = [line for line in evidence.lines[:_MOST_LINES] if evidence.source(line)]
     labels = [str(x.line) if x.file == evidence.lines[0].file else str(x) for x in readable]
     width = max(map(len, labels), default=0)

@@ -21,12 +21,11 @@ from tensortap._diagnose.verdict import Decision
 from tensortap._nonfinite import shared
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
-from tensortap._report.content import with_evidence
+from tensortap._report.content import BEST_FIRST, with_evidence
 from tensortap._report.report import Report
 from tensortap._watch.execution import Execution, NoReference
 from tensortap._watch.first_fault import FirstFault
 
-_WORST_FIRST = ("fault", "inconclusive", "benign", "match")
 _AGAINST = "The kernels were held to the captured graph, not to your Python."
 _LINES_IN_EXCERPT, _MOST_LINES = 3, 20
 
@@ -124,9 +123,7 @@ class Judging:
 
     def report(self) -> Report:
         nothing = Decision("inconclusive", ["It ran no compiled step that has a result."])
-        decision = min(
-            self._decisions, key=lambda x: _WORST_FIRST.index(x.verdict), default=nothing
-        )
+        decision = max(self._decisions, key=lambda x: BEST_FIRST.index(x.verdict), default=nothing)
         if decision.finding:
             decision = dataclasses.replace(decision, sentences=_other_lines(decision.finding))
         kernels = [audit for _, audit in self._audits]

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
-import math
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-
-import onnx
 
 from tensortap._compilers.onnxruntime import copy_nodes, kernels
 from tensortap._compilers.onnxruntime.buffer_map import BufferMap
@@ -23,11 +19,10 @@ from tensortap._compilers.onnxruntime.sessions import Session
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer
 from tensortap._core.records import Value
-from tensortap._models.onnx import nodes, traits
+from tensortap._models.onnx import nodes, saving, traits
 from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Proto
 
-_MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GB, and the nodes need room too
 _SMALLEST_EXTERNAL_BYTES = 4096  # shape inference reads small constants, and only from the graph
 
 
@@ -41,19 +36,12 @@ def run_plainly(model: OnnxGraph, options: Options, feed: Mapping[str, Value]) -
 @contextlib.contextmanager
 def _loadable(model: Path | Proto) -> Iterator[Path | Proto]:
     """The model itself, or a file of it where it is too large to be passed as bytes."""
-    if isinstance(model, Path) or _weight_bytes(model) < _MOST_INLINE_BYTES:
+    if isinstance(model, Path) or saving.weight_bytes(model) < saving.MOST_INLINE_BYTES:
         yield model
         return
     with tempfile.TemporaryDirectory(prefix="tensortap-") as folder:
-        path, spare = Path(folder, "model.onnx"), copy.deepcopy(model)  # saving strips it
-        onnx.save(spare, path, save_as_external_data=True, location="model.data")
-        del spare
+        saving.save(model, path := Path(folder, "model.onnx"))
         yield path
-
-
-def _weight_bytes(model: Proto) -> int:
-    width = onnx.helper.tensor_dtype_to_np_dtype
-    return sum(math.prod(t.dims) * width(t.data_type).itemsize for t in model.graph.initializer)
 
 
 class OptimizedGraph:

@@ -20,10 +20,11 @@ from tensortap._compilers.tvm.relax_fragment import RUN, ModuleCutter
 from tensortap._compilers.tvm.trace import Trace
 from tensortap._compilers.tvm.vm_runner import VmRunner
 from tensortap._core import arrays
+from tensortap._core.dataflow import Dataflow, constant
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code
 from tensortap._core.findings import Finding
-from tensortap._core.graph import Operation
+from tensortap._core.graph import Operation, Source
 from tensortap._core.model import Cutter, Feed, Model, Outputs
 from tensortap._core.records import Value
 from tensortap._core.replay import replay
@@ -83,6 +84,14 @@ class RelaxModel(Model):
         return dict(
             zip(results, (exact.values[name or ""] for name in origins.outputs), strict=True)
         )
+
+    def dataflow(self) -> Dataflow:
+        origins = self._bindings.origins
+        named = zip(self.reference(), origins.outputs, strict=True)
+        weights = (constant(name, value) for name, value in origins.weights.items())
+        source = Source([*weights, *origins.source.operations])
+        inputs = self.imported.named(self._example)
+        return Dataflow(source, inputs, {result: name for result, name in named if name})
 
     def cutters(self, finding: Finding) -> Iterator[Cutter]:
         cutter = ModuleCutter(self._bindings, self.imported.named(self._example), self._builder)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from tensortap._core import arrays
+from tensortap._core import arrays, dataflow
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
 from tensortap._core.graph import Operation, Source
@@ -165,34 +165,22 @@ class OnnxGraph:
         draws: OnnxDraws | None = None,
     ) -> Iterator[tuple[str, Value]]:
         """The right values of `names` as they arise, holding only what is still to be read."""
-        widen: Callable[[Value], Value] = _widen if precise else lambda value: value
-        values = {name: widen(value) for name, value in known.items()}
-        wanted = dict.fromkeys(names)
-        yield from ((name, values[name]) for name in wanted if name in known)
-        operations = self.source.behind([name for name in wanted if name not in known], known)
-        last_reader = {name: op for op in operations for name in op.inputs}
-        for op in operations:
-            # Each reader fetches its own weights, or all would be in memory from the start.
-            if op.outputs[0] in self._constants and op.outputs[0] not in wanted:
-                continue
-            given = [values[x] if x in values else widen(self.weight(x)) for x in op.inputs]
+
+        def run(op: Operation, given: Sequence[Value]) -> Sequence[Value]:
             outputs = _evaluate(op, given, precise)
-            if draws and op.nature == "random":
-                outputs = draws.in_place_of(op, given, outputs)
-            for name, value in zip(op.outputs, outputs, strict=True):
-                if name in last_reader:
-                    values[name] = value
-                if name in wanted and name not in known:
-                    yield name, value
-            for name in op.inputs:
-                if last_reader[name] is op:
-                    values.pop(name, None)
+            return (
+                draws.in_place_of(op, given, outputs)
+                if draws and op.nature == "random"
+                else outputs
+            )
+
+        given = {name: dataflow.widened(x) if precise else x for name, x in known.items()}
+        return dataflow.stream(self.source, names, given, run)
 
 
 def _evaluate(op: Operation, inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
     try:
-        with np.errstate(all="ignore"):
-            return op.evaluate(inputs, precise)
+        return op.evaluate(inputs, precise)
     except Exception as error:
         raise Error(
             f"The model does not run on these inputs by {REFERENCE_NAME}: "
@@ -221,7 +209,3 @@ def _is_table(value: Value) -> bool:
         return False
     keys = list(value[0])
     return all(list(row) == keys and all(type(x) is float for x in row.values()) for row in value)
-
-
-def _widen(value: Value) -> Value:
-    return [_widen(item) for item in value] if isinstance(value, list) else arrays.widen(value)

@@ -52,10 +52,10 @@ def _spec(value: Proto, has_default: bool) -> InputSpec:
     kind = value.type.optional_type.elem_type if is_optional else value.type
     if not kind.tensor_type.elem_type:
         raise Error(f"The input {value.name!r} is not a tensor. Pass it from Python.")
-    return InputSpec(value.name, _dtype(kind), _shape(kind), has_default or is_optional)
+    return InputSpec(value.name, dtype_of(kind), _shape(kind), has_default or is_optional)
 
 
-def _dtype(kind: Proto) -> np.dtype[Any]:
+def dtype_of(kind: Proto) -> np.dtype[Any]:
     dtype: np.dtype[Any] = onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
     return dtype
 
@@ -78,4 +78,4 @@ def _conform(name: str, value: Any, kind: Proto) -> Value:
         return [_conform(name, item, kind.sequence_type.elem_type) for item in value]
     if not kind.tensor_type.elem_type:
         return value
-    return InputSpec(name, _dtype(kind), _shape(kind)).conform(value)
+    return InputSpec(name, dtype_of(kind), _shape(kind)).conform(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias
 
@@ -29,6 +30,7 @@ WIDENED = frozenset([*_SUMS, *_COMPOUND.split()])
 _RANDOM = {"Bernoulli", "Multinomial"}
 _RANDOM.update(f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like"))
 _QUANTIZING = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
+_QUANTIZED = re.compile(r"[Qq]uantize|^Q(?:Linear|Gemm|Attention|MoE)|Integer|NBits|Bnb4|FpQ4")
 _SATURATING = {"Gelu", "GRU", "LSTM", "Mish", "Sigmoid", "Softplus", "Swish"}
 
 
@@ -38,6 +40,11 @@ def sums(node: Node) -> Sums | None:
 
 def settings(node: Node) -> tuple[str, ...]:
     return tuple(node.input[1:]) if node.op_type in ("Resize", "Upsample") else ()
+
+
+def is_quantized(node: Node) -> bool:
+    """Whether it makes or reads numbers on a grid of 16 bits or fewer."""
+    return bool(_QUANTIZED.search(node.op_type))
 
 
 def draws(members: Iterable[Node]) -> bool:

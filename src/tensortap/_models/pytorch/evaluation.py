@@ -22,7 +22,7 @@ from tensortap._models.pytorch.state import RandomState
 aten = torch.ops.aten
 REFERENCE = "tensortap_reference"
 # A compiler may have chosen another layout for a value than the one that these need.
-_ANY_LAYOUT = {
+ANY_LAYOUT = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
 }
@@ -59,8 +59,8 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
         if node.op == "call_module":
             module = copy.deepcopy(node.graph.owning_module.get_submodule(node.target))
             result = module(*args, **kwargs)
-        elif node.op == "call_function" and node.target in _ANY_LAYOUT:
-            result = _ANY_LAYOUT[node.target](*args, **kwargs)
+        elif node.op == "call_function" and node.target in ANY_LAYOUT:
+            result = ANY_LAYOUT[node.target](*args, **kwargs)
         elif traits.nature(node) == "pinned" and kind_of(node) == "eq":
             result = _chosen(*args)
         else:

@@ -204,13 +204,15 @@ class TorchModel:
     def reference(self, precise: bool = False, around: Sequence[Around] = ()) -> Run:
         """The results of eager PyTorch."""
         self.surveyed  # noqa: B018 (it finds all the state that a run must put back)
-        return self._in_eager(precise, around)
+        return self.in_eager(self.function, precise, around)
 
-    def _in_eager(self, precise: bool, around: Sequence[Around]) -> Run:
+    def in_eager(
+        self, function: Callable[..., Any], precise: bool = False, around: Sequence[Around] = ()
+    ) -> Run:
         doing = "does not run in float64" if precise else "fails in eager PyTorch"
         modes = [control_flow.as_plain_python(), *around, *[model_in_float64()] * precise]
         with one_at_a_time, compat.patched(eval_frame, "_stance", _EagerInThisThread):
-            return self.results(self.function, doing, modes)
+            return self.results(function, doing, modes)
 
     def reference_for(self, record: Draws, own: Drawn) -> EagerReference:
         """What to hold a run to that drew `record`. `own` is a result of `reference`."""
@@ -226,7 +228,7 @@ class TorchModel:
     def surveyed(self) -> Surveyed:
         def run(survey: Survey) -> Run:
             try:
-                return self._in_eager(False, [survey])
+                return self.in_eager(self.function, around=[survey])
             finally:
                 self._elsewhere += survey.written
                 self._objects = None if survey.written else self._objects

@@ -1,0 +1,195 @@
+"""Comparing two models call by call, and the one report on them all."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensortap._compare import matching
+from tensortap._compare.outcome import Outcome
+from tensortap._compare.reporting import report_on_call, saying
+from tensortap._compare.sides.side import Side, returned
+from tensortap._core import progress, registry
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import Error
+from tensortap._core.results import Results
+from tensortap._core.subject import Call, Subject
+from tensortap._core.text import counted
+from tensortap._diagnose.checker import Checker, rank
+from tensortap._pipeline.choice import format_of, open_subject
+from tensortap._report.content import evidence_of, with_evidence
+from tensortap._report.report import CompileError, Report
+
+_AS_WRITTEN = "As written, the other model computes what the reference does."
+
+
+class Comparer(contextlib.ExitStack):
+    """Two models, and the back end that runs the second."""
+
+    def __init__(
+        self,
+        reference: Any,
+        other: Any,
+        backend: str | None,
+        options: Mapping[str, Any] | None,
+        max_error: float | None,
+        budget: float,
+    ) -> None:
+        super().__init__()
+        is_number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
+        if max_error is not None and not (is_number and 0 < max_error < math.inf):
+            raise Error(
+                f"max_error must be a relative error above 0, as 0.05 is, not {max_error!r}."
+            )
+        self._is_eager = backend is None and format_of(other) == "PyTorch"
+        if self._is_eager and options:
+            raise Error("Eager PyTorch takes no options. Name the backend that they are for.")
+        self._backend, self._options = backend, options
+        self._checker, self._max_error, self._budget = Checker(budget), max_error, budget
+        progress.announce("loading the models")
+        self._reference, self._other = (
+            self.enter_context(contextlib.closing(Side.of(x))) for x in (reference, other)
+        )
+        self._subject: Subject | None = None
+        self._outcomes: list[tuple[float, int]] = []  # the error of each call that was made
+        self._warnings: dict[str, None] = {}
+
+    def report(self, calls: Sequence[Call]) -> Report:
+        reference, other = self._reference, self._other
+        both_onnx = {format_of(reference.model), format_of(other.model)} == {"ONNX"}
+        is_lowered = both_onnx and other.narrowness > reference.narrowness
+        report = self._on_lowered(calls) if is_lowered else self._on_each(calls)
+        error = max((error for error, _ in self._outcomes), default=None)
+        bound = self._max_error
+        if (
+            bound is not None
+            and (error or 0) > bound
+            and report.verdict not in ("diverged", "fault")
+        ):
+            beyond = f"The results differ by more than the {bound:g} that max_error allows."
+            report = saying(dataclasses.replace(report, verdict="diverged", cause=None), beyond)
+        evidence = evidence_of(report)
+        inputs = tuple(x.path.absolute() for x in (reference, other) if x.path)
+        calls_made = f"Compared {counted(len(self._outcomes), 'call')}." * (len(self._outcomes) > 1)
+        scope = tuple(filter(None, (calls_made, *evidence.scope)))
+        report = with_evidence(
+            report, scope=scope, inputs=inputs, models=(reference.title, other.title)
+        )
+        notes = [*report.warnings, *self._warnings, *reference.notes, *other.notes]
+        return dataclasses.replace(
+            report,
+            warnings=tuple(dict.fromkeys(notes)),
+            calls=max(len(self._outcomes), 1),
+            error=error,
+        )
+
+    def _on_each(self, calls: Sequence[Call]) -> Report:
+        worst: Report | None = None
+        for index, call in enumerate(calls):
+            try:
+                outcome = self._make(index, call)
+            except _OtherFails as failure:
+                report = report_on_call(self._reference, self._other, None)
+                if report.verdict != "diverged":
+                    report = self._on_back_end(report, "It runs as written.")
+                if report.culprit is None:
+                    raise Error(str(failure)) from failure.__cause__
+                return _in_call(report, index, len(calls))
+            if worst and not outcome.differing:
+                continue
+            report = report_on_call(self._reference, self._other, outcome)
+            if report.verdict == "benign" and self._subject:
+                report = self._on_back_end(report, _AS_WRITTEN)
+            report = _in_call(dataclasses.replace(report, error=outcome.error), index, len(calls))
+            worst = max(filter(None, [worst, report]), key=rank)
+            if report.verdict in ("diverged", "fault"):
+                break
+        assert worst is not None
+        return worst
+
+    def _on_lowered(self, calls: Sequence[Call]) -> Report:
+        made = []
+        for index, call in enumerate(calls):
+            try:
+                made.append((self._make(index, call), self._reference.call, self._other.call))
+            except _OtherFails as failure:
+                raise Error(str(failure)) from failure.__cause__
+        worst, reference_call, other_call = max(made, key=lambda entry: entry[0].error)
+        self._reference.turn_to(reference_call)
+        self._other.turn_to(other_call)
+        options = self._options if self._backend in (None, "onnxruntime") else None
+        report_on = registry.load("tensortap._compare.lowered.reporting:report_on")
+        report: Report = report_on(
+            self._reference,
+            self._other,
+            [(outcome, call.kwargs) for outcome, call, _ in made],
+            options or {},
+            self._max_error,
+            self._budget,
+        )
+        as_written = dataclasses.replace(worst, actual=self._other.results())
+        if worst.differing and worst.error > 2 * as_written.error and self._subject:
+            self._subject.turn_to(other_call)
+            written = f"As written, the other model differs by a relative {as_written.error:.2g}."
+            report = self._on_back_end(report, written)
+        return _in_call(report, worst.call, len(calls))
+
+    def _make(self, index: int, call: Call) -> Outcome:
+        reference, other = self._reference, self._other
+        progress.announce(f"running both models{f', call {index}' if index else ''}")
+        for side in (reference, other) if index else ():
+            if side is reference or self._is_eager:
+                side.carry_out()
+        matching.give(call, reference, other)
+        expected = reference.results()
+        actual = other.results() if self._is_eager else self._compiled_results()
+        outcome = Outcome(index, expected, actual, matching.results(expected, actual))
+        self._outcomes.append((outcome.error, index))
+        self._warnings.update(dict.fromkeys(outcome.warnings()))
+        return outcome
+
+    def _compiled_results(self) -> Results:
+        other = self._other
+        try:
+            if self._subject:
+                self._subject.turn_to(other.call)
+            else:
+                opened = open_subject(other.model, other.call, self._backend, self._options, False)
+                self._subject = self.enter_context(contextlib.closing(opened))
+            found = self._subject.plain()
+        except Crash as crash:
+            raise _OtherFails(f"{other.title} does not run. {crash}") from crash
+        return returned(found) if other.parameters.is_python else found
+
+    def _on_back_end(self, report: Report, as_written: str) -> Report:
+        """The report of `check` on the other model, if its back end is not in the clear."""
+        assert self._subject is not None
+        self._checker = checker = Checker(self._budget)
+        checker.judge(self._subject)
+        checked = checker.report()
+        if checked.verdict in ("match", "benign"):
+            return dataclasses.replace(report, warnings=(*report.warnings, *checked.warnings))
+        what = "is at fault" if checked.culprit else "may be at fault"
+        checked = saying(checked, f"{as_written} {self._subject.name} {what}.")
+        if checked.verdict == "crash":
+            raise CompileError(checked) from checker.crash
+        return dataclasses.replace(checked, losses=report.losses)
+
+
+class _OtherFails(Exception):
+    pass
+
+
+def _in_call(report: Report, index: int, calls: int) -> Report:
+    if report.culprit:
+        report = dataclasses.replace(
+            report, culprit=dataclasses.replace(report.culprit, call=index)
+        )
+    if calls == 1 or report.verdict == "match":
+        return report
+    which = f"In call {index}." if report.culprit else f"The worst is call {index}."
+    return with_evidence(report, scope=(which, *evidence_of(report).scope))

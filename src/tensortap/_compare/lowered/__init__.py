@@ -1,0 +1,1 @@
+"""An ONNX model against its quantized or half-precision copy."""

@@ -1,0 +1,214 @@
+"""Whether its lower precision explains all that a segment does differently.
+
+The yardstick is the segment itself: how far its result moves when each of its weights moves by
+one level. Rounding moves a weight by half a level at most.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensortap._compare.layouts import is_numbers
+from tensortap._compare.lowered.segments import Cut, Segment, Segments
+from tensortap._compare.parts import quick_deviation
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.dataflow import stream
+from tensortap._core.graph import Operation, Source, outside_inputs
+from tensortap._core.records import Value
+from tensortap._core.replay import Runner, natively
+from tensortap._models.onnx import nodes
+from tensortap._models.onnx.operators import quantized
+from tensortap._numerics import measure
+
+LARGEST_HALF = float(np.finfo(np.float16).max)
+_MARGIN = 1.5
+_ROUNDINGS = 64  # of float32, in another order of summation
+_TRIALS = 4
+_LOWEST_BITS = {2: 0x55, 4: 0x11}  # of each number that is packed into a byte
+
+
+class Judge:
+    """`values` are the reference's. `dtypes` gets that of each value's first form."""
+
+    def __init__(self, segments: Segments, values: Mapping[str, Value]) -> None:
+        self._segments, self._values = segments, values
+        self.dtypes = {name: getattr(x, "dtype", None) for name, x in segments.own.inputs.items()}
+        self.floats = {
+            x for x in segments.by_name if is_numbers(values[x]) and arrays.is_inexact(values[x])
+        }
+
+    def judge(self, segment: Segment) -> None:
+        segments = self._segments
+        segment.is_lowered = segments.is_quantized(segment, self.floats)
+        reads_half = any(_is_half(self.dtypes.get(x.first)) for x in segments.reads(segment))
+        if not (segment.is_lowered or reads_half) and self._is_copy(segment):
+            dtypes = (getattr(self._values[cut.name], "dtype", None) for cut in segment.cuts)
+            self.dtypes.update(zip((cut.first for cut in segment.cuts), dtypes, strict=True))
+            return
+        given = {x: self._in_form(x) for x in outside_inputs(segment.own)}
+        values = given | self._run(segment, given, natively)
+        seen = {x: self._values[x] for x in outside_inputs(segment.reference)}
+        for form in (x for x in values if x in segments.cuts and segments.cuts[x].name in seen):
+            seen[segments.cuts[form].name] = self._as_float(form, values[form])
+        names = [cut.name for cut in segment.cuts]
+        expected = dict(stream(Source(segment.reference), names, seen))
+        for cut in segment.cuts:
+            self.dtypes[cut.first] = getattr(values[cut.first], "dtype", None)
+            self._judge_cut(segment, cut, values, expected[cut.name], given)
+
+    def _judge_cut(
+        self,
+        segment: Segment,
+        cut: Cut,
+        values: Mapping[str, Value],
+        expected: Value,
+        given: Mapping[str, Value],
+    ) -> None:
+        if not is_numbers(expected):
+            return
+        is_half = cut.name in self.floats and any(
+            _is_half(getattr(x, "dtype", None)) for x in values.values()
+        )
+        segment.is_lowered |= is_half
+        actual = self._rounded(cut, self._as_float(cut.first, values[cut.first]))
+        segment.error = max(segment.error, measure.relative_error(actual, self._values[cut.name]))
+        expected = self._rounded(cut, expected)
+        if not (found := quick_deviation(actual, expected, 0.0)).is_wrong:
+            return
+        if segment.is_lowered and actual.shape == expected.shape:
+            finite = all(np.isfinite(x).all() for x in values.values() if arrays.is_inexact(x))
+            error, size = (
+                _distance(actual, expected),
+                measure.magnitude(expected, expected.dtype)[0],
+            )
+            roundoff = 4 * _coarsest(values) if is_half else _ROUNDINGS * measure.FLOAT32_ROUNDOFF
+            floor = roundoff * size + self._level(cut)
+            # What overflows is named by itself.
+            if error <= floor or (is_half and not finite):
+                return
+            if any(
+                error <= floor + _MARGIN * moved
+                for moved in self._moves(segment, cut, given, values)
+            ):
+                return
+        segment.mismatch = found.mismatch.text if found.mismatch else None
+
+    def _run(self, segment: Segment, given: Mapping[str, Value], run: Runner) -> dict[str, Value]:
+        names = [x for op in segment.own for x in op.outputs if x in self._segments.own.variables]
+        return dict(stream(Source(segment.own), names, given, run))
+
+    def _moves(
+        self, segment: Segment, cut: Cut, given: Mapping[str, Value], values: Mapping[str, Value]
+    ) -> Iterator[float]:
+        before = self._as_float(cut.first, values[cut.first])
+        for trial in range(_TRIALS):
+            moved = self._run(segment, given, _Dither(self._segments, trial))[cut.first]
+            yield _distance(self._as_float(cut.first, moved), before)
+
+    def _is_copy(self, segment: Segment) -> bool:
+        segments, core = self._segments, self._segments.core(segment)
+        ops = [op for op in segment.reference if op.inputs]
+        if len(core) != 1 or len(ops) != 1:
+            return False
+        own, theirs = core[0], segments.reference.producers[ops[0].outputs[0]]
+        is_alike = (own.op_type, len(own.input)) == (theirs.op_type, len(theirs.input))
+        if not is_alike or own.attribute != theirs.attribute or any(nodes.subgraphs(own)):
+            return False
+        return all(map(self._is_same_input, own.input, theirs.input))
+
+    def _is_same_input(self, own: str, theirs: str) -> bool:
+        segments = self._segments
+        if own in segments.cuts or not own or theirs in segments.theirs.variables or not theirs:
+            return theirs == (segments.cuts[own].name if own in segments.cuts else own and None)
+        return arrays.same_bits(segments.own.constant(own), segments.theirs.constant(theirs))
+
+    def _grid_of(self, names: Sequence[str]) -> list[Array]:
+        return list(map(self._segments.own.constant, names))
+
+    def _in_form(self, form: str) -> Value:
+        """The reference's value, as the other model holds it."""
+        segments = self._segments
+        if form not in segments.cuts:  # an input that only the other model takes
+            return segments.own.inputs[form]
+        cut = segments.cuts[form]
+        value = self._values[cut.name]
+        if parameters := segments.parameters(form):
+            return quantized.quantize_linear(value, *self._grid_of(parameters))
+        if form != cut.first:
+            value = self._rounded(cut, value)
+        with np.errstate(all="ignore"):
+            return value.astype(self.dtypes[cut.first], copy=False) if is_numbers(value) else value
+
+    def _as_float(self, form: str, value: Value) -> Value:
+        if parameters := self._segments.parameters(form):
+            value = quantized.dequantize_linear(value, *self._grid_of(parameters))
+        return arrays.cast_like(value, self._values[self._segments.cuts[form].name])
+
+    def _parameters(self, cut: Cut) -> Sequence[str]:
+        return (
+            list(filter(None, cut.grid[0].input[1:]))
+            if cut.grid
+            else self._segments.parameters(cut.first)
+        )
+
+    def _rounded(self, cut: Cut, value: Array) -> Array:
+        if not (grid := self._grid_of(self._parameters(cut))):
+            return value
+        settings = {
+            k: x for node in cut.grid[:1] for k, x in nodes.attributes(node).items() if k == "axis"
+        }
+        levels = quantized.quantize_linear(value, *grid, **settings)
+        return np.asarray(quantized.dequantize_linear(levels, *grid, **settings), value.dtype)
+
+    def _level(self, cut: Cut) -> float:
+        return max(
+            (float(scale.max()) for scale in self._grid_of(self._parameters(cut)[:1])), default=0.0
+        )
+
+
+class _Dither:
+    """Runs operations with the lowest bit flipped in what they get of a narrow type."""
+
+    def __init__(self, segments: Segments, trial: int) -> None:
+        self._segments, self._random = segments, np.random.default_rng(trial)
+        self._is_first = trial == 0
+
+    def __call__(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        pairs = zip(op.inputs, inputs, strict=True)
+        return natively(op, [self._moved(op, name, x) if is_numbers(x) else x for name, x in pairs])
+
+    def _moved(self, op: Operation, name: str, value: Array) -> Array:
+        is_variable = name in self._segments.own.variables
+        if op.kind.startswith("DynamicQuantize") and is_variable:
+            level = np.ptp([0, value.min(), value.max()]) / 255
+            return np.asarray(
+                value + level * self._random.choice([-1, 1], value.shape), value.dtype
+            )
+        is_levels = value.itemsize == 1 and value.dtype != bool and value.squeeze().ndim > 0
+        is_weight = is_levels and not is_variable and (value.ndim > 1 or name == op.inputs[0])
+        if not (is_weight or _is_half(value.dtype)):
+            return value
+        packed = nodes.attributes(self._segments.other.producers[op.outputs[0]]).get("bits", 8)
+        bits = value.view(f"u{value.itemsize}")
+        flips = np.asarray(_LOWEST_BITS.get(packed, 1) if is_weight else 1, bits.dtype)
+        if not self._is_first:
+            flips = flips * self._random.integers(0, 2, value.shape, bits.dtype)
+        return np.asarray(bits ^ flips).view(value.dtype)
+
+
+def _is_half(dtype: np.dtype[Any] | None) -> bool:
+    return dtype is not None and dtype.name in ("float16", "bfloat16")
+
+
+def _coarsest(values: Mapping[str, Value]) -> float:
+    return max(
+        measure.roundoff(x.dtype) for x in values.values() if _is_half(getattr(x, "dtype", None))
+    )
+
+
+def _distance(actual: Array, expected: Array) -> float:
+    return measure.distance(actual, expected, expected.dtype)[0]

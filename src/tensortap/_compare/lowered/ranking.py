@@ -1,0 +1,147 @@
+"""Measuring what each lowered segment costs, and finding few to keep in float."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tensortap._compare.lowered.mixing import SWITCHES, Mixer, embedded
+from tensortap._compare.lowered.segments import Segment
+from tensortap._compare.outcome import Outcome
+from tensortap._compilers.onnxruntime.options import Options
+from tensortap._compilers.onnxruntime.sessions import Session
+from tensortap._core.model import Feed
+from tensortap._core.progress import Budget, OutOfBudget, announce
+from tensortap._core.text import counted
+from tensortap._models.onnx.graph import OnnxGraph, results_of
+from tensortap._models.onnx.nodes import Proto
+
+_SMALLEST_EXTERNAL_BYTES = 4096
+_PROGRESS_EVERY = 25  # nodes
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The segments to keep in float, and the error of that model in a plain session."""
+
+    kept: Sequence[Segment]
+    error: float
+
+
+class Ranker(contextlib.ExitStack):
+    """Runs mixed models on all calls. Their weights lie in one file, so that none is held twice."""
+
+    def __init__(
+        self,
+        mixer: Mixer,
+        sites: Sequence[Segment],
+        calls: Sequence[tuple[Outcome, Feed]],
+        options: Options,
+        budget: float,
+    ) -> None:
+        super().__init__()
+        self._mixer, self._sites, self._calls, self._options = mixer, sites, calls, options
+        self._budget = Budget(budget)
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tensortap-")))
+        self._tensors: dict[str, Proto] = {}
+        self.is_out_of_time = False
+
+    def _weight(self, graph: OnnxGraph, name: str, new_name: str) -> Proto:
+        if new_name not in self._tensors:
+            self._tensors[new_name] = tensor = embedded(graph, name, new_name)
+            if len(data := tensor.raw_data) >= _SMALLEST_EXTERNAL_BYTES:
+                with (self._folder / "weights").open("ab") as file:
+                    file.write(bytes(-file.tell() % _SMALLEST_EXTERNAL_BYTES))
+                    place = {"location": "weights", "offset": file.tell(), "length": len(data)}
+                    file.write(data)
+                self._tensors[new_name] = external = onnx.TensorProto(
+                    name=new_name, data_type=tensor.data_type, dims=tensor.dims
+                )
+                external.data_location = onnx.TensorProto.EXTERNAL
+                for key, value in place.items():
+                    external.external_data.add(key=key, value=str(value))
+        return self._tensors[new_name]
+
+    @functools.cached_property
+    def _switchable(self) -> Session:
+        announce("making a model with a switch for each lowered node")
+        model = self._mixer.switchable(self._sites, self._weight)
+        return Session(model, self._options, folder=self._folder)
+
+    def _error(self, session: Session, more: Feed) -> float:
+        """That of the worst result of any call."""
+
+        def of(outcome: Outcome, feed: Feed) -> float:
+            outputs = zip(session.output_types, session.run({**feed, **more}), strict=True)
+            same = {name: name for name in outcome.matched}
+            return dataclasses.replace(
+                outcome, actual=results_of(dict(outputs)), matched=same
+            ).error
+
+        return max(of(outcome, feed) for outcome, feed in self._calls)
+
+    def _with_lowered(self, lowered: Collection[Segment]) -> float:
+        if self._budget.left <= 0:
+            raise OutOfBudget
+        return self._error(
+            self._switchable, {SWITCHES: np.array([x in lowered for x in self._sites])}
+        )
+
+    def effects(self) -> dict[Segment, float]:
+        """The error with one site lowered, largest first. The likeliest are measured first."""
+        found = {}
+        ordered = sorted(self._sites, key=lambda x: (x.mismatch is not None, x.error), reverse=True)
+        try:
+            for done, site in enumerate(ordered):
+                if done % _PROGRESS_EVERY == 0:
+                    announce(f"measuring the effect of each node: {done:,} of {len(ordered):,}")
+                found[site] = self._with_lowered({site})
+        except OutOfBudget:
+            self.is_out_of_time = True
+        return dict(sorted(found.items(), key=lambda item: item[1], reverse=True))
+
+    def repair(self, effects: Mapping[Segment, float], bound: float) -> Repair | None:
+        """The first that is within the bound, or else the nearest. None if there was no time."""
+        ranked = list(dict.fromkeys([*effects, *self._sites]))
+        best: Repair | None = None
+        try:
+            kept = self._fewest(ranked, bound)
+            vars(self).pop("_switchable", None)
+            more = 1
+            while True:
+                self._budget.spend_on(f"verifying with {counted(len(kept), 'node')} in float")
+                model = self._mixer.mixed(set(ranked).difference(kept), self._weight)
+                error = self._error(Session(model, self._options, folder=self._folder), {})
+                best = Repair(kept, error) if best is None or error < best.error else best
+                if error <= bound or len(kept) == len(ranked):
+                    break
+                kept, more = [*kept, *[x for x in ranked if x not in kept][:more]], 2 * more
+        except OutOfBudget:
+            self.is_out_of_time = True
+        return best
+
+    def _fewest(self, ranked: list[Segment], bound: float) -> list[Segment]:
+        """The shortest head of the ranking that will do, less those that it can do without."""
+
+        def will_do(kept: Collection[Segment]) -> bool:
+            return self._with_lowered(set(ranked).difference(kept)) <= bound
+
+        announce("looking for few nodes to keep in float")
+        low, high = 0, len(ranked)
+        while high - low > 1:
+            middle = min(2 * low + 1, (low + high) // 2)
+            low, high = (low, middle) if will_do(ranked[:middle]) else (middle, high)
+        kept, end = ranked[:high], self._budget.left / 2  # verifying needs time too
+        for site in reversed(ranked[: high - 1]):
+            fewer = [x for x in kept if x is not site]
+            if self._budget.left > end and will_do(fewer):
+                kept = fewer
+        return kept

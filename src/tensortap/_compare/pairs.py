@@ -1,0 +1,182 @@
+"""The other model's values, each replaced by the reference's as soon as it is paired."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tensortap._compare import layouts
+from tensortap._compare.layouts import Fingerprint, Layout, is_numbers
+from tensortap._compare.parts import Part, precise_deviation, quick_deviation
+from tensortap._compare.store import Store
+from tensortap._core import arrays
+from tensortap._core.arrays import Array
+from tensortap._core.dataflow import Dataflow, stream
+from tensortap._core.findings import Picture
+from tensortap._core.graph import Operation
+from tensortap._core.records import Value
+from tensortap._numerics import measure, noise
+from tensortap._numerics.allowance import Deviation
+
+_NEAR = 1e-3  # a relative error within which a run in float64 may yet excuse a difference
+_CORRELATED = 0.7
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A value of the other model, and its counterpart in the reference."""
+
+    name: str
+    counterpart: str
+    layout: Layout
+    dtype: np.dtype[Any]
+    deviation: Deviation = Deviation()  # noqa: RUF009
+    picture: Picture | None = None
+
+
+class Pairs(Mapping[str, Value]):
+    """The values at hand: the inputs, those that are paired, and those in `live`."""
+
+    def __init__(self, flow: Dataflow, store: Store) -> None:
+        self.flow, self.store = flow, store
+        self.pairs: dict[str, Pair] = {}
+        self.telling: list[Pair] = []  # of computed values that are not alike by chance
+        self.live: dict[str, Value] = {}
+        self.coarsest = store.coarsest
+        self.paired = set(flow.inputs)
+        self.counterparts = set(store.flow.inputs)  # by their origins
+        self.passed: set[Operation] = set()  # the reference's, behind its paired values
+
+    def __getitem__(self, name: str) -> Value:
+        if name in self.live:
+            return self.live[name]
+        return self.expected(self.pairs[name]) if name in self.pairs else self.flow.inputs[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.live or name in self.paired
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.paired | self.live.keys())
+
+    def __len__(self) -> int:
+        return len(self.paired | self.live.keys())
+
+    def value(self, name: str) -> Value:
+        """Computed again if it is not at hand."""
+        return self[name] if name in self else dict(stream(self.flow.source, [name], self))[name]
+
+    def expected(self, pair: Pair) -> Array:
+        with np.errstate(all="ignore"):
+            return pair.layout.apply(self.store[pair.counterpart]).astype(pair.dtype, copy=False)
+
+    def add(self, pair: Pair) -> None:
+        store, origin = self.store, self.store.origins[pair.counterpart]
+        self.pairs[pair.name] = pair
+        self.paired.add(pair.name)
+        self.live.pop(pair.name, None)
+        found = store.fingerprints[origin]
+        equal = (x for x in store.alike(found, 1e-6) if store.fingerprints[x].is_twin(found))
+        self.counterparts.update([origin, *equal])
+        pending = [origin] if is_telling(store[origin], found) else []
+        self.telling += [pair] * (bool(pending) and origin not in store.flow.inputs)
+        while pending:
+            if (op := store.flow.source.producers.get(pending.pop())) and op not in self.passed:
+                self.passed.add(op)
+                pending.extend(op.inputs)
+
+    def by_content(
+        self, name: str, value: Array, found: Fingerprint, assumed: Pair | None = None
+    ) -> Pair | None:
+        """The pair in which a value is right but for rounding, if there is one."""
+        self.coarsest = max(self.coarsest, measure.roundoff(value.dtype))
+        near = max(_NEAR, 16 * self.coarsest)
+        for origin in self.store.alike(found, near):
+            for twin in self.store.twins[origin]:
+                error, layout = layouts.nearest(self.store[twin], value)
+                if error <= 4 * near:
+                    pair = self.judged(Pair(name, twin, layout, value.dtype), value, assumed)
+                    if not pair.deviation.is_wrong:
+                        return pair
+        return None
+
+    def judged(
+        self, pair: Pair, value: Array, assumed: Pair | None = None, near: float = _NEAR
+    ) -> Pair:
+        """With its deviation. `value` was computed with the pair `assumed` in force."""
+        expected = pair.layout.apply(self.store[pair.counterpart])
+        found = quick_deviation(value, expected, self.coarsest)
+        if found.is_wrong and measure.relative_error(value, expected) <= max(
+            near, 32 * self.coarsest
+        ):
+            found = precise_deviation(value, *self.parts(pair, assumed), pair.layout, self.coarsest)
+        return replace(pair, deviation=found)
+
+    def parts(self, pair: Pair, assumed: Pair | None = None) -> tuple[Part, Part]:
+        """What leads to a pair in the other model, and in the reference."""
+        given = {assumed.name: self.expected(assumed)} if assumed else {}
+        cut = [self.store.origins[assumed.counterpart]] if assumed else []
+        values = ChainMap(given, self)  # type: ignore[arg-type]
+        return (
+            Part.behind(self.flow, pair.name, _Either(self.paired, given), values),
+            Part.behind(
+                self.store.flow, pair.counterpart, _Either(self.counterparts, cut), self.store
+            ),
+        )
+
+    def guesses(self, name: str, origins: Iterable[str]) -> list[Pair]:
+        """Pairs for a value that may be wrong: those that resemble it, and then those by shape."""
+        value, ranked = self.value(name), []
+        twins = (twin for origin in origins for twin in self.store.twins[origin])
+        for twin in twins if is_numbers(value) else ():
+            other = self.store[twin]
+            if other.size != value.size or arrays.is_inexact(other) != arrays.is_inexact(value):
+                continue
+            error, layout = layouts.nearest(other, value)
+            plain = layouts.as_it_is(other, value.shape)
+            if error < _CORRELATED:
+                ranked.append((error, Pair(name, twin, layout, value.dtype)))
+            if error >= _CORRELATED or layout != plain:
+                is_alike = other.squeeze().shape == value.squeeze().shape
+                ranked.append((2.0 - is_alike, Pair(name, twin, plain, value.dtype)))
+        distinct: dict[tuple[float, bytes], Pair] = {}
+        for error, pair in sorted(ranked, key=lambda entry: entry[0]):
+            sample = self.expected(pair).flat[:: value.size // 256 | 1]
+            distinct.setdefault((error, sample.tobytes()), pair)
+        return list(distinct.values())
+
+    def trial(
+        self, operations: Sequence[Operation], assumed: Pair | None
+    ) -> Iterator[tuple[str, Value]]:
+        """What these operations yield with one more pair in force. It ends where one fails."""
+        values = {assumed.name: self.expected(assumed)} if assumed else {}
+        for op in operations:
+            if assumed and (values.keys().isdisjoint(op.inputs) or assumed.name in op.outputs):
+                continue
+            try:
+                with np.errstate(all="ignore"):
+                    given = [values[x] if x in values else self.value(x) for x in op.inputs]
+                    outputs = dict(zip(op.outputs, op.evaluate(given, False), strict=True))
+            except Exception:
+                return
+            values |= outputs
+            yield from outputs.items()
+
+
+@dataclass(frozen=True)
+class _Either:
+    first: Any
+    second: Any
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.first or name in self.second
+
+
+def is_telling(value: Array, found: Fingerprint) -> bool:
+    """Whether two models can hardly hold these numbers by chance, as they can a mask or a size."""
+    is_uniform = value.size > 1 and math.isclose(found.rms, abs(found.mean), rel_tol=1e-6)
+    return arrays.is_inexact(value) and not is_uniform and not noise.is_whole(value)

@@ -1,0 +1,1 @@
+"""A model of each format, as one side of a comparison."""

@@ -1,0 +1,70 @@
+"""An ONNX model as one side of a comparison."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tensortap._compare.sides.side import Narrowness, Parameters, Side
+from tensortap._core import arrays
+from tensortap._core.dataflow import Dataflow, constant
+from tensortap._core.graph import Source
+from tensortap._core.records import Value
+from tensortap._core.results import Results
+from tensortap._core.subject import Call
+from tensortap._models.onnx import inputs, nodes, traits
+from tensortap._models.onnx.graph import OnnxGraph, results_of
+
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+class OnnxSide(Side):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.graph = graph = OnnxGraph(model)
+        self.title = self.title if self.path else "an ONNX model"
+        self._types = {value.name: value.type for value in inputs.declared(graph.proto)}
+        defaults = nodes.stored(graph.proto.graph)
+        optional = {x for x, kind in self._types.items() if kind.HasField("optional_type")}
+        names = sorted(self._types, key=lambda name: name in defaults)
+        self.parameters = Parameters(names, set(names) - defaults.keys() - optional)
+        types = [tensor.data_type for tensor in graph.proto.graph.initializer]
+        types += [kind.tensor_type.elem_type for kind in self._types.values()]
+        types += [nodes.attributes(node)["to"] for node in graph.nodes if node.op_type == "Cast"]
+        quantized = sum(map(traits.is_quantized, graph.nodes))
+        self.narrowness = Narrowness(quantized, sum(kind in _HALVES for kind in types))
+
+    def draws(self) -> bool:
+        return any(op.nature == "random" for op in self.graph.source.operations)
+
+    def turn_to(self, call: Call) -> None:
+        named = {**dict(zip(self.parameters.names, call.args, strict=False)), **call.kwargs}
+        self.call = Call((), {name: self._fit(name, value) for name, value in named.items()})
+        self.feed = self.graph.feed(self.call)
+
+    def _fit(self, name: str, value: Value) -> Value:
+        """An export may take another width, as int32 for int64 or float16 for float32."""
+        kind = self._types[name]
+        if not (kind.tensor_type.elem_type and arrays.is_array(value)):
+            return value
+        array, dtype = arrays.to_numpy(value), inputs.dtype_of(kind)
+        is_float = arrays.float_info(dtype) is not None
+        if array.dtype == dtype or dtype.kind == "O" or is_float != arrays.is_inexact(array):
+            return array
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        if not (is_float or np.array_equal(cast, array)):
+            return array
+        self.notes[f"The input {name!r} was cast to {dtype.name} for {self.title}."] = None
+        return cast
+
+    def results(self) -> Results:
+        return results_of(self.graph.reference(self.feed))
+
+    def dataflow(self) -> Dataflow:
+        graph, given = self.graph, self.graph.with_defaults(self.feed)
+        defaults = (constant(name, x) for name, x in given.items() if name not in self.feed)
+        source = Source([*defaults, *graph.source.operations])
+        return Dataflow(source, self.feed, {name: name for name in graph.output_names})

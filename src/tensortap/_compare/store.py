@@ -1,0 +1,102 @@
+"""All values of the reference's run, kept on disk and found again by their numbers."""
+
+from __future__ import annotations
+
+import bisect
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensortap._compare.layouts import Fingerprint, is_numbers
+from tensortap._core.dataflow import Dataflow, stream
+from tensortap._core.errors import Error
+from tensortap._core.records import Value
+from tensortap._numerics import measure
+
+_SMALL = 4096  # bytes
+_MOST_ALIKE = 6
+
+
+class _OnDisk(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Store(Mapping[str, Value]):
+    """The values that depend on an input. A value's *twins* are those that only rearrange it."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+        self.origins: dict[str, str] = {}  # the first of each value's twins
+        self.twins: defaultdict[str, list[str]] = defaultdict(list)  # by their origin
+        self.fingerprints: dict[str, Fingerprint] = {}
+        self.coarsest = 0.0  # roundoff
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.close = self._file.close
+        self._values: dict[str, Value] = {}
+        self._by_size: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
+        names = [*flow.inputs, *(name for op in flow.steps for name in op.outputs)]
+        for name, value in stream(flow.source, names, flow.inputs):
+            self._add(name, value)
+        for entries in self._by_size.values():
+            entries.sort()
+
+    def _add(self, name: str, value: Value) -> None:
+        self.origins[name], self._values[name] = name, value
+        if not is_numbers(value):
+            return
+        self.fingerprints[name] = found = Fingerprint.of(value)
+        self.coarsest = max(self.coarsest, measure.roundoff(value.dtype))
+        op = self.flow.source.producers.get(name)
+        reads = (x for x in (op.inputs if op else ()) if x in self.fingerprints)
+        twin = next((x for x in reads if self.fingerprints[x].is_twin(found)), None)
+        if twin is None:
+            self._by_size[value.size].append((found.rms, name))
+        self.origins[name] = origin = self.origins[twin or name]
+        is_reshaped = twin is not None and np.array_equal(self[twin].ravel(), value.ravel())
+        if not (is_reshaped and self[twin or ""].squeeze().shape == value.squeeze().shape):
+            self.twins[origin].append(name)
+        if is_reshaped and isinstance(kept := self._values[twin or ""], _OnDisk):
+            self._values[name] = kept._replace(shape=value.shape)
+        elif value.nbytes > _SMALL:
+            self._values[name] = self._write(value)
+
+    def _write(self, value: Value) -> _OnDisk:
+        try:
+            offset = self._file.seek(-(-self._file.seek(0, 2) // 64) * 64)
+            self._file.write(np.ascontiguousarray(value).reshape(-1).view("u1").data)
+            self._file.flush()
+        except OSError as error:
+            raise Error(
+                f"Cannot keep the reference's values in {tempfile.gettempdir()}: "
+                f"{error.strerror}. Give smaller inputs, or set TMPDIR to a larger disk."
+            ) from error
+        return _OnDisk(offset, value.shape, value.dtype)
+
+    def __getitem__(self, name: str) -> Value:
+        value = self._values[name]
+        if isinstance(value, _OnDisk):
+            return np.asarray(np.memmap(self._file, value.dtype, "r", value.offset, value.shape))
+        return value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def alike(self, found: Fingerprint, tolerance: float) -> list[str]:
+        """The origins that may hold these numbers, likeliest first."""
+        entries = self._by_size.get(found.size, [])
+        middle = bisect.bisect(entries, (found.rms, ""))
+        near = entries[max(middle - 8 * _MOST_ALIKE, 0) : middle + 8 * _MOST_ALIKE]
+        distances = {name: self.fingerprints[name].distance(found) for _, name in near}
+        alike = (name for name in distances if distances[name] <= tolerance)
+        return sorted(alike, key=distances.__getitem__)[:_MOST_ALIKE]

@@ -1,0 +1,248 @@
+"""Walking through the other model on the reference's values, to find every place that differs.
+
+While the models agree, a value finds its counterpart by its numbers. After a difference none
+does. An anchor is then tried on what the reference's anchors read, and one that yields the
+reference's numbers again has proved the pair. No pair rests on a name.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensortap._compare import layouts
+from tensortap._compare.anchors import Anchor, Anchors, Spotter
+from tensortap._compare.layouts import Fingerprint, is_numbers
+from tensortap._compare.pairs import Pair, Pairs, is_telling
+from tensortap._compare.parts import Part
+from tensortap._compare.store import Store
+from tensortap._core import arrays
+from tensortap._core.dataflow import Dataflow
+from tensortap._core.errors import first_line, is_out_of_memory
+from tensortap._core.graph import Operation
+from tensortap._core.records import Value
+from tensortap._numerics.allowance import deviation
+from tensortap._numerics.picture import picture
+
+_TAIL = 8  # operations after an anchor, within which its result should meet the reference's
+_GUESSES = 3  # for each value
+_MOST_TRIALS = 64  # to narrow one difference
+_LONGEST_NARROWED = 400  # operations
+
+
+@dataclass(frozen=True)
+class Place:
+    """Two parts that start from the same values, and end differently."""
+
+    pair: Pair
+    own: Part  # the other model's
+    reference: Part
+
+
+class Walk:
+    """`results` has the reference's value for each value of the other that is a result."""
+
+    def __init__(self, flow: Dataflow, store: Store, results: list[tuple[str, str]]) -> None:
+        self.pairs, self.places = Pairs(flow, store), list[Place]()
+        self.failures: list[tuple[Operation, str]] = []  # the step that raised, with its error
+        self.steps_run = 0
+        # The first of the values that each one only rearranges.
+        self.origins = {name: name for name in flow.inputs}
+        self._flow, self._store, self._spotter = flow, store, Spotter(flow)
+        given = flow.inputs.items()
+        self.fingerprints = {name: Fingerprint.of(x) for name, x in given if is_numbers(x)}
+        self.positions = {name: at for at, op in enumerate(flow.steps) for name in op.outputs}
+        self._readers: defaultdict[str, list[int]] = defaultdict(list)
+        for position, op in enumerate(flow.steps):
+            for name in op.inputs:
+                self._readers[name].append(position)
+        self._results = {name for name, _ in results}
+        self._go(0)
+        for name, counterpart in results:
+            while not self.failures and (back := self._judge_result(name, counterpart)) is not None:
+                self._go(back)
+
+    @functools.cached_property
+    def _anchors(self) -> Anchors:
+        return Anchors(self._store, self.pairs.passed)
+
+    def _go(self, position: int) -> None:
+        steps, pairs = self._flow.steps, self.pairs
+        while position < len(steps) and not self.failures:
+            op = steps[position]
+            back = None if pairs.paired.issuperset(op.outputs) else self._step(op)
+            for name in (*op.inputs, *op.outputs):
+                if name not in self._results and max(self._readers[name], default=0) <= position:
+                    pairs.live.pop(name, None)
+            self.steps_run = max(self.steps_run, position + (not self.failures))
+            position = position + 1 if back is None else back
+
+    def _step(self, op: Operation) -> int | None:
+        """Run an operation and pair its values. Returns where to go back to, after a difference."""
+        pairs = self.pairs
+        try:
+            inputs = list(map(pairs.value, op.inputs))
+            with np.errstate(all="ignore"):
+                outputs = op.evaluate(inputs, False)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.failures.append((op, first_line(error)))
+            return None
+        for name, value in zip(op.outputs, outputs, strict=True):
+            if name not in pairs.paired:
+                self._take(op, name, value)
+        anchor = self._spotter.anchor(op, inputs)
+        if anchor is None or self._is_right(anchor.reads) or op.outputs[0] in pairs.paired:
+            return None
+        return self._find_footing(anchor)
+
+    def _take(self, op: Operation, name: str, value: Value) -> None:
+        self.pairs.live[name], self.origins[name] = value, name
+        if not is_numbers(value):
+            return
+        self.fingerprints[name] = found = Fingerprint.of(value)
+        reads = (x for x in op.inputs if x in self.fingerprints)
+        twin = next((x for x in reads if self.fingerprints[x].is_twin(found)), name)
+        self.origins[name] = twin if twin in self.pairs.paired else self.origins[twin]
+        if not self._is_right(name) and (pair := self.pairs.by_content(name, value, found)):
+            self._add(replace(pair, picture=picture(value)))
+
+    def _is_right(self, name: str) -> bool:
+        return name in self.pairs.paired or self.origins.get(name) in self.pairs.paired
+
+    def _add(self, pair: Pair) -> None:
+        self.pairs.add(pair)
+        is_as_stored = self._store[pair.counterpart].dtype == pair.dtype
+        self.fingerprints[pair.name] = (
+            self._store.fingerprints[pair.counterpart]
+            if is_as_stored
+            else Fingerprint.of(self.pairs[pair.name])
+        )
+
+    def _find_footing(self, anchor: Anchor) -> int | None:
+        pairs, tail = self.pairs, self._tail(anchor.operation)
+        if self._lands(tail, tail, None):  # what it reads has no counterpart, but is right
+            return None
+        origin = self.origins.get(anchor.reads, anchor.reads)
+        views = self._flow.source.behind([anchor.reads], _Before(self.positions, origin))
+        for candidate in self._anchors.candidates(anchor):
+            for name in dict.fromkeys([origin, anchor.reads]):
+                for guess in pairs.guesses(name, [candidate])[:2]:
+                    way = [*views, anchor.operation, *tail]
+                    if self._lands(way, [anchor.operation, *tail], guess):
+                        return self._settle(guess)
+        return None
+
+    def _tail(self, op: Operation) -> list[Operation]:
+        """The next operations that need nothing else which is yet to be computed."""
+        start, made, tail = self.positions[op.outputs[0]], set(op.outputs), list[Operation]()
+        pending = sorted({at for name in op.outputs for at in self._readers[name]})
+        while pending and len(tail) < _TAIL:
+            reader = self._flow.steps[heapq.heappop(pending)]
+            is_ready = all(x in made or self.positions.get(x, 0) <= start for x in reader.inputs)
+            if is_ready and reader not in tail and reader.sums != "product":
+                tail.append(reader)
+                made.update(reader.outputs)
+                for position in (at for name in reader.outputs for at in self._readers[name]):
+                    heapq.heappush(pending, position)
+        return tail
+
+    def _lands(self, way: list[Operation], ends: list[Operation], assumed: Pair | None) -> bool:
+        """Whether one of `ends` yields a value of the reference that is new."""
+        names, origins = {name for op in ends for name in op.outputs}, self._store.origins
+        for name, value in self.pairs.trial(way, assumed):
+            if name in names and is_numbers(value):
+                found = Fingerprint.of(value)
+                pair = is_telling(value, found) and self.pairs.by_content(
+                    name, value, found, assumed
+                )
+                if pair and (
+                    not assumed or origins[pair.counterpart] != origins[assumed.counterpart]
+                ):
+                    return True
+        return False
+
+    def _judge_result(self, name: str, counterpart: str) -> int | None:
+        pairs = self.pairs
+        value, expected = pairs.value(name), self._store.get(counterpart)
+        if not (is_numbers(value) and is_numbers(expected)):
+            return None
+        assert expected is not None
+        plain = Pair(name, counterpart, layouts.as_it_is(expected, expected.shape), value.dtype)
+        if value.shape != expected.shape:
+            self._note(replace(plain, deviation=deviation(value, expected)), value)
+        elif name not in pairs.paired:
+            return self._settle(plain)
+        elif (judged := pairs.judged(plain, value, near=1.0)).deviation.is_wrong:
+            self._note(judged, value)
+        return None
+
+    def _settle(self, pair: Pair) -> int:
+        """Note the difference behind a pair, and put the earliest pair in force that mends it."""
+        pairs = self.pairs
+        pair = pairs.judged(pair, pairs.value(pair.name), near=1.0)
+        mending = itertools.chain(self._earlier(pair) if pair.deviation.is_wrong else (), [pair])
+        first = next(mending)
+        if pair.deviation.is_wrong:
+            self._note(first, pairs.value(first.name))
+        # One that is in force already is right for its other readers.
+        pair = next(x for x in itertools.chain([first], mending) if x.name not in pairs.paired)
+        value, expected = pairs.value(pair.name), pairs.expected(pair)
+        self._add(replace(pair, picture=picture(value, expected)))
+        position = self.positions[pair.name]
+        for name in [x for x in pairs.live if self.positions[x] > position]:
+            del pairs.live[name]
+        return position + 1
+
+    def _earlier(self, pair: Pair) -> Iterator[Pair]:
+        """The pairs before a wrong one that make it right, in order."""
+        pairs, origins, trials = self.pairs, self._store.origins, 0
+        own, reference = pairs.parts(pair)
+        if len(own.steps) > _LONGEST_NARROWED:
+            return
+        theirs = (*reference.reads, *(name for op in reference.steps for name in op.outputs))
+        pool = list(dict.fromkeys(origins[name] for name in theirs if name in origins))
+        names = [*own.reads, *(name for op in own.steps for name in op.outputs)]
+        for name in names:
+            found = self.fingerprints.get(name)
+            if name == pair.name or found is None or found.is_bookkeeping:
+                continue
+            value, guesses = pairs.value(name), pairs.guesses(name, pool)
+            changing = (x for x in guesses if not arrays.same_bits(pairs.expected(x), value))
+            for guess in itertools.islice(changing, _GUESSES):
+                if (trials := trials + 1) > _MOST_TRIALS:
+                    return
+                if self._mends(guess, pair, own):
+                    yield pairs.judged(guess, value)
+                    break
+
+    def _mends(self, guess: Pair, pair: Pair, own: Part) -> bool:
+        for name, value in self.pairs.trial(own.steps, guess):
+            if name == pair.name and value.shape == pair.layout.shape:
+                return not self.pairs.judged(pair, value, guess).deviation.is_wrong
+        return False
+
+    def _note(self, pair: Pair, value: Value) -> None:
+        if all(
+            (x.pair.name, x.pair.counterpart) != (pair.name, pair.counterpart) for x in self.places
+        ):
+            drawn = picture(value, pair.layout.apply(self._store[pair.counterpart]))
+            self.places.append(Place(replace(pair, picture=drawn), *self.pairs.parts(pair)))
+
+
+@dataclass(frozen=True)
+class _Before:
+    """The values up to and including `last`."""
+
+    positions: dict[str, int]
+    last: str
+
+    def __contains__(self, name: object) -> bool:
+        return self.positions.get(str(name), -1) <= self.positions.get(self.last, -1)

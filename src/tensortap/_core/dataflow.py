@@ -1,0 +1,94 @@
+"""One call of a model as its reference makes it: operations that can be run again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tensortap._core import arrays
+from tensortap._core.graph import Operation, Source
+from tensortap._core.records import Value
+from tensortap._core.replay import Runner, natively
+
+
+@dataclass(frozen=True, eq=False)
+class Dataflow:
+    """Its values are NumPy's. A weight is an internal operation without inputs."""
+
+    source: Source
+    inputs: Mapping[str, Value]
+    results: Mapping[str, str]  # the value that each result is, where it is one
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The inputs, and the values that depend on one."""
+        found = set(self.inputs)
+        for op in self.source.operations:
+            if not found.isdisjoint(op.inputs):
+                found.update(op.outputs)
+        return frozenset(found)
+
+    @cached_property
+    def steps(self) -> tuple[Operation, ...]:
+        """The operations that depend on an input and lead to a result."""
+        needed = self.source.behind(self.results.values())
+        return tuple(op for op in needed if op.outputs[0] in self.variables)
+
+    def constant(self, name: str) -> Value:
+        return dict(stream(self.source, [name], {}))[name]
+
+
+def in_float64(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+    return op.evaluate([widened(value) for value in inputs], True)
+
+
+def widened(value: Value) -> Value:
+    return list(map(widened, value)) if isinstance(value, list) else arrays.widen(value)
+
+
+def stream(
+    source: Source, names: Iterable[str], known: Mapping[str, Value], run: Runner = natively
+) -> Iterator[tuple[str, Value]]:
+    """The values of `names` as they arise, holding only what is still to be read."""
+    wanted = dict.fromkeys(names)
+    yield from ((name, known[name]) for name in wanted if name in known)
+    operations = source.behind([name for name in wanted if name not in known], known)
+    last_reader = {name: op for op in operations for name in op.inputs}
+    values: dict[str, Value] = {}
+
+    def fetch(name: str) -> Value:
+        if name in known:
+            return known[name]
+        return values[name] if name in values else run(source.producers[name], ())[0]
+
+    for op in operations:
+        # Each reader fetches its own weights, or all would be in memory from the start.
+        if is_stored(op) and op.outputs[0] not in wanted:
+            continue
+        with np.errstate(all="ignore"):
+            outputs = run(op, list(map(fetch, op.inputs)))
+        for name, value in zip(op.outputs, outputs, strict=True):
+            if name in last_reader:
+                values[name] = value
+            if name in wanted and name not in known:
+                yield name, value
+        for name in op.inputs:
+            if last_reader[name] is op:
+                values.pop(name, None)
+
+
+def constant(name: str, value: Value) -> Operation:
+    def evaluate(_: Sequence[Value], precise: bool) -> list[Value]:
+        return [arrays.widen(value) if precise else value]
+
+    return Operation(
+        "Constant", (), (name,), evaluate, lambda: f"{name} = Constant()", internal=True
+    )
+
+
+def is_stored(op: Operation) -> bool:
+    """Whether it stands for a weight or another constant."""
+    return op.internal and not op.inputs and len(op.outputs) == 1
