@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensortap._compare import matching
+from tensortap._compare.culprits import saying
 from tensortap._compare.outcome import Outcome
-from tensortap._compare.reporting import report_on_call, saying
+from tensortap._compare.reporting import report_on_call
 from tensortap._compare.sides.side import Side, returned
 from tensortap._core import progress, registry
 from tensortap._core.crashes import Crash
@@ -73,6 +74,8 @@ class Comparer(contextlib.ExitStack):
             beyond = f"The results differ by more than the {bound:g} that max_error allows."
             report = saying(dataclasses.replace(report, verdict="diverged", cause=None), beyond)
         evidence = evidence_of(report)
+        if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
+            report = with_evidence(report, lines=())
         inputs = tuple(x.path.absolute() for x in (reference, other) if x.path)
         calls_made = f"Compared {counted(len(self._outcomes), 'call')}." * (len(self._outcomes) > 1)
         scope = tuple(filter(None, (calls_made, *evidence.scope)))
@@ -172,7 +175,7 @@ class Comparer(contextlib.ExitStack):
         checker.judge(self._subject)
         checked = checker.report()
         if checked.verdict in ("match", "benign"):
-            return dataclasses.replace(report, warnings=(*report.warnings, *checked.warnings))
+            return dataclasses.replace(report, warnings=(*report.warnings, *self._subject.notes))
         what = "is at fault" if checked.culprit else "may be at fault"
         checked = saying(checked, f"{as_written} {self._subject.name} {what}.")
         if checked.verdict == "crash":

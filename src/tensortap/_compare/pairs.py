@@ -46,6 +46,8 @@ class Pairs(Mapping[str, Value]):
         self.flow, self.store = flow, store
         self.pairs: dict[str, Pair] = {}
         self.telling: list[Pair] = []  # of computed values that are not alike by chance
+        # The latest between two shapes, for a value that is too wrong to show its own.
+        self._layouts: dict[tuple[tuple[int, ...], tuple[int, ...]], Layout] = {}
         self.live: dict[str, Value] = {}
         self.coarsest = store.coarsest
         self.paired = set(flow.inputs)
@@ -84,6 +86,8 @@ class Pairs(Mapping[str, Value]):
         self.counterparts.update([origin, *equal])
         pending = [origin] if is_telling(store[origin], found) else []
         self.telling += [pair] * (bool(pending) and origin not in store.flow.inputs)
+        if pending and not pair.deviation.is_wrong:
+            self._layouts[store[pair.counterpart].shape, pair.layout.shape] = pair.layout
         while pending:
             if (op := store.flow.source.producers.get(pending.pop())) and op not in self.passed:
                 self.passed.add(op)
@@ -140,6 +144,8 @@ class Pairs(Mapping[str, Value]):
             plain = layouts.as_it_is(other, value.shape)
             if error < _CORRELATED:
                 ranked.append((error, Pair(name, twin, layout, value.dtype)))
+            elif usual := self._layouts.get((other.shape, value.shape)):
+                ranked.append((_CORRELATED, Pair(name, twin, usual, value.dtype)))
             if error >= _CORRELATED or layout != plain:
                 is_alike = other.squeeze().shape == value.squeeze().shape
                 ranked.append((2.0 - is_alike, Pair(name, twin, plain, value.dtype)))

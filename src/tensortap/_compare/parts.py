@@ -71,6 +71,8 @@ def precise_deviation(
     except Exception:  # without float64, nothing more is excused
         return quick_deviation(actual, expected, coarsest)
     spread = np.where(np.isfinite(spread), spread, 0.0)
+    if _reduced(coarsest):  # half types have few small numbers, which converters round up to
+        spread += coarsest * min(measure.magnitude(expected, expected.dtype)[0], 1.0)
     pair = _in_one_dtype(actual, expected)
     return deviation(*pair, exact, spread, reduced=_reduced(coarsest))
 

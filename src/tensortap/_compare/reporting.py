@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from tensortap._compare import matching
 from tensortap._compare.blame import Blame, blame
+from tensortap._compare.culprits import blaming, saying
 from tensortap._compare.outcome import Outcome
 from tensortap._compare.parts import quick_deviation
 from tensortap._compare.rows import rows_of
 from tensortap._compare.sides.side import Side
 from tensortap._compare.store import Store
 from tensortap._compare.walk import Walk
-from tensortap._core import lines
 from tensortap._core.dataflow import in_float64, stream
 from tensortap._core.errors import first_line
 from tensortap._core.graph import Operation
@@ -23,9 +23,7 @@ from tensortap._core.text import counted, listing
 from tensortap._numerics import measure
 from tensortap._numerics.difference import most_rounding
 from tensortap._report.content import (
-    Counterpart,
     Coverage,
-    Culprit,
     Evidence,
     evidence_of,
     with_evidence,
@@ -38,10 +36,6 @@ _QUANTIZED = (
     "The other model is quantized, so its values cannot be paired with the reference's. "
     "Compare it with the float ONNX file that it was made from, and that file with the reference."
 )
-
-
-def saying(report: Report, *sentences: str) -> Report:
-    return with_evidence(report, findings=(*sentences, *evidence_of(report).findings))
 
 
 def report_on_call(reference: Side, other: Side, outcome: Outcome | None) -> Report:
@@ -126,32 +120,9 @@ def _diverged(report: Report, blames: Sequence[Blame], walk: Walk, said: list[st
         (at for at, row in enumerate(rows) if row.wrong and row.step.name == pair.name), None
     )
     own = first.own or _producer(first)
-    report = blaming(report, own, first.reference, _module(first), (pair.name,))
+    parts = (first.place.own.flow, own), (first.place.reference.flow, first.reference)
+    report = blaming(report, *parts, _module(first), (pair.name,))
     return saying(with_evidence(report, step=step), *first.reasons, differs, *said, *others)
-
-
-def blaming(
-    report: Report,
-    own: Sequence[Operation],
-    theirs: Sequence[Operation],
-    module: str | None,
-    values: Sequence[str] = (),
-) -> Report:
-    """A `diverged` report on these operations of the other model and of the reference."""
-    own_lines, their_lines = (lines.merge(op.lines for op in ops) for ops in (own, theirs))
-    # An export names the very lines of its reference, which are shown once.
-    shown = tuple(line for line in own_lines[:1] if line not in their_lines) and own_lines
-    names = tuple(dict.fromkeys([*(name for op in own for name in op.outputs), *values]))
-    all_lines = tuple(dict.fromkeys([*own_lines[:2], *their_lines[:1], *own_lines, *their_lines]))
-    culprit = Culprit(None, None, "forward", tuple(op.kind for op in own), names, all_lines, module)
-    report = with_evidence(
-        report,
-        lines=shown,
-        module=module,
-        code=tuple(op.code() for op in own),
-        counterpart=Counterpart(their_lines, tuple(op.code() for op in theirs)),
-    )
-    return dataclasses.replace(report, verdict="diverged", cause=None, culprit=culprit)
 
 
 def _producer(found: Blame) -> list[Operation]:
@@ -191,7 +162,9 @@ def _failed(report: Report, walk: Walk, said: list[str]) -> Report:
         f"The other model fails on these inputs, where the reference runs: {why}",
         "Tracing may have baked in a shape of its example. Export with dynamic shapes.",
     )
-    return saying(blaming(report, [op], following, op.module), *sentences)
+    return saying(
+        blaming(report, (walk.pairs.flow, [op]), (flow, following), op.module), *sentences
+    )
 
 
 def _without_a_place(report: Report, walk: Walk, outcome: Outcome) -> Report:

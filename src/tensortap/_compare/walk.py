@@ -207,21 +207,35 @@ class Walk:
         own, reference = pairs.parts(pair)
         if len(own.steps) > _LONGEST_NARROWED:
             return
-        theirs = (*reference.reads, *(name for op in reference.steps for name in op.outputs))
+        theirs = (*(name for op in reference.steps for name in op.outputs), *reference.reads)
         pool = list(dict.fromkeys(origins[name] for name in theirs if name in origins))
-        names = [*own.reads, *(name for op in own.steps for name in op.outputs)]
-        for name in names:
+        pool.sort(key=pairs.counterparts.__contains__)
+        for name in (*own.reads, *(name for op in own.steps for name in op.outputs)):
             found = self.fingerprints.get(name)
             if name == pair.name or found is None or found.is_bookkeeping:
                 continue
-            value, guesses = pairs.value(name), pairs.guesses(name, pool)
+            value, guesses = (
+                pairs.value(name),
+                pairs.guesses(name, pool[:: -1 if self._is_right(name) else 1]),
+            )
             changing = (x for x in guesses if not arrays.same_bits(pairs.expected(x), value))
             for guess in itertools.islice(changing, _GUESSES):
                 if (trials := trials + 1) > _MOST_TRIALS:
                     return
                 if self._mends(guess, pair, own):
-                    yield pairs.judged(guess, value)
+                    guess = self._with_its_bias(guess, pair, own)
+                    yield pairs.judged(guess, pairs.value(guess.name))
                     break
+
+    def _with_its_bias(self, guess: Pair, pair: Pair, own: Part) -> Pair:
+        """A bias that has no effect, like that of a key, lets the value before it pass as well."""
+        for op in own.steps:
+            is_next = self._flow.variables.intersection(op.inputs) == {guess.name}
+            later = replace(guess, name=op.outputs[0])
+            if is_next and len(op.inputs) == 2 and not op.sums and not self._is_right(guess.name):
+                is_alike = np.shape(self.pairs.value(later.name)) == guess.layout.shape
+                return later if is_alike and self._mends(later, pair, own) else guess
+        return guess
 
     def _mends(self, guess: Pair, pair: Pair, own: Part) -> bool:
         for name, value in self.pairs.trial(own.steps, guess):

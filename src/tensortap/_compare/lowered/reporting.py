@@ -10,13 +10,13 @@ from typing import Any
 
 import onnx
 
+from tensortap._compare.culprits import blaming, saying
 from tensortap._compare.layouts import is_numbers
 from tensortap._compare.lowered.judging import LARGEST_HALF, Judge
 from tensortap._compare.lowered.mixing import Mixer, embedded
 from tensortap._compare.lowered.ranking import Ranker, Repair
 from tensortap._compare.lowered.segments import Segment, Segments
 from tensortap._compare.outcome import Outcome
-from tensortap._compare.reporting import blaming, saying
 from tensortap._compare.rows import steps_to
 from tensortap._compare.sides.onnx import OnnxSide
 from tensortap._compare.store import Store
@@ -165,7 +165,8 @@ class _Study:
             sentences.append(f"These differ too: {listing(later, most=32)}.")
         own = [op for op in reversed(first.own) if op.inputs]
         theirs = list(dict.fromkeys([first.main, *(op for op in first.reference if op.inputs)]))
-        return saying(blaming(report, own, theirs, first.main.module), *sentences)
+        suspects = (self._segments.own, own), (self._segments.theirs, theirs)
+        return saying(blaming(report, *suspects, first.main.module), *sentences)
 
     def _rows(self) -> Iterator[Row]:
         segments = self._segments
