@@ -23,7 +23,7 @@ def check(
     backend: str | None = None,
     options: Mapping[str, Any] | None = None,
     backward: bool = False,
-    budget: float = 120,
+    budget: float = progress.DEFAULT_BUDGET,
 ) -> Report:
     """Compile `model`, compare it with its reference, and say where it goes wrong, if it does.
 
@@ -53,7 +53,7 @@ def compare(
     backend: str | None = None,
     options: Mapping[str, Any] | None = None,
     max_error: float | None = None,
-    budget: float = 120,
+    budget: float = progress.DEFAULT_BUDGET,
 ) -> Report:
     """Say where `other` computes something else than `reference`, or where it loses precision.
 

@@ -18,6 +18,7 @@ from tensortap._cli import crashes, model, status, terminal
 from tensortap._cli.outputs import of_rank, require_writable, save_page
 from tensortap._core import progress
 from tensortap._core.errors import Error
+from tensortap._core.progress import DEFAULT_BUDGET
 from tensortap._core.text import counted
 from tensortap._diagnose import checker
 from tensortap._report import html
@@ -56,16 +57,21 @@ def add_parser(subparsers: Any) -> None:
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("--stop-after", type=int, metavar="N", help="end a script after N compiled calls")
     add("--backward", action="store_true", help="check the gradients of a MODEL too")
+    add_report_arguments(parser, "narrowing a fault and finding a workaround")
+    add("--repro", type=Path, metavar="FILE", help="write a script that reproduces the fault")
+
+
+def add_report_arguments(parser: argparse.ArgumentParser, search: str) -> None:
+    add = parser.add_argument
     add(
         "--budget",
         type=float,
-        default=120,
+        default=DEFAULT_BUDGET,
         metavar="SECONDS",
-        help="time for narrowing a fault and finding a workaround (default 120; 0 skips it)",
+        help=f"time for {search} (default {DEFAULT_BUDGET:g}; 0 skips it)",
     )
     add("--json", action="store_true", help="print the report as JSON")
     add("--html", type=Path, metavar="FILE", help="also write the report as HTML")
-    add("--repro", type=Path, metavar="FILE", help="write a script that reproduces the fault")
 
 
 def is_script(arguments: argparse.Namespace) -> bool:
@@ -73,7 +79,7 @@ def is_script(arguments: argparse.Namespace) -> bool:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    require_writable(arguments.html, arguments.repro)
+    require_writable(arguments.html, arguments.repro, inputs=model.files_of(arguments))
 
     def leave_behind(report: Report) -> None:
         output = terminal.report_as_text(report, arguments.json)
@@ -99,7 +105,7 @@ def _check_model(arguments: argparse.Namespace) -> int:
                 traceback.print_exc()
             report = error.report
         report = _with_repro(report, arguments, loaded.notes_on(report))
-    return _conclude(report, arguments)
+    return conclude(report, arguments)
 
 
 class _ScriptCheck:
@@ -161,7 +167,7 @@ class _ScriptCheck:
         report = _with_repro(report, arguments, notes)
         self._diversion.close()
         try:
-            return _conclude(report, arguments)
+            return conclude(report, arguments)
         finally:  # the script may yet print, on its way out
             self._diversion.enter_context(terminal.stdout_diverted())
 
@@ -182,7 +188,7 @@ def _with_repro(report: Report, arguments: argparse.Namespace, notes: Sequence[s
     return dataclasses.replace(report, warnings=(*notes, *report.warnings))
 
 
-def _conclude(report: Report, arguments: argparse.Namespace) -> int:
+def conclude(report: Report, arguments: argparse.Namespace) -> int:
     terminal.show_report(report, arguments.json)
     crashes.leave_behind("", status.OF_VERDICT[report.verdict])
     if arguments.html:

@@ -15,19 +15,20 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from tensortap._cli import check, crashes, diff, get, model, run, terminal, trace, view
+from tensortap._cli import check, compare, crashes, diff, get, model, run, terminal, trace, view
 from tensortap._cli.status import FAILED, killed_by
 from tensortap._core import registry
 from tensortap._core.errors import Error, first_line
 
 # Each has `add_parser(subparsers)`, which sets the default `handler`: arguments -> exit status.
-_SUBCOMMANDS = (check, trace, get, run, diff, view)
+_SUBCOMMANDS = (check, compare, trace, get, run, diff, view)
 
 _EPILOG = """\
 examples:
   tensortap check train.py                is all that it compiles right, and if not, where not?
   tensortap check model.py:build          the same for one model
   tensortap check model.onnx              or for a model file, on generated inputs
+  tensortap compare a.py:build b.onnx     where does an export, a port or an int8 copy differ?
   tensortap trace model.py:build          each step, with the statistics of its values
   tensortap get model.py:build hidden     one value from inside the compiled model
   tensortap run --nan train.py            the line where a NaN is born, in an unmodified script

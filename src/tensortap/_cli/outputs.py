@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from tensortap._cli import terminal
 from tensortap._core.errors import Error
+from tensortap._core.files import refuse_to_replace
 from tensortap._report import html
 
 
@@ -21,8 +23,9 @@ def of_rank(path: Path, rank: int) -> Path:
     return path.with_stem(f"{path.stem}_rank{rank}") if rank else path
 
 
-def require_writable(*paths: Path | None) -> None:
+def require_writable(*paths: Path | None, inputs: Sequence[Path] = ()) -> None:
     for path in filter(None, paths):
+        refuse_to_replace(path, inputs)
         try:
             _try_writing(path)
         except OSError as error:

@@ -62,7 +62,7 @@ def add_parser(subparsers: Any) -> None:
 
 def trace(arguments: argparse.Namespace) -> int:
     selection = Selection(arguments.select) if arguments.select else None
-    require_writable(arguments.html)
+    require_writable(arguments.html, inputs=model.files_of(arguments))
     if arguments.record:
         require_unused(arguments.record)
         require_writable_folder(arguments.record)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensortap._compare import matching
-from tensortap._compare.culprits import saying
+from tensortap._compare.culprits import beyond, saying
 from tensortap._compare.outcome import Outcome
 from tensortap._compare.reporting import report_on_call
 from tensortap._compare.sides.side import Side, returned
@@ -71,8 +71,8 @@ class Comparer(contextlib.ExitStack):
             and (error or 0) > bound
             and report.verdict not in ("diverged", "fault")
         ):
-            beyond = f"The results differ by more than the {bound:g} that max_error allows."
-            report = saying(dataclasses.replace(report, verdict="diverged", cause=None), beyond)
+            report = dataclasses.replace(report, verdict="diverged", cause=None)
+            report = saying(report, beyond(bound))
         evidence = evidence_of(report)
         if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
             report = with_evidence(report, lines=())

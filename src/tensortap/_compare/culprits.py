@@ -24,6 +24,10 @@ def saying(report: Report, *sentences: str) -> Report:
     return with_evidence(report, findings=(*sentences, *evidence_of(report).findings))
 
 
+def beyond(max_error: float) -> str:
+    return f"The results differ by more than the {max_error:g} that max_error allows."
+
+
 def blaming(
     report: Report, own: Suspects, theirs: Suspects, module: str | None, values: Sequence[str] = ()
 ) -> Report:

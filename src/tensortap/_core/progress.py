@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 from tensortap._core.text import printable
 
+DEFAULT_BUDGET = 120  # seconds
 _QUIET_SECONDS = 2.0  # work that is over by then needs no commentary
 
 # Each is told of every activity at once, however short.

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from tensortap._core import progress
 from tensortap._core.errors import Error, first_line
+from tensortap._core.progress import DEFAULT_BUDGET
 from tensortap._diagnose.checker import Checker
 from tensortap._report.content import evidence_of, with_evidence
 from tensortap._report.report import Report
 from tensortap._watch.execution import Execution, OpenSubject
 
-_BUDGET = 120
 _ADVICE = "`tensortap check SCRIPT` judges the call as the script makes it."
 _ON_THE_GRAPH = "All was tried on the captured graph, with the inputs of the first bad call."
 
@@ -38,7 +38,7 @@ class FirstFault:
         """With the line, the workaround and the reproducer that probing finds."""
         if self._open is None:
             raise Error(f"The bad call could not be kept, since {self._why_not}. {_ADVICE}")
-        checker = Checker(_BUDGET)
+        checker = Checker(DEFAULT_BUDGET)
         with progress.shown_on_terminal(), self._open() as subject:
             checker.judge(subject)
         report = checker.report()

@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
+from tensortap._core.progress import DEFAULT_BUDGET
 from tensortap._core.text import counted
 from tensortap._diagnose.checker import Checker
 from tensortap._watch import api
 
-_BUDGET = 120
 _PROPERTY = "tensortap"  # of a test's report, which is how it gets here from a worker of xdist
 
 
@@ -21,14 +21,14 @@ class SuiteCheck:
     """The hooks of `pytest --tensortap`. The calls of a test's fixtures count as its own."""
 
     def __init__(self) -> None:
-        self._checker = Checker(_BUDGET)
+        self._checker = Checker(DEFAULT_BUDGET)
         self._attached = contextlib.ExitStack()
         self._verdicts: collections.Counter[str] = collections.Counter()
         self._calls = 0
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
-        self._checker = Checker(_BUDGET)
+        self._checker = Checker(DEFAULT_BUDGET)
         with self._attached:
             self._attached.enter_context(api.checking_process(self._checker, lambda: None))
             return (yield)

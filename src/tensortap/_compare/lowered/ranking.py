@@ -16,7 +16,7 @@ import onnx
 from tensortap._compare.lowered.mixing import SWITCHES, Mixer, embedded
 from tensortap._compare.lowered.segments import Segment
 from tensortap._compare.outcome import Outcome
-from tensortap._compilers.onnxruntime.options import Options
+from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session
 from tensortap._core.model import Feed
 from tensortap._core.progress import Budget, OutOfBudget, announce
@@ -74,7 +74,8 @@ class Ranker(contextlib.ExitStack):
     def _switchable(self) -> Session:
         announce("making a model with a switch for each lowered node")
         model = self._mixer.switchable(self._sites, self._weight)
-        return Session(model, self._options, folder=self._folder)
+        # In a branch, an optimizer would take a quantized product for a weight-only one.
+        return Session(model, self._options.at_level(UNOPTIMIZED), folder=self._folder)
 
     def _error(self, session: Session, more: Feed) -> float:
         """That of the worst result of any call."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from tensortap._compare.culprits import blaming, saying
+from tensortap._compare.culprits import beyond, blaming, saying
 from tensortap._compare.layouts import is_numbers
 from tensortap._compare.lowered.judging import LARGEST_HALF, Judge
 from tensortap._compare.lowered.mixing import Mixer, embedded
@@ -40,6 +40,7 @@ from tensortap._report.content import (
 )
 from tensortap._report.report import Report
 
+_WIDEST_LIST = 72
 _MATTERS = 0.02  # the share of the error from which a changed segment is the culprit
 
 
@@ -67,6 +68,8 @@ def report_on(
                 else ranker.repair(study.effects, max_error)
             )
             report = study.repaired(report, repair, max_error)
+            if study.effects and not is_within:
+                report = saying(study.blaming(report, next(iter(study.effects))), beyond(max_error))
     if ranker.is_out_of_time:
         done = f"{len(study.effects):,} of {counted(len(study.sites), 'node')}"
         late = f"The budget of {budget:g} s ran out, with {done} ranked. Give a larger one."
@@ -148,7 +151,9 @@ class _Study:
             )
         lowered = counted(sum(x.is_lowered for x in self.sites), "node")
         what = "quantized" if self._is_quantized else "in half precision"
-        explained = f"The other model has {lowered} {what}, and that explains what each computes."
+        explained = (
+            f"The other model has {lowered} {what}. None differs by more than that explains."
+        )
         report = dataclasses.replace(
             report, cause="quantization" if self._is_quantized else "rounding"
         )
@@ -163,10 +168,13 @@ class _Study:
         ]
         if later := [name(x) for x in culprits[1:]]:
             sentences.append(f"These differ too: {listing(later, most=32)}.")
-        own = [op for op in reversed(first.own) if op.inputs]
-        theirs = list(dict.fromkeys([first.main, *(op for op in first.reference if op.inputs)]))
+        return saying(self.blaming(report, first), *sentences)
+
+    def blaming(self, report: Report, segment: Segment) -> Report:
+        own = [op for op in reversed(segment.own) if op.inputs]
+        theirs = list(dict.fromkeys([segment.main, *(x for x in segment.reference if x.inputs)]))
         suspects = (self._segments.own, own), (self._segments.theirs, theirs)
-        return saying(blaming(report, *suspects, first.main.module), *sentences)
+        return blaming(report, *suspects, segment.main.module)
 
     def _rows(self) -> Iterator[Row]:
         segments = self._segments
@@ -238,7 +246,11 @@ class _Study:
             unnamed = "The reference's nodes have no names, so they go by their outputs here."
             warnings = (*warnings, f"{unnamed} Name them so before you quantize again.")
         keyword = "nodes_to_exclude" if self._is_quantized else "node_block_list"
-        workaround = Workaround("operation", f"{keyword}={self._to_exclude(repair.kept)!r}", is_met)
+        names = self._to_exclude(repair.kept)
+        listed = repr(names)
+        if len(listed) > _WIDEST_LIST:
+            listed = "\n".join(["[", *(f"    {name!r}," for name in names), "]"])
+        workaround = Workaround("operation", f"{keyword}={listed}", is_met)
         report = dataclasses.replace(report, workaround=workaround, warnings=warnings)
         return with_evidence(report, findings=(*evidence_of(report).findings, said))
 

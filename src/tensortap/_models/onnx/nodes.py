@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -158,4 +159,7 @@ def _innermost_module(scopes: str) -> str | None:
 
 def _module_in_name(name: str) -> str | None:
     """From a name such as `/encoder/layer.0/Add`, as the TorchScript exporter gave them."""
-    return ".".join(name.split("/")[1:-1]) or None if name.startswith("/") else None
+    scopes = name.split("/")[1:-1] if name.startswith("/") else []
+    # The child of a Sequential repeats its name, as in `/blocks/blocks.1/Add`.
+    pairs = itertools.pairwise([*scopes, ""])
+    return ".".join(scope for scope, inner in pairs if not inner.startswith(f"{scope}.")) or None

@@ -231,7 +231,7 @@ function addErrorChart() {
   ];
   addStepChart({
     title: isDiff ? "Relative difference of each value" : "Relative error of each step",
-    keys: isDiff ? keys : [...keys, ["accumulated error", "accumulated", "stroke"]],
+    keys: isDiff || isComparison ? keys : [...keys, ["accumulated error", "accumulated", "stroke"]],
     scale: logScale([...errors, ...allowances, ...accumulated], "exact"),
     figures: (row) =>
       row.unchecked ?? `${keys[0][0]} ${figure(row.error)}, allowance ${figure(row.allowance)}`,

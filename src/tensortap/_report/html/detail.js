@@ -9,6 +9,7 @@ function status(row) {
   if (row.bad) return tag("bad", isJudged ? "beyond rounding" : "has a NaN");
   if (row.unchecked) return tag("unsure", "unchecked");
   if (row.recomputed) return tag("", "recomputed");
+  if (isComparison && row.allowance === undefined) return row.error > 0 && tag("", "less precise");
   if (isJudged && row.allowance === undefined) return tag("", "after the divergence");
   return isJudged && tag("good", row.error ? "within rounding" : "exact");
 }
@@ -35,7 +36,7 @@ function figures(row) {
   return element("dl", "figures", ...tiles);
 }
 
-function operations(row) {
+function operations(row, whose = "") {
   const box = element("div", "operations");
   box.tabIndex = 0;
   const hidden = row.size - row.operations.length;
@@ -51,7 +52,7 @@ function operations(row) {
     const targets = code.split(" = ")[0].split(", ");
     if (row.size > 1 && targets.some((name) => row.blamed?.includes(name))) node.className = "blamed";
   });
-  return [element("h3", "", count(row.size, "operation")), box];
+  return [element("h3", "", count(row.size, "operation") + whose), box];
 }
 
 function neighbours(title, indices) {
@@ -123,7 +124,10 @@ function showDetail(index) {
   const { picture } = row;
   const pictures = picture ? [...histogram(picture), ...errorMap(picture, row.bad)] : [];
   const panel = document.getElementById("detail");
-  panel.replaceChildren(...[parts, operations(row), pictures].map((x) => element("div", "", ...x)));
+  const code = row.counterpart
+    ? [operations(row.counterpart, " of the reference"), operations(row, " of the other model")]
+    : [operations(row)];
+  panel.replaceChildren(...[parts, ...code, pictures].map((x) => element("div", "", ...x)));
   const blamed = panel.querySelector(".blamed");
   if (blamed) blamed.parentElement.scrollTop = blamed.offsetTop - 48;
 }

@@ -15,6 +15,7 @@ from tensortap._core.text import listing
 from tensortap._report import text
 from tensortap._report.content import (
     Evidence,
+    Loss,
     ReportContent,
     Workaround,
     evidence_of,
@@ -50,7 +51,8 @@ class Page:
     place: str
     findings: tuple[str, ...] = ()
     scope: tuple[str, ...] = ()
-    excerpts: tuple[Excerpt, ...] = ()
+    listings: tuple[tuple[Excerpt, ...], ...] = ()  # side by side
+    losses: tuple[Loss, ...] = ()
     workaround: Workaround | None = None
     remarks: dict[str, list[str]] = field(default_factory=dict)  # under their headings
     data: dict[str, Any] = field(default_factory=dict)  # for the script
@@ -60,9 +62,10 @@ def of_report(report: ReportContent) -> Page:
     evidence = evidence_of(report)
     encoder = Encoder(evidence.source)
     for position, row in enumerate(evidence.rows):
-        is_blamed = position == evidence.step and not evidence.recordings
+        is_blamed = position == evidence.step and not (evidence.recordings or row.counterpart)
         encoder.add_judged(row, report.culprit if is_blamed else None)
-    kind = "diff" if evidence.recordings else "check"
+    is_paired = any(row.counterpart for row in evidence.rows)
+    kind = "diff" if evidence.recordings else "compare" if is_paired else "check"
     return dataclasses.replace(_verdict(report), data=_data(kind, encoder, evidence.step))
 
 
@@ -116,10 +119,9 @@ def _row_of(report: ReportContent, trace: TraceTable) -> int | None:
 
 def _verdict(report: ReportContent) -> Page:
     evidence = evidence_of(report)
-    place = text.place(report)
-    if report.cause:
-        place = f"{report.cause}, at {place}" if place else report.cause
-    recordings = (f"{x} is {path}." for x, path in zip("AB", evidence.recordings, strict=False))
+    recordings = [f"{x} is {path}." for x, path in zip("AB", evidence.recordings, strict=False)]
+    if evidence.models:
+        recordings = ["The reference is {}, and the other model is {}.".format(*evidence.models)]
     reasons: dict[str, list[str]] = {}
     for entry in report.unchecked:
         reasons.setdefault(entry.reason, []).append(entry.step)
@@ -127,13 +129,23 @@ def _verdict(report: ReportContent) -> Page:
     return Page(
         evidence.headline or report.verdict.upper(),
         _TONES.get(report.verdict, "bad"),
-        place,
+        text.cause_and_place(report),
         evidence.findings,
         (*recordings, *evidence.scope),
-        tuple(_excerpts(evidence)),
+        tuple(filter(None, _listings(evidence))),
+        report.losses,
         report.workaround,
         {"Warnings": list(report.warnings), "Unchecked": unchecked},
     )
+
+
+def _listings(evidence: Evidence) -> Iterator[tuple[Excerpt, ...]]:
+    if evidence.counterpart is None:
+        yield tuple(_excerpts(evidence))
+        return
+    for title, side in text.sides(evidence):
+        first, *rest = _excerpts(side)
+        yield (dataclasses.replace(first, heading=title), *rest)
 
 
 def _excerpts(evidence: Evidence) -> Iterator[Excerpt]:

@@ -50,6 +50,7 @@ class Encoder:
             accumulated=_number(row.accumulated),
             bad=row.wrong,
             unchecked=row.unchecked,
+            counterpart=row.counterpart and self._code(row.counterpart, row.counterpart.name),
             type=row.picture.description if row.picture and not is_fused_away else None,
             picture=_picture(row.picture),
         )
@@ -80,16 +81,10 @@ class Encoder:
         lines: tuple[Line, ...],
         **more: Any,
     ) -> None:
-        operations = anatomy_of(step).operations or ((str(step), None),)
         row = {
             "number": step.index,
             "name": names[0],
-            "code": own_code(step, names[0]),
-            "size": len(operations),
-            "operations": [
-                [printable(code), None if line is None else self._line(line)]
-                for code, line in operations[-_MOST_OPERATIONS:]
-            ],
+            **self._code(step, names[0]),
             "lines": [self._line(line) for line in lines[:_MOST_LINES]],
             "reads": sorted({self._holders[name] for name in reads if name in self._holders}),
             "backward": step.phase == "backward",
@@ -103,6 +98,17 @@ class Encoder:
                 if value is not None and value is not False
             }
         )
+
+    def _code(self, step: Step, name: str) -> dict[str, Any]:
+        operations = anatomy_of(step).operations or ((str(step), None),)
+        return {
+            "code": printable(own_code(step, name)),
+            "size": len(operations),
+            "operations": [
+                [printable(code), None if line is None else self._line(line)]
+                for code, line in operations[-_MOST_OPERATIONS:]
+            ],
+        }
 
     def _line(self, line: Line) -> int:
         return self._lines.setdefault(line, len(self._lines))

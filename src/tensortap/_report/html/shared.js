@@ -4,6 +4,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const rows = data.rows;
 const isJudged = data.kind !== "trace";
+const isComparison = data.kind === "compare";
 const TOKENS = new RegExp(
   [
     /(?<comment>#.*)/,

@@ -40,7 +40,7 @@ function columnsFor(hasModules) {
   const special = ({ statistics: found }) => figure(found && found[3] + found[4]);
   const judged = [
     [data.kind === "diff" ? "Difference" : "Own error", "figure error", (row) => figure(row.error, 2)],
-    ["Allowance", "gauge", meter],
+    rows.some((row) => row.allowance !== undefined) && ["Allowance", "gauge", meter],
   ];
   const traced = [
     ["Min", "figure", statistic(0)],
@@ -52,8 +52,9 @@ function columnsFor(hasModules) {
   return [
     hasModules && ["Module", "module", (_, group) => group],
     ["Step", "index", (row) => row.number],
-    ["Code", "code", codeCell],
-    data.lines.length && ["Line", "place", placeOf],
+    isComparison && ["The reference", "code", (row) => codeCell(row.counterpart)],
+    [isComparison ? "The other model" : "Code", "code", codeCell],
+    data.lines.length && !isComparison && ["Line", "place", placeOf],
     ["Value", "type", (row) => row.type],
     ...(isJudged ? judged : traced),
   ].filter(Boolean);
@@ -61,7 +62,7 @@ function columnsFor(hasModules) {
 
 function searchText(row) {
   const places = row.lines.flatMap((line) => data.lines[line]);
-  const codes = row.operations.map(([code]) => code);
+  const codes = [...row.operations, ...(row.counterpart?.operations ?? [])].map(([code]) => code);
   const phase = row.backward ? "backward" : "";
   return [row.name, row.module, row.type, phase, ...codes, ...places].join("\n").toLowerCase();
 }
