@@ -108,7 +108,6 @@ def quantized(style):
         plain = statistics.median(
             seconds(lambda: [session.run(None, feed) for feed in seen]) for _ in range(15)
         )
-        del session
 
         def error_keeping(nodes):
             session = onnxruntime.InferenceSession(_quantize(style, path, seen, nodes))

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensortap._compare import matching
@@ -25,6 +25,7 @@ from tensortap._pipeline.choice import format_of, open_subject
 from tensortap._report.content import evidence_of, with_evidence
 from tensortap._report.report import CompileError, Report
 
+_LOWERED = "tensortap._compare.lowered"  # which needs ONNX Runtime
 _AS_WRITTEN = "As written, the other model computes what the reference does."
 
 
@@ -94,13 +95,13 @@ class Comparer(contextlib.ExitStack):
         worst: Report | None = None
         for index, call in enumerate(calls):
             try:
-                outcome = self._make(index, call)
-            except _OtherFails as failure:
+                outcome = self._make(index, call, self._reference.results)
+            except _OtherFails:
                 report = report_on_call(self._reference, self._other, None)
                 if report.verdict != "diverged":
                     report = self._on_back_end(report, "It runs as written.")
                 if report.culprit is None:
-                    raise Error(str(failure)) from failure.__cause__
+                    raise
                 return _in_call(report, index, len(calls))
             if worst and not outcome.differing:
                 continue
@@ -115,17 +116,12 @@ class Comparer(contextlib.ExitStack):
         return worst
 
     def _on_lowered(self, calls: Sequence[Call]) -> Report:
-        made = []
-        for index, call in enumerate(calls):
-            try:
-                made.append((self._make(index, call), self._reference.call, self._other.call))
-            except _OtherFails as failure:
-                raise Error(str(failure)) from failure.__cause__
+        made = list(self._in_runtime(calls))
         worst, reference_call, other_call = max(made, key=lambda entry: entry[0].error)
         self._reference.turn_to(reference_call)
         self._other.turn_to(other_call)
         options = self._options if self._backend in (None, "onnxruntime") else None
-        report_on = registry.load("tensortap._compare.lowered.reporting:report_on")
+        report_on = registry.load(f"{_LOWERED}.reporting:report_on")
         report: Report = report_on(
             self._reference,
             self._other,
@@ -141,14 +137,19 @@ class Comparer(contextlib.ExitStack):
             report = self._on_back_end(report, written)
         return _in_call(report, worst.call, len(calls))
 
-    def _make(self, index: int, call: Call) -> Outcome:
+    def _in_runtime(self, calls: Sequence[Call]) -> Iterator[tuple[Outcome, Call, Call]]:
+        expected = registry.load(f"{_LOWERED}.ranking:in_runtime")(self._reference)
+        for index, call in enumerate(calls):
+            yield self._make(index, call, expected), self._reference.call, self._other.call
+
+    def _make(self, index: int, call: Call, run_reference: Callable[[], Results]) -> Outcome:
         reference, other = self._reference, self._other
         progress.announce(f"running both models{f', call {index}' if index else ''}")
         for side in (reference, other) if index else ():
             if side is reference or self._is_eager:
                 side.carry_out()
         matching.give(call, reference, other)
-        expected = reference.results()
+        expected = run_reference()
         actual = other.results() if self._is_eager else self._compiled_results()
         outcome = Outcome(index, expected, actual, matching.results(expected, actual))
         self._outcomes.append((outcome.error, index))
@@ -183,8 +184,8 @@ class Comparer(contextlib.ExitStack):
         return dataclasses.replace(checked, losses=report.losses)
 
 
-class _OtherFails(Exception):
-    pass
+class _OtherFails(Error):
+    """The back end cannot run the other model."""
 
 
 def _in_call(report: Report, index: int, calls: int) -> Report:

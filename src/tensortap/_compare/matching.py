@@ -48,7 +48,8 @@ def _fitted(given: _Named, side: Side) -> Call | None:
         given = list(_flat(given, takes.names))
     slots = {name: value for name, value in given if name and name in takes.names}
     rest = [(name, value) for name, value in given if name not in slots]
-    is_named = bool(slots) and all(name in slots for name in takes.required)
+    takes_any_name = takes.more_by_name and not (takes.names or takes.more_by_position)
+    is_named = (bool(slots) or takes_any_name) and all(name in slots for name in takes.required)
     more: dict[str, Value] = {}
     if is_named and all(name for name, _ in rest):
         unknown = {str(name): value for name, value in rest}

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from tensortap._compare.lowered.mixing import SWITCHES, Mixer, embedded
+from tensortap._compare.lowered.mixing import SWITCHES, Mixer
 from tensortap._compare.lowered.segments import Segment
 from tensortap._compare.outcome import Outcome
+from tensortap._compare.sides.onnx import OnnxSide
+from tensortap._compilers.onnxruntime.optimized import plain_session
 from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session
+from tensortap._core.arrays import Array
 from tensortap._core.model import Feed
 from tensortap._core.progress import Budget, OutOfBudget, announce
+from tensortap._core.results import Results
 from tensortap._core.text import counted
 from tensortap._models.onnx.graph import OnnxGraph, results_of
 from tensortap._models.onnx.nodes import Proto
 
-_SMALLEST_EXTERNAL_BYTES = 4096
+_PAGE = 4096  # bytes
 _PROGRESS_EVERY = 25  # nodes
 
 
@@ -34,6 +37,16 @@ class Repair:
 
     kept: Sequence[Segment]
     error: float
+
+
+def in_runtime(reference: OnnxSide) -> Callable[[], Results]:
+    """Gives the results of the current call, sooner than the specification does."""
+    session = plain_session(reference.graph, Options().at_level(UNOPTIMIZED))
+    return lambda: _results(session, reference.feed)
+
+
+def _results(session: Session, feed: Feed) -> Results:
+    return results_of(dict(zip(session.output_types, session.run(feed), strict=True)))
 
 
 class Ranker(contextlib.ExitStack):
@@ -56,19 +69,24 @@ class Ranker(contextlib.ExitStack):
 
     def _weight(self, graph: OnnxGraph, name: str, new_name: str) -> Proto:
         if new_name not in self._tensors:
-            self._tensors[new_name] = tensor = embedded(graph, name, new_name)
-            if len(data := tensor.raw_data) >= _SMALLEST_EXTERNAL_BYTES:
-                with (self._folder / "weights").open("ab") as file:
-                    file.write(bytes(-file.tell() % _SMALLEST_EXTERNAL_BYTES))
-                    place = {"location": "weights", "offset": file.tell(), "length": len(data)}
-                    file.write(data)
-                self._tensors[new_name] = external = onnx.TensorProto(
-                    name=new_name, data_type=tensor.data_type, dims=tensor.dims
-                )
-                external.data_location = onnx.TensorProto.EXTERNAL
-                for key, value in place.items():
-                    external.external_data.add(key=key, value=str(value))
+            weight = graph.weight(name)
+            is_plain = weight.dtype.kind in "biuf" and weight.dtype.isbuiltin == 1
+            is_large = is_plain and weight.nbytes >= _PAGE
+            store = self._in_file if is_large else onnx.numpy_helper.from_array
+            self._tensors[new_name] = store(weight, new_name)
         return self._tensors[new_name]
+
+    def _in_file(self, weight: Array, name: str) -> Proto:
+        kind = onnx.helper.np_dtype_to_tensor_dtype(weight.dtype)
+        tensor = onnx.TensorProto(name=name, data_type=kind, dims=weight.shape)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        with (self._folder / "weights").open("ab") as file:
+            file.write(bytes(-file.tell() % _PAGE))
+            place = {"location": "weights", "offset": file.tell(), "length": weight.nbytes}
+            file.write(np.ascontiguousarray(weight).data)
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
 
     @functools.cached_property
     def _switchable(self) -> Session:
@@ -81,11 +99,8 @@ class Ranker(contextlib.ExitStack):
         """That of the worst result of any call."""
 
         def of(outcome: Outcome, feed: Feed) -> float:
-            outputs = zip(session.output_types, session.run({**feed, **more}), strict=True)
             same = {name: name for name in outcome.matched}
-            return dataclasses.replace(
-                outcome, actual=results_of(dict(outputs)), matched=same
-            ).error
+            return Outcome(0, outcome.expected, _results(session, {**feed, **more}), same).error
 
         return max(of(outcome, feed) for outcome, feed in self._calls)
 

@@ -21,7 +21,7 @@ from tensortap._compare.rows import steps_to
 from tensortap._compare.sides.onnx import OnnxSide
 from tensortap._compare.store import Store
 from tensortap._compilers.onnxruntime.options import Options
-from tensortap._core.errors import first_line, is_out_of_memory
+from tensortap._core.errors import Error, first_line, is_out_of_memory
 from tensortap._core.findings import Row
 from tensortap._core.graph import Source
 from tensortap._core.model import Feed
@@ -41,6 +41,7 @@ from tensortap._report.content import (
 from tensortap._report.report import Report
 
 _WIDEST_LIST = 72
+_SURELY_ROUNDING = 1e-3
 _MATTERS = 0.02  # the share of the error from which a changed segment is the culprit
 
 
@@ -113,6 +114,7 @@ class _Study:
                     if is_out_of_memory(error):
                         raise
                     self._unchecked[segment] = f"it cannot be run alone ({first_line(error)})"
+            self._require_sound_reference(store)
             dtypes = {name: getattr(store[name], "dtype", None) for name in segments.by_name}
         segments.share_out_grids()
         self._dtypes = {
@@ -120,6 +122,18 @@ class _Study:
         } | judge.dtypes
         self.mixer = Mixer(segments, self._dtypes, dtypes)
         self.sites = [x for x in segments.all if x.is_lowered or x.mismatch]
+
+    def _require_sound_reference(self, store: Store) -> None:
+        """Errors are measured against the runtime, which must not be where they come from."""
+        for name in self._segments.theirs.results:
+            off = measure.relative_error(
+                self.worst.expected[name], store.get(name, self.worst.expected[name])
+            )
+            if off > max(self.worst.error / 2, _SURELY_ROUNDING):
+                raise Error(
+                    f"ONNX Runtime's {name} of the reference is off by a relative {off:.2g}, so no "
+                    "error can be measured against it. Run check on the reference first."
+                )
 
     def report(self, effects: Mapping[Segment, float]) -> Report:
         self.effects, segments = effects, self._segments

@@ -28,9 +28,12 @@ _SMALLEST_EXTERNAL_BYTES = 4096  # shape inference reads small constants, and on
 
 def run_plainly(model: OnnxGraph, options: Options, feed: Mapping[str, Value]) -> dict[str, Value]:
     """The outputs of an ordinary session."""
+    return dict(zip(model.output_names, plain_session(model, options).run(feed), strict=True))
+
+
+def plain_session(model: OnnxGraph, options: Options) -> Session:
     with _loadable(model.as_given) as given:
-        outputs = Session(given, options).run(feed)
-    return dict(zip(model.output_names, outputs, strict=True))
+        return Session(given, options)
 
 
 @contextlib.contextmanager
