@@ -7,7 +7,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensortap._compare import matching
 from tensortap._compare.culprits import beyond, saying
@@ -25,6 +25,7 @@ from tensortap._pipeline.choice import format_of, open_subject
 from tensortap._report.content import evidence_of, with_evidence
 from tensortap._report.report import CompileError, Report
 
+_Run: TypeAlias = Callable[[], Results]
 _LOWERED = "tensortap._compare.lowered"  # which needs ONNX Runtime
 _AS_WRITTEN = "As written, the other model computes what the reference does."
 
@@ -50,7 +51,10 @@ class Comparer(contextlib.ExitStack):
         self._is_eager = backend is None and format_of(other) == "PyTorch"
         if self._is_eager and options:
             raise Error("Eager PyTorch takes no options. Name the backend that they are for.")
+        if options is not None and not isinstance(options, Mapping):
+            raise Error(f"options must be a mapping, not {type(options).__name__}.")
         self._backend, self._options = backend, options
+        self._is_on_runtime = backend in (None, "onnxruntime")
         self._checker, self._max_error, self._budget = Checker(budget), max_error, budget
         progress.announce("loading the models")
         self._reference, self._other = (
@@ -93,9 +97,10 @@ class Comparer(contextlib.ExitStack):
 
     def _on_each(self, calls: Sequence[Call]) -> Report:
         worst: Report | None = None
+        run_other = self._other.results if self._is_eager else self._compiled_results
         for index, call in enumerate(calls):
             try:
-                outcome = self._make(index, call, self._reference.results)
+                outcome = self._make(index, call, self._reference.results, run_other)
             except _OtherFails:
                 report = report_on_call(self._reference, self._other, None)
                 if report.verdict != "diverged":
@@ -120,37 +125,40 @@ class Comparer(contextlib.ExitStack):
         worst, reference_call, other_call = max(made, key=lambda entry: entry[0].error)
         self._reference.turn_to(reference_call)
         self._other.turn_to(other_call)
-        options = self._options if self._backend in (None, "onnxruntime") else None
-        report_on = registry.load(f"{_LOWERED}.reporting:report_on")
-        report: Report = report_on(
+        report, as_written = registry.load(f"{_LOWERED}.reporting:report_on")(
             self._reference,
             self._other,
             [(outcome, call.kwargs) for outcome, call, _ in made],
-            options or {},
+            (self._options or {}) if self._is_on_runtime else {},
             self._max_error,
             self._budget,
         )
-        as_written = dataclasses.replace(worst, actual=self._other.results())
-        if worst.differing and worst.error > 2 * as_written.error and self._subject:
-            self._subject.turn_to(other_call)
-            written = f"As written, the other model differs by a relative {as_written.error:.2g}."
+        if worst.differing and worst.error > 2 * as_written:
+            self._compiled_results()
+            written = f"As written, the other model differs by a relative {as_written:.2g}."
             report = self._on_back_end(report, written)
         return _in_call(report, worst.call, len(calls))
 
     def _in_runtime(self, calls: Sequence[Call]) -> Iterator[tuple[Outcome, Call, Call]]:
-        expected = registry.load(f"{_LOWERED}.ranking:in_runtime")(self._reference)
+        """Ranking is in the runtime, so errors are measured against it, not the specification."""
+        in_runtime = registry.load(f"{_LOWERED}.ranking:in_runtime")
+        expected = in_runtime(self._reference, {"optimization_level": "disable"})
+        actual = (
+            in_runtime(self._other, self._options or {})
+            if self._is_on_runtime
+            else self._compiled_results
+        )
         for index, call in enumerate(calls):
-            yield self._make(index, call, expected), self._reference.call, self._other.call
+            yield self._make(index, call, expected, actual), self._reference.call, self._other.call
 
-    def _make(self, index: int, call: Call, run_reference: Callable[[], Results]) -> Outcome:
+    def _make(self, index: int, call: Call, run_reference: _Run, run_other: _Run) -> Outcome:
         reference, other = self._reference, self._other
         progress.announce(f"running both models{f', call {index}' if index else ''}")
         for side in (reference, other) if index else ():
             if side is reference or self._is_eager:
                 side.carry_out()
         matching.give(call, reference, other)
-        expected = run_reference()
-        actual = other.results() if self._is_eager else self._compiled_results()
+        expected, actual = run_reference(), run_other()
         outcome = Outcome(index, expected, actual, matching.results(expected, actual))
         self._outcomes.append((outcome.error, index))
         self._warnings.update(dict.fromkeys(outcome.warnings()))

@@ -18,6 +18,7 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.dataflow import stream
 from tensortap._core.graph import Operation, Source, outside_inputs
+from tensortap._core.model import Outputs
 from tensortap._core.records import Value
 from tensortap._core.replay import Runner, natively
 from tensortap._models.onnx import nodes
@@ -27,75 +28,85 @@ from tensortap._numerics import measure
 LARGEST_HALF = float(np.finfo(np.float16).max)
 _MARGIN = 1.5
 _ROUNDINGS = 64  # of float32, in another order of summation
+_HALF_ROUNDINGS = 4
 _TRIALS = 4
 _LOWEST_BITS = {2: 0x55, 4: 0x11}  # of each number that is packed into a byte
 
 
 class Judge:
-    """`values` are the reference's. `dtypes` gets that of each value's first form."""
+    """Runs the other model by the specification, and holds each segment to the reference's."""
 
-    def __init__(self, segments: Segments, values: Mapping[str, Value]) -> None:
-        self._segments, self._values = segments, values
-        self.dtypes = {name: getattr(x, "dtype", None) for name, x in segments.own.inputs.items()}
-        self.floats = {
-            x for x in segments.by_name if is_numbers(values[x]) and arrays.is_inexact(values[x])
+    def __init__(self, segments: Segments) -> None:
+        self._segments, self._values = segments, dict(segments.own.inputs)
+        # That of each value's first form, and that which it has in the reference.
+        self.dtypes = {name: _dtype(x) for name, x in segments.own.inputs.items()}
+        self.reference_dtypes = {name: _dtype(x) for name, x in segments.theirs.inputs.items()}
+
+    def run(self) -> Outputs:
+        """Fill in the segments, and return the model's outputs."""
+        segments, results = self._segments, self._segments.own.results.values()
+        last = {
+            cut.first: segment
+            for segment in segments.all
+            for cut in (*segments.reads(segment), *self._read_by_reference(segment).values())
         }
+        kept = {segments.cuts[name].first for name in results if name in segments.cuts}
+        for segment in segments.all:
+            self._judge(segment)
+            for name in [x for x in self._values if last.get(x) is segment and x not in kept]:
+                del self._values[name]
+        return dict(stream(segments.own.source, results, self._values))
 
-    def judge(self, segment: Segment) -> None:
+    def _read_by_reference(self, segment: Segment) -> dict[str, Cut]:
+        cuts = self._segments.by_name
+        return {name: cuts[name] for name in outside_inputs(segment.reference) if name in cuts}
+
+    def _judge(self, segment: Segment) -> None:
         segments = self._segments
-        segment.is_lowered = segments.is_quantized(segment, self.floats)
-        reads_half = any(_is_half(self.dtypes.get(x.first)) for x in segments.reads(segment))
-        if not (segment.is_lowered or reads_half) and self._is_copy(segment):
-            dtypes = (getattr(self._values[cut.name], "dtype", None) for cut in segment.cuts)
-            self.dtypes.update(zip((cut.first for cut in segment.cuts), dtypes, strict=True))
-            return
-        given = {x: self._in_form(x) for x in outside_inputs(segment.own)}
+        given = dict(stream(segments.own.source, outside_inputs(segment.own), self._values))
         values = given | self._run(segment, given, natively)
-        seen = {x: self._values[x] for x in outside_inputs(segment.reference)}
-        for form in (x for x in values if x in segments.cuts and segments.cuts[x].name in seen):
-            seen[segments.cuts[form].name] = self._as_float(form, values[form])
+        for cut in segment.cuts:
+            self._values[cut.first] = _in_range(values[cut.first])
+            self.dtypes[cut.first] = self.reference_dtypes[cut.name] = _dtype(values[cut.first])
+        floats = {name for name, x in values.items() if is_numbers(x) and arrays.is_inexact(x)}
+        has_half = any(_is_half(_dtype(x)) for x in values.values())
+        segment.is_lowered = segments.is_quantized(segment, floats)
+        if not (segment.is_lowered or has_half) and self._is_copy(segment):
+            return
+        seen = dict(segments.theirs.inputs)
+        for name, cut in self._read_by_reference(segment).items():
+            form = next((x for x in reversed(cut.forms) if x in values), cut.first)
+            seen[name] = self._as_float(form, values.get(form, self._values[cut.first]))
         names = [cut.name for cut in segment.cuts]
         expected = dict(stream(Source(segment.reference), names, seen))
         for cut in segment.cuts:
-            self.dtypes[cut.first] = getattr(values[cut.first], "dtype", None)
-            self._judge_cut(segment, cut, values, expected[cut.name], given)
+            self.reference_dtypes[cut.name] = _dtype(expected[cut.name])
+            if is_numbers(expected[cut.name]):
+                segment.is_lowered |= has_half and arrays.is_inexact(expected[cut.name])
+                self._judge_cut(segment, cut, values, expected[cut.name], given)
 
     def _judge_cut(
         self,
         segment: Segment,
         cut: Cut,
         values: Mapping[str, Value],
-        expected: Value,
+        expected: Array,
         given: Mapping[str, Value],
     ) -> None:
-        if not is_numbers(expected):
-            return
-        is_half = cut.name in self.floats and any(
-            _is_half(getattr(x, "dtype", None)) for x in values.values()
-        )
-        segment.is_lowered |= is_half
         actual = self._rounded(cut, self._as_float(cut.first, values[cut.first]))
-        segment.error = max(segment.error, measure.relative_error(actual, self._values[cut.name]))
+        segment.error = max(segment.error, measure.relative_error(actual, expected))
         expected = self._rounded(cut, expected)
-        if not (found := quick_deviation(actual, expected, 0.0)).is_wrong:
-            return
         if segment.is_lowered and actual.shape == expected.shape:
-            finite = all(np.isfinite(x).all() for x in values.values() if arrays.is_inexact(x))
-            error, size = (
-                _distance(actual, expected),
-                measure.magnitude(expected, expected.dtype)[0],
-            )
-            roundoff = 4 * _coarsest(values) if is_half else _ROUNDINGS * measure.FLOAT32_ROUNDOFF
-            floor = roundoff * size + self._level(cut)
-            # What overflows is named by itself.
-            if error <= floor or (is_half and not finite):
+            halves = [x for x in values.values() if _is_half(_dtype(x))]
+            roundoffs = (_HALF_ROUNDINGS * measure.roundoff(x.dtype) for x in halves)
+            roundoff = max(roundoffs, default=_ROUNDINGS * measure.FLOAT32_ROUNDOFF)
+            floor = roundoff * measure.magnitude(expected, expected.dtype)[0] + self._level(cut)
+            error, moves = _distance(actual, expected), self._moves(segment, cut, given, values)
+            overflows = not all(np.isfinite(x).all() for x in halves)  # which is told by itself
+            if error <= floor or overflows or any(error <= floor + _MARGIN * x for x in moves):
                 return
-            if any(
-                error <= floor + _MARGIN * moved
-                for moved in self._moves(segment, cut, given, values)
-            ):
-                return
-        segment.mismatch = found.mismatch.text if found.mismatch else None
+        if (found := quick_deviation(actual, expected, 0.0)).is_wrong and found.mismatch:
+            segment.mismatch = found.mismatch.text
 
     def _run(self, segment: Segment, given: Mapping[str, Value], run: Runner) -> dict[str, Value]:
         names = [x for op in segment.own for x in op.outputs if x in self._segments.own.variables]
@@ -129,24 +140,15 @@ class Judge:
     def _grid_of(self, names: Sequence[str]) -> list[Array]:
         return list(map(self._segments.own.constant, names))
 
-    def _in_form(self, form: str) -> Value:
-        """The reference's value, as the other model holds it."""
-        segments = self._segments
-        if form not in segments.cuts:  # an input that only the other model takes
-            return segments.own.inputs[form]
-        cut = segments.cuts[form]
-        value = self._values[cut.name]
-        if parameters := segments.parameters(form):
-            return quantized.quantize_linear(value, *self._grid_of(parameters))
-        if form != cut.first:
-            value = self._rounded(cut, value)
-        with np.errstate(all="ignore"):
-            return value.astype(self.dtypes[cut.first], copy=False) if is_numbers(value) else value
-
     def _as_float(self, form: str, value: Value) -> Value:
         if parameters := self._segments.parameters(form):
             value = quantized.dequantize_linear(value, *self._grid_of(parameters))
-        return arrays.cast_like(value, self._values[self._segments.cuts[form].name])
+        dtype = self.reference_dtypes[self._segments.cuts[form].name]
+        return (
+            value.astype(dtype, copy=False)
+            if is_numbers(value) and arrays.is_inexact(value)
+            else value
+        )
 
     def _parameters(self, cut: Cut) -> Sequence[str]:
         return (
@@ -204,10 +206,13 @@ def _is_half(dtype: np.dtype[Any] | None) -> bool:
     return dtype is not None and dtype.name in ("float16", "bfloat16")
 
 
-def _coarsest(values: Mapping[str, Value]) -> float:
-    return max(
-        measure.roundoff(x.dtype) for x in values.values() if _is_half(getattr(x, "dtype", None))
-    )
+def _dtype(value: Value) -> Any:
+    return getattr(value, "dtype", None)
+
+
+def _in_range(value: Value) -> Value:
+    """After an overflow, the later segments are still to be judged on numbers."""
+    return np.nan_to_num(value) if _dtype(value) == "float16" else value
 
 
 def _distance(actual: Array, expected: Array) -> float:

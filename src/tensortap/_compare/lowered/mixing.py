@@ -24,6 +24,11 @@ def embedded(graph: OnnxGraph, name: str, new_name: str) -> Proto:
     return onnx.numpy_helper.from_array(graph.weight(name), new_name)
 
 
+def switches_of(sites: Sequence[Segment]) -> dict[Segment, str]:
+    """The value that says for each whether it is lowered."""
+    return {site: f"{SWITCHES}_{position}" for position, site in enumerate(sites)}
+
+
 class Mixer:
     """`dtypes` has that of each value's first form, and `reference_dtypes` its own."""
 
@@ -55,7 +60,7 @@ class Mixer:
 
     def switchable(self, sites: Sequence[Segment], weights: Weights) -> Proto:
         """A model whose input `SWITCHES` says for each site whether it is lowered."""
-        switches = {site: f"{SWITCHES}_{position}" for position, site in enumerate(sites)}
+        switches = switches_of(sites)
         body: list[Node] = []
         for position, switch in enumerate(switches.values()):
             index = onnx.numpy_helper.from_array(np.asarray(position, np.int64))

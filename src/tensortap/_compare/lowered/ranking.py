@@ -12,15 +12,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensortap._compare.lowered.mixing import SWITCHES, Mixer
+from tensortap._compare.lowered.mixing import SWITCHES, Mixer, switches_of
 from tensortap._compare.lowered.segments import Segment
+from tensortap._compare.lowered.stages import Stages
 from tensortap._compare.outcome import Outcome
 from tensortap._compare.sides.onnx import OnnxSide
 from tensortap._compilers.onnxruntime.optimized import plain_session
 from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session
 from tensortap._core.arrays import Array
-from tensortap._core.model import Feed
+from tensortap._core.model import Feed, Outputs
 from tensortap._core.progress import Budget, OutOfBudget, announce
 from tensortap._core.results import Results
 from tensortap._core.text import counted
@@ -28,7 +29,7 @@ from tensortap._models.onnx.graph import OnnxGraph, results_of
 from tensortap._models.onnx.nodes import Proto
 
 _PAGE = 4096  # bytes
-_PROGRESS_EVERY = 25  # nodes
+_PROGRESS_EVERY = 100  # nodes
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,20 @@ class Repair:
     error: float
 
 
-def in_runtime(reference: OnnxSide) -> Callable[[], Results]:
-    """Gives the results of the current call, sooner than the specification does."""
-    session = plain_session(reference.graph, Options().at_level(UNOPTIMIZED))
-    return lambda: _results(session, reference.feed)
+def in_runtime(side: OnnxSide, options: Mapping[str, object]) -> Callable[[], Results]:
+    """Gives the results of the current call, from one session for all calls."""
+    session = plain_session(side.graph, Options.of(options))
+    return lambda: results_of(_outputs(session, side.feed))
 
 
-def _results(session: Session, feed: Feed) -> Results:
-    return results_of(dict(zip(session.output_types, session.run(feed), strict=True)))
+def _outputs(session: Session, feed: Feed) -> Outputs:
+    return dict(zip(session.output_types, session.run(feed), strict=True))
+
+
+def _error(outcome: Outcome, values: Outputs) -> float:
+    """That of the worst result. A mixed model names them as the reference does."""
+    outputs = {name: x for name, x in values.items() if name in outcome.matched}
+    return Outcome(0, outcome.expected, outputs, {name: name for name in outputs}).error
 
 
 class Ranker(contextlib.ExitStack):
@@ -65,7 +72,7 @@ class Ranker(contextlib.ExitStack):
         self._budget = Budget(budget)
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tensortap-")))
         self._tensors: dict[str, Proto] = {}
-        self.is_out_of_time = False
+        self.is_out_of_time, self.calls_ranked = False, 0
 
     def _weight(self, graph: OnnxGraph, name: str, new_name: str) -> Proto:
         if new_name not in self._tensors:
@@ -89,37 +96,41 @@ class Ranker(contextlib.ExitStack):
         return tensor
 
     @functools.cached_property
-    def _switchable(self) -> Session:
+    def _switchable(self) -> Stages:
         announce("making a model with a switch for each lowered node")
-        model = self._mixer.switchable(self._sites, self._weight)
         # In a branch, an optimizer would take a quantized product for a weight-only one.
-        return Session(model, self._options.at_level(UNOPTIMIZED), folder=self._folder)
+        options = self._options.at_level(UNOPTIMIZED)
+        model = self._mixer.switchable(self._sites, self._weight)
+        return Stages(model, lambda part: Session(part, options, folder=self._folder))
 
-    def _error(self, session: Session, more: Feed) -> float:
-        """That of the worst result of any call."""
-
-        def of(outcome: Outcome, feed: Feed) -> float:
-            same = {name: name for name in outcome.matched}
-            return Outcome(0, outcome.expected, _results(session, {**feed, **more}), same).error
-
-        return max(of(outcome, feed) for outcome, feed in self._calls)
-
-    def _with_lowered(self, lowered: Collection[Segment]) -> float:
+    def _switched(self, lowered: Collection[Segment], given: Feed, start: int = 0) -> Outputs:
         if self._budget.left <= 0:
             raise OutOfBudget
-        return self._error(
-            self._switchable, {SWITCHES: np.array([x in lowered for x in self._sites])}
-        )
+        switches = np.array([site in lowered for site in self._sites])
+        return self._switchable.run({**given, SWITCHES: switches}, start)
+
+    def _with_lowered(self, lowered: Collection[Segment]) -> float:
+        return max(_error(x, self._switched(lowered, feed)) for x, feed in self._calls)
 
     def effects(self) -> dict[Segment, float]:
-        """The error with one site lowered, largest first. The likeliest are measured first."""
-        found = {}
-        ordered = sorted(self._sites, key=lambda x: (x.mismatch is not None, x.error), reverse=True)
+        """The error with one site lowered, largest first. The worst are measured first."""
+        found: dict[Segment, float] = {}
+        sites = sorted(self._sites, key=lambda x: (x.mismatch is not None, x.error), reverse=True)
+        switches = switches_of(self._sites)
         try:
-            for done, site in enumerate(ordered):
-                if done % _PROGRESS_EVERY == 0:
-                    announce(f"measuring the effect of each node: {done:,} of {len(ordered):,}")
-                found[site] = self._with_lowered({site})
+            for outcome, feed in (
+                sorted(self._calls, key=lambda call: -call[0].error) if sites else ()
+            ):
+                in_float = self._switched((), feed)
+                for done, site in enumerate(sites):
+                    if done % _PROGRESS_EVERY == 0:
+                        announce(
+                            f"ranking on call {outcome.call}: {done:,} of {len(sites):,} nodes"
+                        )
+                    start = self._switchable.stage_of.get(switches[site], 0)
+                    error = _error(outcome, self._switched({site}, in_float, start))
+                    found[site] = max(error, found.get(site, 0.0))
+                self.calls_ranked += 1
         except OutOfBudget:
             self.is_out_of_time = True
         return dict(sorted(found.items(), key=lambda item: item[1], reverse=True))
@@ -135,7 +146,9 @@ class Ranker(contextlib.ExitStack):
             while True:
                 self._budget.spend_on(f"verifying with {counted(len(kept), 'node')} in float")
                 model = self._mixer.mixed(set(ranked).difference(kept), self._weight)
-                error = self._error(Session(model, self._options, folder=self._folder), {})
+                session = Session(model, self._options, folder=self._folder)
+                error = max(_error(x, _outputs(session, feed)) for x, feed in self._calls)
+                del session
                 best = Repair(kept, error) if best is None or error < best.error else best
                 if error <= bound or len(kept) == len(ranked):
                     break

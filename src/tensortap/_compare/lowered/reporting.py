@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,21 +18,20 @@ from tensortap._compare.lowered.segments import Segment, Segments
 from tensortap._compare.outcome import Outcome
 from tensortap._compare.rows import steps_to
 from tensortap._compare.sides.onnx import OnnxSide
-from tensortap._compare.store import Store
 from tensortap._compilers.onnxruntime.options import Options
-from tensortap._core.errors import Error, first_line, is_out_of_memory
+from tensortap._core.errors import first_line, is_out_of_memory
 from tensortap._core.findings import Row
 from tensortap._core.graph import Source
 from tensortap._core.model import Feed
 from tensortap._core.progress import announce
 from tensortap._core.text import counted, listing
 from tensortap._models.onnx import nodes, saving, traits
+from tensortap._models.onnx.graph import results_of
 from tensortap._numerics import measure
 from tensortap._report.content import (
     Coverage,
     Evidence,
     Loss,
-    Unchecked,
     Workaround,
     evidence_of,
     with_evidence,
@@ -41,7 +39,6 @@ from tensortap._report.content import (
 from tensortap._report.report import Report
 
 _WIDEST_LIST = 72
-_SURELY_ROUNDING = 1e-3
 _MATTERS = 0.02  # the share of the error from which a changed segment is the culprit
 
 
@@ -52,13 +49,11 @@ def report_on(
     options: Mapping[str, Any],
     max_error: float | None,
     budget: float,
-) -> Report:
-    """Both sides are turned to the worst of the calls."""
+) -> tuple[Report, float]:
+    """With the error that the other model has as written. Both are turned to the worst call."""
     study = _Study(_in_opset_of(other, reference), other, calls)
-    if reference.draws() or other.draws():
-        random = "The models draw random numbers. Export them in eval mode."
-        return saying(Report("inconclusive"), study.worst.sentence(), random)
-    study.judge()
+    if doubt := _doubt(study, reference.draws() or other.draws()):
+        return saying(Report("inconclusive"), study.worst.sentence(), doubt), study.worst.error
     with Ranker(study.mixer, study.sites, calls, Options.of(options), budget) as ranker:
         report = study.report(ranker.effects())
         if max_error is not None and report.culprit is None:
@@ -72,10 +67,24 @@ def report_on(
             if study.effects and not is_within:
                 report = saying(study.blaming(report, next(iter(study.effects))), beyond(max_error))
     if ranker.is_out_of_time:
-        done = f"{len(study.effects):,} of {counted(len(study.sites), 'node')}"
-        late = f"The budget of {budget:g} s ran out, with {done} ranked. Give a larger one."
+        done = f"{len(study.effects):,} of {counted(len(study.sites), 'node')} ranked"
+        done += f" on {ranker.calls_ranked:,} of {len(calls):,} calls" * (ranker.calls_ranked > 0)
+        late = f"The budget of {budget:g} s ran out, with {done}. Give a larger one."
         report = dataclasses.replace(report, warnings=(late, *report.warnings))
-    return report
+    return report, study.as_written
+
+
+def _doubt(study: _Study, draws: bool) -> str | None:
+    """Judge the segments, or say why that cannot be done."""
+    if draws:
+        return "The models draw random numbers. Export them in eval mode."
+    try:
+        study.judge()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"The nodes of the two models cannot be run alone: {first_line(error)}"
+    return None
 
 
 def _in_opset_of(other: OnnxSide, reference: OnnxSide) -> OnnxSide:
@@ -99,41 +108,18 @@ class _Study:
         self.worst = max((outcome for outcome, _ in calls), key=lambda x: x.error)
         theirs, own = self.worst.restricted(reference.dataflow(), other.dataflow())
         self._segments = Segments(reference.graph, theirs, other.graph, own)
-        self._unchecked: dict[Segment, str] = {}
         self.effects: Mapping[Segment, float] = {}
 
     def judge(self) -> None:
         segments = self._segments
         announce("judging each node of the other model alone")
-        with contextlib.closing(Store(segments.theirs)) as store:
-            judge = Judge(segments, store)
-            for segment in segments.all:
-                try:
-                    judge.judge(segment)
-                except Exception as error:
-                    if is_out_of_memory(error):
-                        raise
-                    self._unchecked[segment] = f"it cannot be run alone ({first_line(error)})"
-            self._require_sound_reference(store)
-            dtypes = {name: getattr(store[name], "dtype", None) for name in segments.by_name}
+        judge = Judge(segments)
+        outputs = results_of(judge.run())
+        self.as_written = dataclasses.replace(self.worst, actual=outputs).error
         segments.share_out_grids()
-        self._dtypes = {
-            cut.first: dtypes[name] for name, cut in segments.by_name.items()
-        } | judge.dtypes
-        self.mixer = Mixer(segments, self._dtypes, dtypes)
+        self._dtypes = judge.dtypes
+        self.mixer = Mixer(segments, judge.dtypes, judge.reference_dtypes)
         self.sites = [x for x in segments.all if x.is_lowered or x.mismatch]
-
-    def _require_sound_reference(self, store: Store) -> None:
-        """Errors are measured against the runtime, which must not be where they come from."""
-        for name in self._segments.theirs.results:
-            off = measure.relative_error(
-                self.worst.expected[name], store.get(name, self.worst.expected[name])
-            )
-            if off > max(self.worst.error / 2, _SURELY_ROUNDING):
-                raise Error(
-                    f"ONNX Runtime's {name} of the reference is off by a relative {off:.2g}, so no "
-                    "error can be measured against it. Run check on the reference first."
-                )
 
     def report(self, effects: Mapping[Segment, float]) -> Report:
         self.effects, segments = effects, self._segments
@@ -141,15 +127,12 @@ class _Study:
         losses = tuple(
             Loss(name(x), x.main.module, effect) for x, effect in effects.items() if x.is_lowered
         )
-        unchecked = tuple(Unchecked(name(x), why) for x, why in self._unchecked.items())
-        coverage = Coverage(len(segments.all), len(segments.all) - len(unchecked))
+        coverage = Coverage(len(segments.all), len(segments.all))
         changed = [x for x in segments.all if x.mismatch]
         culprits = [x for x in changed if effects.get(x, 1.0) > _MATTERS * self.worst.error]
         warnings = (*self._overflows(), *self._remarks([x for x in changed if x not in culprits]))
-        scope = (
-            f"{coverage.checked:,} of {counted(coverage.steps, 'part')} paired and judged alone."
-        )
-        report = Report("benign", None, None, coverage, unchecked, warnings, losses=losses)
+        scope = f"{counted(coverage.steps, 'part')} paired and judged alone."
+        report = Report("benign", coverage=coverage, warnings=warnings, losses=losses)
         first = next(iter(culprits or effects), None)
         step = segments.all.index(first) if first else None
         report = with_evidence(
@@ -159,10 +142,6 @@ class _Study:
             return saying(dataclasses.replace(report, verdict="match"), self.worst.sentence())
         if culprits:
             return self._diverged(report, culprits)
-        if unchecked:
-            return saying(
-                dataclasses.replace(report, verdict="inconclusive"), self.worst.sentence()
-            )
         lowered = counted(sum(x.is_lowered for x in self.sites), "node")
         what = "quantized" if self._is_quantized else "in half precision"
         explained = (
@@ -195,15 +174,8 @@ class _Study:
         own = steps_to(Source(segments.own.steps), [x.cuts[0].first for x in segments.all])
         theirs = steps_to(Source(segments.theirs.steps), [x.cuts[0].name for x in segments.all])
         for segment, (kernel, step), (_, twin) in zip(segments.all, own, theirs, strict=True):
-            why = self._unchecked.get(segment)
-            error = None if why else segment.error
             yield Row(
-                step,
-                kernel.reads,
-                error,
-                wrong=bool(segment.mismatch),
-                unchecked=why,
-                counterpart=twin,
+                step, kernel.reads, segment.error, wrong=bool(segment.mismatch), counterpart=twin
             )
 
     def _remarks(self, harmless: Sequence[Segment]) -> Iterator[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 import onnx
@@ -145,11 +145,11 @@ class Segments:
         names = (op.outputs[0] for op in segment.own if op.inputs)
         return [self.other.producers[x] for x in names if x in self.entries or x not in self.cuts]
 
-    def is_quantized(self, segment: Segment, floats: Container[str]) -> bool:
-        """`floats` has the reference's values that are floating."""
+    def is_quantized(self, segment: Segment, floats: Set[str]) -> bool:
+        """`floats` has those of its values that are floating."""
         if any(map(traits.is_quantized, self.core(segment))):
             return True
-        reads = [x for x in self.reads(segment) if x.name in floats]
+        reads = [x for x in self.reads(segment) if not floats.isdisjoint(x.forms)]
         if any(self.parameters(cut.first) for cut in segment.cuts):
             return True
         gets_levels = bool(reads) and all(cut.grid for cut in reads)
