@@ -15,7 +15,7 @@ from onnxruntime.quantization import qdq_loss_debug
 
 import tensortap as tt
 from benchmarks import models
-from benchmarks.measure import Row, in_new_process, peak_memory, seconds
+from benchmarks.measure import FEWEST_ROUNDS, Row, in_new_process, peak_memory, seconds
 
 SENTENCES = """\
 The ferry leaves the harbour at seven, unless the fog is too thick.
@@ -105,9 +105,6 @@ def quantized(style):
         path = models.in_onnx("MiniLM", folder)[0]
         session = onnxruntime.InferenceSession(path)
         expected = [session.run(None, feed)[0] for feed in unseen]
-        plain = statistics.median(
-            seconds(lambda: [session.run(None, feed) for feed in seen]) for _ in range(15)
-        )
 
         def error_keeping(nodes):
             session = onnxruntime.InferenceSession(_quantize(style, path, seen, nodes))
@@ -117,7 +114,12 @@ def quantized(style):
             )
 
         whole = error_keeping([])
-        ranked, taken = _ranking(path, _quantize(style, path, seen, []), seen)
+        other, costs = _quantize(style, path, seen, []), []
+        for _ in range(FEWEST_ROUNDS):
+            runs = (seconds(lambda: [session.run(None, feed) for feed in seen]) for _ in range(15))
+            plain = statistics.median(runs)
+            ranked, taken = _ranking(path, other, seen)
+            costs.append(taken / len(ranked) / plain)
         ours = error_keeping(ranked[:KEPT]) / whole
         peers = min(map(error_keeping, _peers_choices(path, seen, ranked))) / whole
     return [
@@ -133,7 +135,7 @@ def quantized(style):
         Row(
             f"{style} int8: plain runs for each node and call",
             "MiniLM",
-            taken / len(ranked) / plain,
+            statistics.median(costs),
             3,
         ),
     ]
