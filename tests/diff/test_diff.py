@@ -222,3 +222,43 @@ def test_nothing_that_was_not_compared_is_a_match(tmp_path):
     assert tt.diff(two, one).verdict == "inconclusive"
     assert tt.diff(two, one).warnings == ("Only A has call 1.",)
     assert tt.diff(empty, empty).verdict == "inconclusive"
+
+
+def traced(folder, last_line, backend):
+    body = f"    y = x.sin()\n    z = y.cos()\n    {last_line}\n"
+    source = f"import torch\ndef f(x):\n{body}def build():\n    return f, torch.linspace(0, 9, 256)"
+    (file := folder.with_suffix(".py")).write_text(source)
+    assert tensortap("trace", f"{file}:build", "--backend", backend, "--record", folder).status == 0
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["fx", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("y, z, z", "y, z, y"), ("y, z", "z, y"), ("z.view(4, 64)", "z.view(64, 4)")],
+)
+def test_another_return_value_is_a_divergence(tmp_path, old, new, backend):
+    a, b = (traced(tmp_path / k, f"return {x}", backend) for k, x in [("a", old), ("b", new)])
+    assert tt.diff(a, a).verdict == "match"
+    report = tt.diff(a, b)
+    assert report.verdict == "diverged" and report.culprit.lines[0].line == 5, report
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ("h = Cast<to = 10>(x) s = Sin(h) e = Exp(s) y = Cast<to = 1>(e)", "benign"),
+        (
+            "k = Constant<value_float = 0.02>() s = Sin(x) q = QuantizeLinear(s, k) "
+            "d = DequantizeLinear(q, k) y = Exp(d)",
+            "inconclusive",
+        ),
+    ],
+    ids=["float16", "int8"],
+)
+def test_lower_precision_is_sent_to_compare(tmp_path, body, verdict):
+    for name, nodes in [("a", "s = Sin(x) y = Exp(s)"), ("b", body)]:
+        model = save_onnx(tmp_path / "m.onnx", f"m (float[64] x) => (float[64] y) {{ {nodes} }}")
+        assert tensortap("trace", model, "--record", tmp_path / name).status == 0
+    report = tt.diff(tmp_path / "a", tmp_path / "b")
+    assert report.verdict == verdict and "tensortap compare" in str(report), report

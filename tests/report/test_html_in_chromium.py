@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cli.command import MLP, save_onnx, tensortap
+from compare.nets import Net, tokens
+from compare.test_compare_precision import CALLS, chain, lowered
 from recording.recorded import event, record, write
 
 import tensortap as tt
@@ -184,3 +186,25 @@ def test_ten_thousand_steps(visit, tmp_path):
     expect(page.locator(CHOSEN)).to_contain_text("v10000")
     page.locator("#search").fill("v7777")
     expect(page.get_by_role("option")).to_have_count(2)
+
+
+def test_two_models_stand_side_by_side(visit, tmp_path):
+    tt.compare(Net(), Net("scale"), tokens()).save_html(tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
+    expect(page.locator(".listing")).to_contain_text("h = h * 1.3")
+    expect(page.locator("#columns")).to_contain_text("The referenceThe other model")
+    expect(page.locator(f"{CHOSEN}.flagged")).to_contain_text("mul")
+    expect(page.locator("#detail")).to_contain_text("of the reference")
+
+
+def test_the_ranking_is_a_chart(visit, tmp_path):
+    report = tt.compare(chain(), lowered(chain(), "dynamic", tmp_path), CALLS, max_error=0.05)
+    report.save_html(tmp_path / "report.html")
+    page = visit(tmp_path / "report.html")
+    expect(page.locator(".losses code")).to_have_text([loss.node for loss in report.losses])
+    first, second, *_ = (bar.bounding_box()["width"] for bar in page.locator(".bar span").all())
+    assert second / first == pytest.approx(
+        report.losses[1].effect / report.losses[0].effect, abs=0.01
+    )
+    left, right = (x.bounding_box() for x in page.locator("[aria-label=Source]").all())
+    assert left["y"] == right["y"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -106,9 +105,10 @@ class _Tracer:
         )
         subject, _ = internals_of(self._program)
         progress.announce(f"tracing with {subject.name}")
-        with contextlib.ExitStack() as stack:
-            if folder:
-                self._writer = stack.enter_context(self._open(folder))
+        if folder:
+            with self._open(folder) as self._writer:
+                self._writer.add_results(subject.observed(stream))
+        else:
             subject.trial(None, stream)
         self._require_recorded()
         if selection is None:

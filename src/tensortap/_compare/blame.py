@@ -18,7 +18,6 @@ from tensortap._compare.weights import (
     among_folded,
     is_folded,
     lacking_weights,
-    weights_in,
     weights_of,
 )
 from tensortap._core import arrays
@@ -46,11 +45,6 @@ class Blame:
     own: Sequence[Operation]  # the other model's
     reference: Sequence[Operation]
     reasons: Sequence[str]
-    lacking: int = 0  # how many of the reference's weights the other lacks
-
-    @property
-    def weights(self) -> int:
-        return len(weights_in(self.place.reference))
 
 
 def blame(place: Place, walk: Walk) -> Blame:
@@ -64,7 +58,7 @@ def blame(place: Place, walk: Walk) -> Blame:
             f"A weight or a constant of {reading[0].kind} differs. The other model has folded "
             "them into one product."
         )
-        return Blame(place, own, _first(reading[0], theirs), [reason], len(lacking))
+        return Blame(place, own, _first(reading[0], theirs), [reason])
     if reading:
         first, *later = (weights_of(op, place.reference) & lacking.keys() for op in reading)
         largest = max(sorted(first), key=lambda name: place.reference.flow.constant(name).size)
@@ -74,7 +68,7 @@ def blame(place: Place, walk: Walk) -> Blame:
         reason = about_weights(
             largest, [x for names in later for x in sorted(names)], lacking, place
         )
-        return Blame(place, own, _first(culprit, theirs), [reason], len(lacking))
+        return Blame(place, own, _first(culprit, theirs), [reason])
     ours, others = _numbers(place.reference), _numbers(place.own)
     only_ours, only_others = _without(ours, others), _without(others, ours)
     if len(ours) == len(others) and not (only_ours and only_others):  # a plain one may differ too

@@ -9,7 +9,7 @@ import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tensortap._compare import matching
+from tensortap._compare import inputs
 from tensortap._compare.culprits import beyond, saying
 from tensortap._compare.outcome import Outcome
 from tensortap._compare.reporting import report_on_call
@@ -21,6 +21,7 @@ from tensortap._core.results import Results
 from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted
 from tensortap._diagnose.checker import Checker, rank
+from tensortap._numerics import matching
 from tensortap._pipeline.choice import format_of, open_subject
 from tensortap._report.content import evidence_of, with_evidence
 from tensortap._report.report import CompileError, Report
@@ -81,11 +82,11 @@ class Comparer(contextlib.ExitStack):
         evidence = evidence_of(report)
         if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
             report = with_evidence(report, lines=())
-        inputs = tuple(x.path.absolute() for x in (reference, other) if x.path)
+        files = tuple(x.path.absolute() for x in (reference, other) if x.path)
         calls_made = f"Compared {counted(len(self._outcomes), 'call')}." * (len(self._outcomes) > 1)
         scope = tuple(filter(None, (calls_made, *evidence.scope)))
         report = with_evidence(
-            report, scope=scope, inputs=inputs, models=(reference.title, other.title)
+            report, scope=scope, inputs=files, models=(reference.title, other.title)
         )
         notes = [*report.warnings, *self._warnings, *reference.notes, *other.notes]
         return dataclasses.replace(
@@ -157,9 +158,9 @@ class Comparer(contextlib.ExitStack):
         for side in (reference, other) if index else ():
             if side is reference or self._is_eager:
                 side.carry_out()
-        matching.give(call, reference, other)
+        inputs.give(call, reference, other)
         expected, actual = run_reference(), run_other()
-        outcome = Outcome(index, expected, actual, matching.results(expected, actual))
+        outcome = Outcome(index, expected, actual, matching.matched(expected, actual))
         self._outcomes.append((outcome.error, index))
         self._warnings.update(dict.fromkeys(outcome.warnings()))
         return outcome

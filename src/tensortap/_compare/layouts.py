@@ -14,6 +14,7 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._numerics import measure
 
+CORRELATED = 0.7  # the relative error below which two arrays resemble each other
 _SAMPLE = 48
 _MOST_AXES = 5
 _MOST_SIZES = 8  # in a shape

@@ -24,7 +24,6 @@ from tensortap._numerics import measure, noise
 from tensortap._numerics.allowance import Deviation
 
 _NEAR = 1e-3  # a relative error within which a run in float64 may yet excuse a difference
-_CORRELATED = 0.7
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,6 @@ class Pairs(Mapping[str, Value]):
     def __init__(self, flow: Dataflow, store: Store) -> None:
         self.flow, self.store = flow, store
         self.pairs: dict[str, Pair] = {}
-        self.telling: list[Pair] = []  # of computed values that are not alike by chance
         # The latest between two shapes, for a value that is too wrong to show its own.
         self._layouts: dict[tuple[tuple[int, ...], tuple[int, ...]], Layout] = {}
         self.live: dict[str, Value] = {}
@@ -84,14 +82,21 @@ class Pairs(Mapping[str, Value]):
         found = store.fingerprints[origin]
         equal = (x for x in store.alike(found, 1e-6) if store.fingerprints[x].is_twin(found))
         self.counterparts.update([origin, *equal])
-        pending = [origin] if is_telling(store[origin], found) else []
-        self.telling += [pair] * (bool(pending) and origin not in store.flow.inputs)
+        # A further result, like the variance of a norm, is often alike by chance.
+        producer = store.flow.source.producers.get(origin)
+        is_main = producer is None or producer.sums is None or origin == producer.outputs[0]
+        pending = [origin] if is_main and is_telling(store[origin], found) else []
         if pending and not pair.deviation.is_wrong:
             self._layouts[store[pair.counterpart].shape, pair.layout.shape] = pair.layout
         while pending:
             if (op := store.flow.source.producers.get(pending.pop())) and op not in self.passed:
                 self.passed.add(op)
                 pending.extend(op.inputs)
+
+    def is_usual(self, pair: Pair) -> bool:
+        """Whether its layout is the one that last went between its two shapes."""
+        shapes = self.store[pair.counterpart].shape, pair.layout.shape
+        return self._layouts.get(shapes) == pair.layout
 
     def by_content(
         self, name: str, value: Array, found: Fingerprint, assumed: Pair | None = None
@@ -132,9 +137,18 @@ class Pairs(Mapping[str, Value]):
             ),
         )
 
-    def guesses(self, name: str, origins: Iterable[str]) -> list[Pair]:
-        """Pairs for a value that may be wrong: those that resemble it, and then those by shape."""
-        value, ranked = self.value(name), []
+    def guesses(self, names: Iterable[str], origins: Sequence[str]) -> list[Pair]:
+        """Pairs for values that may be wrong: those that resemble them, and then those by shape."""
+        ranked = (entry for name in names for entry in self._guesses(name, origins))
+        distinct: dict[tuple[str, float, bytes], Pair] = {}
+        for rank, pair in sorted(ranked, key=lambda entry: entry[0]):
+            expected = self.expected(pair)
+            sample = expected.flat[:: expected.size // 256 | 1]
+            distinct.setdefault((pair.name, rank, sample.tobytes()), pair)
+        return list(distinct.values())
+
+    def _guesses(self, name: str, origins: Sequence[str]) -> Iterator[tuple[float, Pair]]:
+        value = self.value(name)
         twins = (twin for origin in origins for twin in self.store.twins[origin])
         for twin in twins if is_numbers(value) else ():
             other = self.store[twin]
@@ -142,18 +156,13 @@ class Pairs(Mapping[str, Value]):
                 continue
             error, layout = layouts.nearest(other, value)
             plain = layouts.as_it_is(other, value.shape)
-            if error < _CORRELATED:
-                ranked.append((error, Pair(name, twin, layout, value.dtype)))
+            if error < layouts.CORRELATED:
+                yield error, Pair(name, twin, layout, value.dtype)
             elif usual := self._layouts.get((other.shape, value.shape)):
-                ranked.append((_CORRELATED, Pair(name, twin, usual, value.dtype)))
-            if error >= _CORRELATED or layout != plain:
+                yield layouts.CORRELATED, Pair(name, twin, usual, value.dtype)
+            if error >= layouts.CORRELATED or layout != plain:
                 is_alike = other.squeeze().shape == value.squeeze().shape
-                ranked.append((2.0 - is_alike, Pair(name, twin, plain, value.dtype)))
-        distinct: dict[tuple[float, bytes], Pair] = {}
-        for error, pair in sorted(ranked, key=lambda entry: entry[0]):
-            sample = self.expected(pair).flat[:: value.size // 256 | 1]
-            distinct.setdefault((error, sample.tobytes()), pair)
-        return list(distinct.values())
+                yield 2.0 - is_alike, Pair(name, twin, plain, value.dtype)
 
     def trial(
         self, operations: Sequence[Operation], assumed: Pair | None

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from tensortap._compare import matching
 from tensortap._compare.blame import Blame, blame
 from tensortap._compare.culprits import blaming, saying
 from tensortap._compare.outcome import Outcome
@@ -15,12 +14,13 @@ from tensortap._compare.rows import rows_of
 from tensortap._compare.sides.side import Side
 from tensortap._compare.store import Store
 from tensortap._compare.walk import Walk
+from tensortap._compare.weights import share_no_weight
 from tensortap._core.dataflow import in_float64, stream
 from tensortap._core.errors import first_line
 from tensortap._core.graph import Operation
 from tensortap._core.progress import announce
 from tensortap._core.text import counted, listing
-from tensortap._numerics import measure
+from tensortap._numerics import matching, measure
 from tensortap._numerics.difference import most_rounding
 from tensortap._report.content import (
     Coverage,
@@ -31,7 +31,6 @@ from tensortap._report.content import (
 from tensortap._report.report import Report
 
 _MOST_PLACES = 8
-_UNCORRELATED = 0.5  # a relative error
 _QUANTIZED = (
     "The other model is quantized, so its values cannot be paired with the reference's. "
     "Compare it with the float ONNX file that it was made from, and that file with the reference."
@@ -78,12 +77,12 @@ def _decided(report: Report, walk: Walk, blames: list[Blame], outcome: Outcome |
         ]
         return saying(dataclasses.replace(report, warnings=tuple(warnings)), outcome.sentence())
     said = [outcome.sentence()] if outcome else []
-    if outcome and _are_unrelated(walk, blames, outcome):
+    if outcome and share_no_weight(walk.places):
         if any(
             outcome.actual[b].shape != outcome.expected[a].shape for a, b in outcome.matched.items()
         ):
             raise matching.unmatched(outcome.expected, outcome.actual)
-        unrelated = "The models seem unrelated: they share no weight and no computed value."
+        unrelated = "The models seem unrelated: no weight of one resembles any of the other."
         return saying(dataclasses.replace(report, verdict="diverged"), unrelated, *said)
     if blames:
         return _diverged(report, blames, walk, said)
@@ -92,13 +91,6 @@ def _decided(report: Report, walk: Walk, blames: list[Blame], outcome: Outcome |
     if outcome is None:
         return dataclasses.replace(report, verdict="inconclusive")
     return _without_a_place(report, walk, outcome)
-
-
-def _are_unrelated(walk: Walk, blames: Sequence[Blame], outcome: Outcome) -> bool:
-    shares_a_value = any(not pair.deviation.is_wrong for pair in walk.pairs.telling)
-    shares_no_weight = all(x.lacking == x.weights for x in blames)
-    is_far = min(outcome.errors.values()) > _UNCORRELATED
-    return not shares_a_value and shares_no_weight and sum(x.weights for x in blames) > 1 and is_far
 
 
 def _diverged(report: Report, blames: Sequence[Blame], walk: Walk, said: list[str]) -> Report:

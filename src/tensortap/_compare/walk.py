@@ -31,6 +31,7 @@ from tensortap._numerics.allowance import deviation
 from tensortap._numerics.picture import picture
 
 _TAIL = 8  # operations after an anchor, within which its result should meet the reference's
+_MOST_FOOTINGS = 16  # that are tried for one anchor
 _GUESSES = 3  # for each value
 _MOST_TRIALS = 64  # to narrow one difference
 _LONGEST_NARROWED = 400  # operations
@@ -62,7 +63,7 @@ class Walk:
         for position, op in enumerate(flow.steps):
             for name in op.inputs:
                 self._readers[name].append(position)
-        self._results = {name for name, _ in results}
+        self._results = set(flow.results.values())
         self._go(0)
         for name, counterpart in results:
             while not self.failures and (back := self._judge_result(name, counterpart)) is not None:
@@ -76,7 +77,8 @@ class Walk:
         steps, pairs = self._flow.steps, self.pairs
         while position < len(steps) and not self.failures:
             op = steps[position]
-            back = None if pairs.paired.issuperset(op.outputs) else self._step(op)
+            is_done = all(name in pairs.paired or not self._is_read(name) for name in op.outputs)
+            back = None if is_done else self._step(op)
             for name in (*op.inputs, *op.outputs):
                 if name not in self._results and max(self._readers[name], default=0) <= position:
                     pairs.live.pop(name, None)
@@ -96,7 +98,7 @@ class Walk:
             self.failures.append((op, first_line(error)))
             return None
         for name, value in zip(op.outputs, outputs, strict=True):
-            if name not in pairs.paired:
+            if name not in pairs.paired and self._is_read(name):
                 self._take(op, name, value)
         anchor = self._spotter.anchor(op, inputs)
         if anchor is None or self._is_right(anchor.reads) or op.outputs[0] in pairs.paired:
@@ -128,17 +130,20 @@ class Walk:
 
     def _find_footing(self, anchor: Anchor) -> int | None:
         pairs, tail = self.pairs, self._tail(anchor.operation)
-        if self._lands(tail, tail, None):  # what it reads has no counterpart, but is right
+        if self._landing(tail, tail, None):  # what it reads has no counterpart, but is right
             return None
         origin = self.origins.get(anchor.reads, anchor.reads)
-        views = self._flow.source.behind([anchor.reads], _Before(self.positions, origin))
-        for candidate in self._anchors.candidates(anchor):
-            for name in dict.fromkeys([origin, anchor.reads]):
-                for guess in pairs.guesses(name, [candidate])[:2]:
-                    way = [*views, anchor.operation, *tail]
-                    if self._lands(way, [anchor.operation, *tail], guess):
-                        return self._settle(guess)
-        return None
+        known = _Before(self.positions, origin)
+        views = () if anchor.reads in known else self._flow.source.behind([anchor.reads], known)
+        candidates, ends = self._anchors.candidates(anchor), [anchor.operation, *tail]
+        names, landed = dict.fromkeys([origin, *(op.outputs[0] for op in views)]), []
+        for guess in pairs.guesses(names, candidates)[:_MOST_FOOTINGS]:
+            if landing := self._landing([*views, *ends], ends, guess):
+                # An operation on rows also takes them in a wrong order, and then yields them in it.
+                if pairs.is_usual(landing):
+                    return self._settle(guess)
+                landed.append(guess)
+        return self._settle(landed[0]) if landed else None
 
     def _tail(self, op: Operation) -> list[Operation]:
         """The next operations that need nothing else which is yet to be computed."""
@@ -154,20 +159,24 @@ class Walk:
                     heapq.heappush(pending, position)
         return tail
 
-    def _lands(self, way: list[Operation], ends: list[Operation], assumed: Pair | None) -> bool:
-        """Whether one of `ends` yields a value of the reference that is new."""
+    def _landing(
+        self, way: list[Operation], ends: list[Operation], assumed: Pair | None
+    ) -> Pair | None:
+        """The first value of `ends` that the reference has too, other than the assumed one."""
         names, origins = {name for op in ends for name in op.outputs}, self._store.origins
+        start = origins[assumed.counterpart] if assumed else None
         for name, value in self.pairs.trial(way, assumed):
-            if name in names and is_numbers(value):
+            if name in names and self._is_read(name) and is_numbers(value):
                 found = Fingerprint.of(value)
                 pair = is_telling(value, found) and self.pairs.by_content(
                     name, value, found, assumed
                 )
-                if pair and (
-                    not assumed or origins[pair.counterpart] != origins[assumed.counterpart]
-                ):
-                    return True
-        return False
+                if pair and origins[pair.counterpart] != start:
+                    return pair
+        return None
+
+    def _is_read(self, name: str) -> bool:
+        return bool(self._readers[name]) or name in self._results
 
     def _judge_result(self, name: str, counterpart: str) -> int | None:
         pairs = self.pairs
@@ -216,7 +225,7 @@ class Walk:
                 continue
             value, guesses = (
                 pairs.value(name),
-                pairs.guesses(name, pool[:: -1 if self._is_right(name) else 1]),
+                pairs.guesses([name], pool[:: -1 if self._is_right(name) else 1]),
             )
             changing = (x for x in guesses if not arrays.same_bits(pairs.expected(x), value))
             for guess in itertools.islice(changing, _GUESSES):

@@ -63,6 +63,25 @@ def lacking_weights(place: Place) -> dict[str, str | None]:
     return lacking
 
 
+def share_no_weight(places: Sequence[Place]) -> bool:
+    """Whether each of the reference's weights is in a differing part, with nothing like it."""
+    if not places:
+        return False
+    flow = places[0].reference.flow
+    whole = Part(flow, "", flow.source.behind(flow.results.values()), {})
+    # A norm's ones and zeros are the same in any untrained model.
+    weights = {name for name in weights_in(whole) if np.ptp(flow.constant(name))}
+    if len(weights) < 2 or not weights <= {
+        x for place in places for x in weights_in(place.reference)
+    }:
+        return False
+    for place in places:
+        for name, other in lacking_weights(place).items():
+            error = other and _distance(place.own.flow.constant(other), flow.constant(name))
+            weights -= {name} if not error or error > layouts.CORRELATED else set()
+    return not weights
+
+
 def _half_roundoff(*weights: Array) -> float:
     return max((measure.roundoff(x.dtype) for x in weights if x.itemsize <= 2), default=0.0)
 

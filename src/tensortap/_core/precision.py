@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+# The names of operators that make or read numbers on a grid of 16 bits or fewer.
+QUANTIZED = re.compile(r"[Qq]uantize|^Q(?:Linear|Gemm|Attention|MoE)|Integer|NBits|Bnb4|FpQ4")
 TF32_ROUNDOFF = 2.0**-10  # some kernels cut the bits off, where others round
 # A sum in a half type that errs by more has stopped growing, which is not just rounding.
 HALF_ACCUMULATION = 64.0

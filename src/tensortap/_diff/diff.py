@@ -8,12 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tensortap._core import progress
+from tensortap._core.errors import Error
 from tensortap._core.findings import Cause, Picture, Row
+from tensortap._core.precision import QUANTIZED
 from tensortap._core.text import counted, listing
 from tensortap._diff import difference
 from tensortap._diff.divergence import CallComparison, CarriedError, Judged
 from tensortap._diff.edits import find_edit
 from tensortap._diff.flow import Flow
+from tensortap._diff.returned import Returned
 from tensortap._diff.revision import Revision
 from tensortap._numerics.picture import picture
 from tensortap._recording.reader import Recording, first_part, parts_of
@@ -27,6 +30,7 @@ from tensortap._report.content import (
 from tensortap._report.report import Report
 
 _ACCUMULATES = "Differences accumulate here: no step is judged alone, as check would."
+_RANKING = "To learn where precision is lost, run tensortap compare on the two models."
 _UNRECOGNIZABLE = 0.3  # a relative difference beyond which nothing can be called the same
 _ONLY_IN = ("in A, but not aligned with B", "in B, but not aligned with A")
 
@@ -55,6 +59,11 @@ class _Diff:
         self._unchecked: dict[Unchecked, None] = {}
         self._gaps: dict[str, None] = {}  # why agreement would prove too little
         self._warnings: dict[str, None] = {}
+        self._returned: Returned | None = None
+        try:
+            self._returned = Returned.of(first_part(a), first_part(b))
+        except Error as error:
+            self._gaps[str(error)] = None
         for comparisons in self._by_call():
             self._calls += 1
             for comparison in comparisons:
@@ -95,7 +104,9 @@ class _Diff:
                 {Unchecked(flow.events[x].name, reason): None for x in positions}
             )
         self._gaps.update(dict.fromkeys(comparison.damage))
-        if comparison.first is None and (results := comparison.uncompared_results()):
+        if comparison.first is None and self._returned:
+            self._gaps.update(dict.fromkeys(self._returned.gaps()))
+        elif comparison.first is None and (results := comparison.uncompared_results()):
             self._gaps[f"Nothing in the other recording stands for {listing(results)}."] = None
 
     def report(self) -> Report:
@@ -115,8 +126,14 @@ class _Diff:
         report = with_evidence(report, evidence)
         if self._shown is None or not checked:
             report = _saying(report, "The recordings have no value in common to compare.")
+        elif _quantizes(self._a) != _quantizes(self._b):
+            report = _saying(
+                report, f"Only one is quantized, so nearly all values differ. {_RANKING}"
+            )
         elif self._shown.first:
             report = self._diverged(report, self._shown, self._shown.first)
+        elif other := self._returned and self._returned.beyond(_allowance(self._shown)):
+            report = self._returns_another(report, self._shown, *other)
         elif min(_last_error(self._shown), self._shown.judged[-1].incoming) > _UNRECOGNIZABLE:
             report = self._drifted(report, self._shown)
         elif gaps:
@@ -130,7 +147,8 @@ class _Diff:
     def _coverage(self) -> str:
         values = counted(len(self._compared), "value")
         calls = f" over {counted(self._calls, 'call')}" if self._calls > 1 else ""
-        return f"{values} compared{calls}, {len(self._unchecked):,} not aligned."
+        unseen = "" if self._returned else " Which of them are returned was not recorded."
+        return f"{values} compared{calls}, {len(self._unchecked):,} not aligned.{unseen}"
 
     def _remarks(self) -> Iterator[str]:
         if by_statistics := sum(not by_value for by_value in self._compared.values()):
@@ -168,6 +186,16 @@ class _Diff:
         culprit = Culprit(None, None, step.phase, step.ops, (event.name,), lines, module)
         return dataclasses.replace(report, verdict="diverged", culprit=culprit)
 
+    def _returns_another(
+        self, report: Report, comparison: CallComparison, name: str, sentence: str
+    ) -> Report:
+        edits = comparison.b.revised.items()
+        lines = tuple(reversed([line for line, change in edits if change.b == line]))
+        cause = "All compared values agree, so B returns another, or one that was not recorded."
+        report = with_evidence(report, findings=(f"The result {sentence}", cause), lines=lines)
+        culprit = Culprit(None, None, "forward", (), (name,), lines, None)
+        return dataclasses.replace(report, verdict="diverged", culprit=culprit)
+
     def _drifted(self, report: Report, comparison: CallComparison) -> Report:
         """Say how large a difference without a jump became, and where it grew most."""
         sound = [judged for judged in comparison.judged if not judged.heals] or comparison.judged
@@ -185,6 +213,8 @@ class _Diff:
                 f"The difference grows most at {self._where(comparison, steepest)}, "
                 f"from {steepest.incoming:.1g} to {steepest.found.error:.1g}."
             )
+        if _dtypes(comparison.a) != _dtypes(comparison.b):
+            findings.append(_RANKING)
         report = with_evidence(
             report,
             findings=tuple(findings),
@@ -199,6 +229,19 @@ class _Diff:
 
 def _saying(report: Report, sentence: str) -> Report:
     return with_evidence(report, findings=(sentence,))
+
+
+def _allowance(comparison: CallComparison) -> float:
+    """For a result, which is a compared value or is made from such without a step."""
+    return max(max(x.allowance, 2 * x.found.error) for x in comparison.judged)
+
+
+def _quantizes(recording: Recording) -> bool:
+    return any(QUANTIZED.search(op) for step in first_part(recording).steps for op in step.ops)
+
+
+def _dtypes(flow: Flow) -> set[str]:
+    return {x.statistics.dtype for x in flow.events if "float" in x.statistics.dtype}
 
 
 def _growth(judged: Judged) -> float:

@@ -46,11 +46,20 @@ class Manifest:
 
 
 @dataclass(frozen=True)
+class ResultRecord:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    file: int
+
+
+@dataclass(frozen=True)
 class Ending:
     """Written last. The sizes show a file that was cut short between two lines."""
 
     sizes: dict[str, int]
     complete: bool
+    results: tuple[ResultRecord, ...] | None = None  # of its one call, if it is known to have one
 
 
 @dataclass(frozen=True)

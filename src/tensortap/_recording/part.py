@@ -87,6 +87,7 @@ class Part:
         self._folder = root / layout.part_name(rank)
         self.manifest = self._read_manifest()
         ending = self._read_ending()
+        self._results = ending.results if ending else None
         self._ended_early = ending is None or not ending.complete
         for name in (layout.STEPS, layout.EVENTS, layout.FINDINGS):
             self._read_log(name, ending.sizes.get(name) if ending else None)
@@ -116,6 +117,12 @@ class Part:
     def load(self, number: int, statistics: Statistics) -> Array:
         with self._open(layout.value_file(number)) as file:
             return tensors.unpack(file.read(), statistics.dtype, statistics.shape)
+
+    def results(self) -> dict[str, Array] | None:
+        """None unless they were recorded, as `trace` does."""
+        if self._results is None:
+            return None
+        return {x.name: self.load(x.file, Statistics(x.dtype, x.shape)) for x in self._results}
 
     def require_value(self, number: int) -> None:
         """Raise if the file of a value is missing or cut short. Only its header is read."""

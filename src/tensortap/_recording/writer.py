@@ -21,6 +21,7 @@ from tensortap._core import arrays, registry
 from tensortap._core.errors import Error
 from tensortap._core.lines import source_text
 from tensortap._core.records import Event, Line, Step, Value, anatomy_of
+from tensortap._core.results import Results
 from tensortap._observe.statistics import Statistics, statistics
 from tensortap._recording import decoding, layout, tensors
 from tensortap._recording.definitions import Definitions
@@ -102,6 +103,7 @@ class Writer:
         self._definitions = Definitions()
         self._sizes = dict.fromkeys((layout.STEPS, layout.EVENTS, layout.FINDINGS), 0)
         self._files_kept = self._size = 0
+        self._results: tuple[layout.ResultRecord, ...] | None = None
         self._full = self._dropped_values = self._closed = False
         manifest = layout.Manifest(layout.FORMAT, layout.VERSION, rank, ranks, title, _versions())
         try:
@@ -127,6 +129,19 @@ class Writer:
                 self._add(event, found, keep_value)
             except (OSError, _Full) as error:
                 self._stop(error)
+
+    def add_results(self, results: Results) -> None:
+        """Record what the one call returned and changed."""
+        with self._guarded():
+            kept = (
+                item for item in results.items() if arrays.is_array(item[1]) and self._keep(item[1])
+            )
+            self._results = tuple(
+                layout.ResultRecord(
+                    name, arrays.dtype_name(x), tuple(x.shape), self._files_kept - 1
+                )
+                for name, x in kept
+            )
 
     def add_step(self, step: Step) -> None:
         """List a step although none of its values may be recorded."""
@@ -169,7 +184,7 @@ class Writer:
             if self._closed:
                 return
             self._closed = True
-            ending = layout.Ending(self._sizes, complete=not (self._full or self.failure))
+            ending = layout.Ending(self._sizes, not (self._full or self.failure), self._results)
             try:
                 for file in self._files.values():
                     file.close()

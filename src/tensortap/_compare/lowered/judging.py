@@ -6,6 +6,7 @@ one level. Rounding moves a weight by half a level at most.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,17 +17,17 @@ from tensortap._compare.lowered.segments import Cut, Segment, Segments
 from tensortap._compare.parts import quick_deviation
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import stream
+from tensortap._core.dataflow import Dataflow, stream
 from tensortap._core.graph import Operation, Source, outside_inputs
 from tensortap._core.model import Outputs
 from tensortap._core.records import Value
 from tensortap._core.replay import Runner, natively
 from tensortap._models.onnx import nodes
+from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.operators import quantized
 from tensortap._numerics import measure
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
-_MARGIN = 1.5
 _ROUNDINGS = 64  # of float32, in another order of summation
 _HALF_ROUNDINGS = 4
 _TRIALS = 4
@@ -102,8 +103,9 @@ class Judge:
             roundoff = max(roundoffs, default=_ROUNDINGS * measure.FLOAT32_ROUNDOFF)
             floor = roundoff * measure.magnitude(expected, expected.dtype)[0] + self._level(cut)
             error, moves = _distance(actual, expected), self._moves(segment, cut, given, values)
+            margin = 0.5 + 2 / math.sqrt(max(actual.shape, default=1))  # few numbers scatter
             overflows = not all(np.isfinite(x).all() for x in halves)  # which is told by itself
-            if error <= floor or overflows or any(error <= floor + _MARGIN * x for x in moves):
+            if error <= floor or overflows or any(error <= floor + margin * x for x in moves):
                 return
         if (found := quick_deviation(actual, expected, 0.0)).is_wrong and found.mismatch:
             segment.mismatch = found.mismatch.text
@@ -135,7 +137,10 @@ class Judge:
         segments = self._segments
         if own in segments.cuts or not own or theirs in segments.theirs.variables or not theirs:
             return theirs == (segments.cuts[own].name if own in segments.cuts else own and None)
-        return arrays.same_bits(segments.own.constant(own), segments.theirs.constant(theirs))
+        return arrays.same_bits(
+            _constant(segments.other, segments.own, own),
+            _constant(segments.reference, segments.theirs, theirs),
+        )
 
     def _grid_of(self, names: Sequence[str]) -> list[Array]:
         return list(map(self._segments.own.constant, names))
@@ -204,6 +209,10 @@ class _Dither:
 
 def _is_half(dtype: np.dtype[Any] | None) -> bool:
     return dtype is not None and dtype.name in ("float16", "bfloat16")
+
+
+def _constant(graph: OnnxGraph, flow: Dataflow, name: str) -> Value:
+    return flow.constant(name) if name in graph.producers else graph.weight(name, aligned=False)
 
 
 def _dtype(value: Value) -> Any:

@@ -76,7 +76,7 @@ class Ranker(contextlib.ExitStack):
 
     def _weight(self, graph: OnnxGraph, name: str, new_name: str) -> Proto:
         if new_name not in self._tensors:
-            weight = graph.weight(name)
+            weight = graph.weight(name, aligned=False)
             is_large = weight.dtype.kind in "biuf" and weight.nbytes >= _PAGE
             store = self._in_file if is_large else onnx.numpy_helper.from_array
             self._tensors[new_name] = store(weight, new_name)

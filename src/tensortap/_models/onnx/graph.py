@@ -61,11 +61,11 @@ class OnnxGraph:
             else:
                 weights.embed(tensor, data.read())
 
-    def weight(self, name: str) -> Array:
-        """An initializer."""
+    def weight(self, name: str, aligned: bool = True) -> Array:
+        """An initializer. To compute with it, it must be `aligned`, which may take a copy."""
         try:
             if name in self._on_disk:
-                return weights.from_bytes(self._stored[name], self._on_disk[name].read())
+                return weights.from_bytes(self._stored[name], self._on_disk[name].read(aligned))
             return weights.to_array(self._stored[name])
         except (KeyError, TypeError, ValueError) as error:
             raise Error(f"The model's weight {name!r} is damaged: {first_line(error)}") from error

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias
 
 from tensortap._core.graph import Nature
+from tensortap._core.precision import QUANTIZED
 from tensortap._models.onnx import nodes
 from tensortap._models.onnx.nodes import Node
 
@@ -30,7 +30,6 @@ WIDENED = frozenset([*_SUMS, *_COMPOUND.split()])
 _RANDOM = {"Bernoulli", "Multinomial"}
 _RANDOM.update(f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like"))
 _QUANTIZING = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
-_QUANTIZED = re.compile(r"[Qq]uantize|^Q(?:Linear|Gemm|Attention|MoE)|Integer|NBits|Bnb4|FpQ4")
 _SATURATING = {"Gelu", "GRU", "LSTM", "Mish", "Sigmoid", "Softplus", "Swish"}
 
 
@@ -44,7 +43,7 @@ def settings(node: Node) -> tuple[str, ...]:
 
 def is_quantized(node: Node) -> bool:
     """Whether it makes or reads numbers on a grid of 16 bits or fewer."""
-    return bool(_QUANTIZED.search(node.op_type))
+    return bool(QUANTIZED.search(node.op_type))
 
 
 def draws(members: Iterable[Node]) -> bool:

@@ -33,11 +33,11 @@ class OnDisk:
         status = self._path.stat()
         return status.st_size, status.st_mtime_ns
 
-    def read(self) -> Array:
+    def read(self, aligned: bool = True) -> Array:
         try:
             if self._version_now() != self._version:
                 raise Error(f"{self._path} has changed since it was loaded. Load the model again.")
-            if len(self._span) < _WORTH_MAPPING or self._span.start % _ALIGNMENT:
+            if len(self._span) < _WORTH_MAPPING or (aligned and self._span.start % _ALIGNMENT):
                 return np.fromfile(self._path, np.uint8, len(self._span), offset=self._span.start)
             return np.memmap(self._path, np.uint8, "r", self._span.start, (len(self._span),))
         except OSError as error:
