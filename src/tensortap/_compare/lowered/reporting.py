@@ -164,7 +164,7 @@ class _Study:
         return saying(self.blaming(report, first), *sentences)
 
     def blaming(self, report: Report, segment: Segment) -> Report:
-        own = [op for op in reversed(segment.own) if op.inputs]
+        own = [op for op in reversed(segment.own) if op.outputs[0] in self._segments.own.variables]
         theirs = list(dict.fromkeys([segment.main, *(x for x in segment.reference if x.inputs)]))
         suspects = (self._segments.own, own), (self._segments.theirs, theirs)
         return blaming(report, *suspects, segment.main.module)
