@@ -115,6 +115,8 @@ class UntriedWorkaround:
     scope: Scope
     text: str
     run: Callable[[], Results]
+    # Tries it on a fragment, which is much cheaper, where that can be done.
+    may_cure: Callable[[Failure], bool] = lambda failure: True
 
     def then(self, convert: Callable[[Results], Results]) -> UntriedWorkaround:
         return dataclasses.replace(self, run=lambda: convert(self.run()))

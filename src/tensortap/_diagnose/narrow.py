@@ -34,7 +34,11 @@ class Narrowing:
         if failing is None:
             return
         failing = self._shortest(failing, lambda ops, count: self._leading_to(ops, count - 1))
-        failing = self._shortest(failing, lambda ops, count: ops[-count:])
+        self._shortest(failing, lambda ops, count: ops[-count:])
+
+    def thin_out(self, budget: Budget) -> None:
+        """After `run`, drop the operations in the middle that the fault does not need."""
+        self._budget, failing = budget, self.smallest.operations if self.smallest else ()
         if len(failing) <= _MOST_TO_TRY_SINGLY:
             for op in failing[:-1]:
                 rest = tuple(other for other in failing if other is not op)

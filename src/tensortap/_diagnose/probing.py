@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tensortap._core.crashes import Crash, native
 from tensortap._core.errors import first_line
-from tensortap._core.experiments import Failure, UntriedWorkaround
+from tensortap._core.experiments import Failure, Scope, UntriedWorkaround
 from tensortap._core.findings import Finding
 from tensortap._core.progress import Budget, OutOfBudget
 from tensortap._core.records import Line
@@ -37,6 +38,8 @@ class Probing:
         self._is_right = is_right
         self._whole = finding  # as it shows in the whole model
         self._last_failure = ""
+        self._search: tuple[Narrowing, Finding] | None = None  # with the finding before it
+        self._tried: set[str] = set()
 
     def experiments(self, seconds: float) -> Iterator[None]:
         """Pauses before each. The whole model is compiled as seldom as can be."""
@@ -48,6 +51,7 @@ class Probing:
             ("placing the fault", self._place),
             ("narrowing", self._narrow),
             ("looking for a workaround", self._work_around),
+            ("narrowing", self._thin_out),
             ("naming the pass", self._blame),
             ("looking for a narrower workaround", self._turn_pass_off),
         ]:
@@ -90,6 +94,7 @@ class Probing:
         for fragments in self._subject.fragments(self.finding):
             # A third of the time is held back for the workaround.
             search = Narrowing(fragments, Budget(budget.left * 2 / 3))
+            self._search = search, self.finding
             try:
                 search.run()
             except OutOfBudget:
@@ -102,6 +107,18 @@ class Probing:
             if search.last_error:
                 reason = f" A probe failed: {first_line(search.last_error)}"
         self.warnings.append(f"The fault did not show in any part of the model alone.{reason}")
+
+    def _thin_out(self, budget: Budget) -> None:
+        if self._search is None:
+            return
+        (search, before), was = self._search, self.failure
+        try:
+            search.thin_out(budget)
+        finally:
+            self.finding = before
+            self._adopt(search.smallest)
+        if search.smallest is not was:  # other lines may now come first
+            self._try_narrower(budget)
 
     def _adopt(self, failure: Failure | None) -> None:
         self.failure = failure
@@ -143,10 +160,19 @@ class Probing:
             untried = self._subject.workarounds(self.finding)
             self._try(itertools.takewhile(lambda x: x.scope == "pass", untried), budget)
 
+    def _try_narrower(self, budget: Budget) -> None:
+        scopes = typing.get_args(Scope)
+        narrower = scopes[: scopes.index(self.workaround.scope)] if self.workaround else scopes
+        untried = self._subject.workarounds(self.finding)
+        self._try(itertools.takewhile(lambda x: x.scope in narrower, untried), budget)
+
     def _try(self, workarounds: Iterable[UntriedWorkaround], budget: Budget) -> None:
-        for untried in workarounds:
+        for untried in (x for x in workarounds if x.text not in self._tried):
+            self._tried.add(untried.text)
             budget.spend_on(f"trying a workaround that gives up one {untried.scope}")
             try:
+                if self.failure and not untried.may_cure(self.failure):
+                    continue
                 results = native.run(untried.run)
             except Exception as error:
                 self._last_failure = f" One could not run: {first_line(error)}"

@@ -29,6 +29,7 @@ from tensortap._core.subject import Call
 from tensortap._numerics.comparison import Comparison
 
 _GRAPHS = "cudagraphs"
+_AS_EAGER_ROUNDS = {"emulate_precision_casts": True}
 
 
 class InductorSubject(DynamoSubject):
@@ -107,7 +108,7 @@ class InductorSubject(DynamoSubject):
         elif finding.passes:
             yield self._setting(self._without(finding.passes))
         if finding.stage == "codegen" and self.model.surveyed.coarsest:
-            yield self._setting({"emulate_precision_casts": True})
+            yield replace(self._setting(_AS_EAGER_ROUNDS), may_cure=_is_from_rounding)
         yield from super().workarounds(finding)
 
     def _without(self, passes: Sequence[str]) -> dict[str, Any]:
@@ -134,6 +135,14 @@ class InductorSubject(DynamoSubject):
             f"options={shown}",
             lambda: run_once(self.history, keywords, self.recording_backend),
         )
+
+
+def _is_from_rounding(failure: Failure) -> bool:
+    if not isinstance(failure.fragments, PythonFragments):
+        return True
+    return failure.fragments.prober(failure.operations)(
+        functools.partial(_changed, _AS_EAGER_ROUNDS)
+    )
 
 
 def _changed(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> Backend:

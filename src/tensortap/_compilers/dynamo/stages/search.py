@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,17 +67,20 @@ class StageSearch:
         self._wrong = wrong
 
     def earliest(self, backends: Sequence[StageBackend]) -> Audit:
-        """The audit of the first stage that is wrong. If the last is right, none is."""
-        last = self.audit(backends[-1])
+        """The audit of the first stage that is wrong. If one is right, so are those before it."""
+        last, audit = self.audit(backends[-1]), functools.cache(self.audit)
+        # Most faults are in the passes, which one more compile then shows.
+        with contextlib.suppress(Error):
+            if len(backends) > 1 and last.findings and not audit(backends[-2]).findings:
+                return last
         for backend in backends[:-1] if last.findings else ():
             try:
-                audit = self.audit(backend)
+                if audit(backend).findings:
+                    return audit(backend)
             except Error as error:
                 findings = [dataclasses.replace(finding, stage=None) for finding in last.findings]
                 unseen = f"the stage {backend.stage}: {first_line(error)}"
                 return Audit(findings=findings, blind_spots=[unseen])
-            if audit.findings:
-                return audit
         return last
 
     def audit(self, backend: StageBackend) -> Audit:
