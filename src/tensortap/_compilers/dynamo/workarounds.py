@@ -15,6 +15,7 @@ from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._core import lines
 from tensortap._core.experiments import UntriedWorkaround
 from tensortap._core.findings import Finding
+from tensortap._core.records import Line
 from tensortap._core.results import Results
 from tensortap._models.pytorch import code, rewrite
 from tensortap._models.pytorch.model import TorchModel
@@ -24,10 +25,16 @@ _MOST_EDITS = 4
 Run = Callable[[], Results]
 
 
-def line_edits(finding: Finding) -> list[rewrite.Edit]:
+def line_edits(finding: Finding) -> Iterator[rewrite.Edit]:
+    """One at a time, since each compiles its file and searches all live functions."""
     own = (line for line in finding.all_lines if not lines.is_plumbing(line.file))
-    edits = {edit.line: edit for edit in map(rewrite.in_eager, own) if edit}
-    return list(edits.values())[:_MOST_EDITS]
+    statements: set[Line] = set()
+    for edit in filter(None, map(rewrite.in_eager, own)):
+        if edit.line not in statements:
+            statements.add(edit.line)
+            yield edit
+        if len(statements) == _MOST_EDITS:
+            return
 
 
 def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[UntriedWorkaround]:
