@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from cli.command import save_onnx, tensortap
@@ -56,6 +57,20 @@ def test_unrelated_models_are_called_so():
 def test_random_numbers_are_not_called_a_difference():
     report = tt.compare(nn.Dropout(), nn.Dropout().eval(), tokens())
     assert report.verdict == "inconclusive" and "eval mode" in str(report)
+
+
+def test_the_same_random_numbers_are_a_match_that_leaves_the_generator_alone():
+    state = torch.get_rng_state()
+    report = tt.compare(nn.Dropout(), nn.Dropout(), tokens())
+    assert report.verdict == "match" and "Only the results" in report.warnings[0]
+    assert torch.get_rng_state().equal(state)
+
+
+def test_an_operator_that_nothing_can_run_is_an_error_and_not_a_difference():
+    model = onnx.load(save_onnx("m.onnx", "m (float[3] a) => (float[3] y) { y = mine.Bend(a) }"))
+    model.opset_import.add(domain="mine", version=1)
+    with pytest.raises(tt.Error, match=r"does not run.*Bend"):
+        tt.compare(torch.sin, model, A)
 
 
 def test_a_number_among_the_results_is_compared():

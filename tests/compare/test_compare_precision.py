@@ -114,15 +114,15 @@ def test_without_time_nothing_is_ranked_or_called_verified(tmp_path):
         report.save_repaired(tmp_path / "mixed.onnx")
 
 
-def test_a_bound_below_rounding_says_how_near_it_came(tmp_path):
-    model, x = convolutions()
-    model = onnx.load(traced(model, tmp_path / "m.onnx", x))
-    model.graph.node.extend(onnx.parser.parse_graph("g () => () { e = Elu(x) }").node)
-    feeds = [{"x": x.numpy()}]
-    path = lowered(model, "QDQ", tmp_path, feeds)
-    report = tt.compare(model, path, feeds[0], max_error=1e-12)
-    assert report.verdict == "diverged"
-    assert report.workaround.verified != ("comes nearest" in str(report))
+def test_a_bound_that_cannot_be_met_says_how_near_it_came(tmp_path):
+    """With all nodes in float, the runtime's fusions still round differently."""
+    body = "h = MatMul(x, w) a = Sigmoid(h) b = Mul(h, a) c = Div(b, k) y = MatMul(c, w)"
+    model = model_of(body, FEEDS[0], w=FEEDS[1]["x"].T @ FEEDS[0]["x"], k=3.3)
+    report = tt.compare(model, lowered(model, "dynamic", tmp_path), CALLS, max_error=1e-12)
+    assert report.verdict == "diverged" and not report.workaround.verified
+    assert "comes nearest" in str(report)
+    with pytest.raises(tt.Error, match="none was found"):
+        report.save_repaired(tmp_path / "mixed.onnx")
 
 
 @pytest.mark.parametrize("keep_io_types", [True, False])

@@ -20,7 +20,7 @@ from tensortap._core.errors import Error
 from tensortap._core.results import Results
 from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted
-from tensortap._diagnose.checker import Checker, rank
+from tensortap._diagnose.checker import Checker, checked_budget, rank
 from tensortap._numerics import matching
 from tensortap._pipeline.choice import format_of, open_subject
 from tensortap._report.content import evidence_of, with_evidence
@@ -56,13 +56,13 @@ class Comparer(contextlib.ExitStack):
             raise Error(f"options must be a mapping, not {type(options).__name__}.")
         self._backend, self._options = backend, options
         self._is_on_runtime = backend in (None, "onnxruntime")
-        self._checker, self._max_error, self._budget = Checker(budget), max_error, budget
+        self._max_error, self._budget = max_error, checked_budget(budget)
         progress.announce("loading the models")
         self._reference, self._other = (
             self.enter_context(contextlib.closing(Side.of(x))) for x in (reference, other)
         )
         self._subject: Subject | None = None
-        self._outcomes: list[tuple[float, int]] = []  # the error of each call that was made
+        self._errors: list[float] = []  # of each call that was made
         self._warnings: dict[str, None] = {}
 
     def report(self, calls: Sequence[Call]) -> Report:
@@ -70,7 +70,7 @@ class Comparer(contextlib.ExitStack):
         both_onnx = {format_of(reference.model), format_of(other.model)} == {"ONNX"}
         is_lowered = both_onnx and other.narrowness > reference.narrowness
         report = self._on_lowered(calls) if is_lowered else self._on_each(calls)
-        error = max((error for error, _ in self._outcomes), default=None)
+        error = max(self._errors, default=None)
         bound = self._max_error
         if (
             bound is not None
@@ -83,7 +83,7 @@ class Comparer(contextlib.ExitStack):
         if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
             report = with_evidence(report, lines=())
         files = tuple(x.path.absolute() for x in (reference, other) if x.path)
-        calls_made = f"Compared {counted(len(self._outcomes), 'call')}." * (len(self._outcomes) > 1)
+        calls_made = f"Compared {counted(len(self._errors), 'call')}." * (len(self._errors) > 1)
         scope = tuple(filter(None, (calls_made, *evidence.scope)))
         report = with_evidence(
             report, scope=scope, inputs=files, models=(reference.title, other.title)
@@ -92,7 +92,7 @@ class Comparer(contextlib.ExitStack):
         return dataclasses.replace(
             report,
             warnings=tuple(dict.fromkeys(notes)),
-            calls=max(len(self._outcomes), 1),
+            calls=max(len(self._errors), 1),
             error=error,
         )
 
@@ -104,8 +104,11 @@ class Comparer(contextlib.ExitStack):
                 outcome = self._make(index, call, self._reference.results, run_other)
             except _OtherFails:
                 report = report_on_call(self._reference, self._other, None)
-                if report.verdict != "diverged":
-                    report = self._on_back_end(report, "It runs as written.")
+                if (
+                    report.verdict != "diverged"
+                    and report.coverage.checked == report.coverage.steps > 0
+                ):
+                    report = self._on_back_end(report, "The other model runs as written.")
                 if report.culprit is None:
                     raise
                 return _in_call(report, index, len(calls))
@@ -161,7 +164,7 @@ class Comparer(contextlib.ExitStack):
         inputs.give(call, reference, other)
         expected, actual = run_reference(), run_other()
         outcome = Outcome(index, expected, actual, matching.matched(expected, actual))
-        self._outcomes.append((outcome.error, index))
+        self._errors.append(outcome.error)
         self._warnings.update(dict.fromkeys(outcome.warnings()))
         return outcome
 
@@ -181,7 +184,7 @@ class Comparer(contextlib.ExitStack):
     def _on_back_end(self, report: Report, as_written: str) -> Report:
         """The report of `check` on the other model, if its back end is not in the clear."""
         assert self._subject is not None
-        self._checker = checker = Checker(self._budget)
+        checker = Checker(self._budget)
         checker.judge(self._subject)
         checked = checker.report()
         if checked.verdict in ("match", "benign"):

@@ -16,7 +16,7 @@ from tensortap._compare.store import Store
 from tensortap._compare.walk import Walk
 from tensortap._compare.weights import share_no_weight
 from tensortap._core.dataflow import in_float64, stream
-from tensortap._core.errors import first_line
+from tensortap._core.errors import Error, first_line, is_out_of_memory
 from tensortap._core.graph import Operation
 from tensortap._core.progress import announce
 from tensortap._core.text import counted, listing
@@ -39,12 +39,27 @@ _QUANTIZED = (
 
 def report_on_call(reference: Side, other: Side, outcome: Outcome | None) -> Report:
     """Without an outcome, the other model has failed."""
-    if outcome and outcome.differing:
-        if drawing := [side.title for side in (reference, other) if side.draws()]:
-            advice = "draws random numbers. Put it in eval mode, or export it in that."
-            return saying(Report("inconclusive"), outcome.sentence(), f"{drawing[0]} {advice}")
-        if other.narrowness.quantized > reference.narrowness.quantized:
-            return saying(Report("inconclusive"), outcome.sentence(), _QUANTIZED)
+    if drawing := [side.title for side in (reference, other) if side.draws()]:
+        advice = "draws random numbers. Put it in eval mode, or export it in that."
+        return _unpaired(outcome, f"{drawing[0]} {advice}")
+    if other.narrowness.quantized > reference.narrowness.quantized:
+        return _unpaired(outcome, _QUANTIZED)
+    try:
+        return _paired(reference, other, outcome)
+    except Exception as error:
+        if isinstance(error, Error) or is_out_of_memory(error):
+            raise
+        return _unpaired(outcome, f"The operations cannot be run one by one: {first_line(error)}")
+
+
+def _unpaired(outcome: Outcome | None, reason: str) -> Report:
+    if outcome and not outcome.differing:
+        report = Report("match", warnings=(f"Only the results were compared. {reason}",))
+        return saying(report, outcome.sentence())
+    return saying(Report("inconclusive"), *([outcome.sentence()] if outcome else []), reason)
+
+
+def _paired(reference: Side, other: Side, outcome: Outcome | None) -> Report:
     announce("keeping the reference's values")
     theirs, own = reference.dataflow(), other.dataflow()
     steps, results = len(own.steps), []
@@ -72,9 +87,7 @@ def report_on_call(reference: Side, other: Side, outcome: Outcome | None) -> Rep
 def _decided(report: Report, walk: Walk, blames: list[Blame], outcome: Outcome | None) -> Report:
     if outcome and not outcome.differing:
         warnings = [f"The results agree, though a part differs {_brief(x)}" for x in blames]
-        warnings += [
-            f"No step after {op.outputs[0]} was checked: {why}" for op, why in walk.failures
-        ]
+        warnings += _unrun(walk)
         return saying(dataclasses.replace(report, warnings=tuple(warnings)), outcome.sentence())
     said = [outcome.sentence()] if outcome else []
     if outcome and share_no_weight(walk.places):
@@ -106,7 +119,7 @@ def _diverged(report: Report, blames: Sequence[Blame], walk: Walk, said: list[st
         others.append(
             f"So do {listing([_module(x) or x.place.pair.name for x in later[_MOST_PLACES:]], 99)}."
         )
-    others += [f"Then {op.outputs[0]} fails: {why}" for op, why in walk.failures]
+    others += _unrun(walk)
     rows = evidence_of(report).rows
     step = next(
         (at for at, row in enumerate(rows) if row.wrong and row.step.name == pair.name), None
@@ -144,14 +157,20 @@ def _brief(found: Blame) -> str:
     return f"{place}{line}: {reason[:1].lower()}{reason[1:]}"
 
 
+def _unrun(walk: Walk) -> list[str]:
+    return [
+        f"Nothing was checked from {op.kind} ({op.outputs[0]}) on, which fails: {first_line(error)}"
+        for op, error in walk.failures
+    ]
+
+
 def _failed(report: Report, walk: Walk, said: list[str]) -> Report:
-    (op, why), flow = walk.failures[0], walk.pairs.store.flow
-    if said:  # the back end ran it
-        unrun = f"{op.kind} ({op.outputs[0]}) cannot be run alone, so nothing after it was checked"
-        return saying(dataclasses.replace(report, verdict="inconclusive"), *said, f"{unrun}: {why}")
+    (op, error), flow = walk.failures[0], walk.pairs.store.flow
+    if said or isinstance(error, NotImplementedError):  # the back end ran it, or it is unknown
+        return saying(dataclasses.replace(report, verdict="inconclusive"), *said, *_unrun(walk))
     following = [x for x in flow.steps if x not in walk.pairs.passed and x.module == op.module][:3]
     sentences = (
-        f"The other model fails on these inputs, where the reference runs: {why}",
+        f"The other model fails on these inputs, where the reference runs: {first_line(error)}",
         "Tracing may have baked in a shape of its example. Export with dynamic shapes.",
     )
     return saying(

@@ -24,7 +24,7 @@ from tensortap._compare.parts import Part
 from tensortap._compare.store import Store
 from tensortap._core import arrays
 from tensortap._core.dataflow import Dataflow
-from tensortap._core.errors import first_line, is_out_of_memory
+from tensortap._core.errors import is_out_of_memory
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._numerics.allowance import deviation
@@ -51,7 +51,9 @@ class Walk:
 
     def __init__(self, flow: Dataflow, store: Store, results: list[tuple[str, str]]) -> None:
         self.pairs, self.places = Pairs(flow, store), list[Place]()
-        self.failures: list[tuple[Operation, str]] = []  # the step that raised, with its error
+        self.failures: list[
+            tuple[Operation, Exception]
+        ] = []  # the step that raised, with its error
         self.steps_run = 0
         # The first of the values that each one only rearranges.
         self.origins = {name: name for name in flow.inputs}
@@ -95,7 +97,7 @@ class Walk:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            self.failures.append((op, first_line(error)))
+            self.failures.append((op, error.with_traceback(None)))
             return None
         for name, value in zip(op.outputs, outputs, strict=True):
             if name not in pairs.paired and self._is_read(name):

@@ -30,12 +30,10 @@ class Checker:
     """The calls that were judged so far. It keeps only the report on the worst."""
 
     def __init__(self, budget: float) -> None:
-        if not _is_number(budget) or not budget >= 0:
-            raise Error(f"budget must be a number of seconds, 0 or more, not {budget!r}.")
         self.calls = 0  # that were judged
         self.seen = 0
         self.crash: Crash | None = None
-        self._budget = float(budget)
+        self._budget = checked_budget(budget)
         self._worst: Report | None = None
         self._worst_title = ""
         self._error: float | None = None
@@ -128,8 +126,10 @@ class Checker:
         )
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real)
+def checked_budget(budget: object) -> float:
+    if not isinstance(budget, numbers.Real) or not float(budget) >= 0:
+        raise Error(f"budget must be a number of seconds, 0 or more, not {budget!r}.")
+    return float(budget)
 
 
 def rank(report: Report) -> tuple[int, float]:
