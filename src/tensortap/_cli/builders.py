@@ -25,6 +25,17 @@ from tensortap._pipeline.choice import format_of
 _EXAMPLE = "such as `return model, (torch.randn(2, 8),)`"
 
 
+@contextlib.contextmanager
+def as_its_own_program(specification: str) -> Iterator[None]:
+    """A builder's file may parse its arguments or change folder, and ours must not be touched."""
+    arguments, sys.argv = sys.argv, [specification.rpartition(":")[0]]
+    try:
+        with contextlib.chdir(os.curdir):
+            yield
+    finally:
+        sys.argv = arguments
+
+
 def find(specification: str) -> Callable[[], object]:
     """Import the builder's module, which runs it, and return the builder."""
     where, _, name = specification.rpartition(":")

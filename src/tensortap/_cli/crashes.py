@@ -8,16 +8,20 @@ import faulthandler
 import functools
 import mmap
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 from tensortap._cli import terminal
 from tensortap._cli.status import FAILED, killed_by
 from tensortap._core import progress
 from tensortap._core.crashes import native
+from tensortap._core.files import temporary_prefix
 
 _PR_SET_PDEATHSIG = 1
 _ECHO_SECONDS = 0.5
@@ -78,6 +82,8 @@ def supervise(command: Callable[[], int], with_traceback: bool) -> int:
         worker = os.fork()
     if worker:
         code = _wait_for(worker)
+        for folder in Path(tempfile.gettempdir()).glob(f"{temporary_prefix(worker)}*"):
+            shutil.rmtree(folder, ignore_errors=True)  # it may hold a copy of the weights
         may_recur = board.may_start_again and board.is_in_compiler and not board.has_verdict
         if not (may_recur and -code in _FAULTS):
             return _status_after(code, board)

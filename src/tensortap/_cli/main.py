@@ -39,6 +39,9 @@ Here build() returns (model, inputs). `tensortap COMMAND --help` says more."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. Without `argv`, the process is ours."""
+    if sys.stderr is None:  # it was closed, and the next file to be opened would take its place
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        sys.stderr = os.fdopen(2, "w")
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     command = functools.partial(_reporting_errors, arguments)
     if argv is None and arguments.loads_model:

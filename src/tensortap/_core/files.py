@@ -29,6 +29,11 @@ def write(path: Path, content: bytes) -> None:
         raise Error(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
+def temporary_prefix(process: int | None = None) -> str:
+    """For the temporary folders of a process, so that another can remove what it leaves."""
+    return f"tensortap-{process or os.getpid()}-"
+
+
 def refuse_to_replace(output: Path, inputs: Iterable[Path]) -> None:
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise Error(f"Cannot write {output}: it is one of the inputs. Choose another path.")

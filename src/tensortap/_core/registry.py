@@ -86,6 +86,9 @@ def require(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        # A native library that is interrupted while it loads says that it failed to.
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from error
         is_ours = module.startswith("tensortap.")
         raise missing((error.name or module) if is_ours else module, error) from error
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from tensortap._core.arrays import Array
 from tensortap._core.errors import first_line
 from tensortap._recording.decoding import Malformed
 
-_KEY = "value"
+_KEY, _CHECKSUM = "value", "crc32"
 # What every release of safetensors writes. Any other dtype is stored as its bytes.
 _WRITTEN = {
     "BOOL": "bool",
@@ -69,13 +70,20 @@ def pack(array: Array) -> bytes:
     array = np.asarray(array, native, order="C")
     if array.dtype.name not in _WRITTEN.values():
         array = array.reshape(-1).view(np.uint8)
-    return safetensors.numpy.save({_KEY: array})
+    return safetensors.numpy.save({_KEY: array}, {_CHECKSUM: _checksum(array)})
+
+
+def _checksum(array: Array) -> str:
+    return f"{zlib.crc32(array.reshape(-1).view(np.uint8).data):08x}"
 
 
 def unpack(content: bytes, dtype: str, shape: tuple[int, ...]) -> Array:
     stored = read_all(content).get(_KEY)
     if stored is None:
         raise Malformed(f"it has no tensor named {_KEY!r}")
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    if (header.get("__metadata__") or {}).get(_CHECKSUM) not in (None, _checksum(stored)):
+        raise Malformed("its numbers do not have the checksum that was written with them")
     try:
         if dtype.startswith(("object", "str", "bytes", "<U", ">U", "|S")):
             return np.array(json.loads(stored.tobytes()), object).reshape(shape)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import pickle
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -54,11 +55,24 @@ class Given:
 def read_calls(arguments: Sequence[str]) -> list[list[Given]]:
     """The arrays of each call. A folder has a call in each entry. Other files are in all."""
     folders = [Path(argument) for argument in arguments if Path(argument).is_dir()]
-    shared = [item for x in arguments if not Path(x).is_dir() for item in read(x)]
+    named = _unscrambled([x for x in arguments if not Path(x).is_dir()])
+    shared = [item for x in named for item in read(x)]
     if not folders:
         return [shared]
     entries = (entry for folder in folders for entry in _entries(folder))
     return [[*(x for file in call for x in read(str(file))), *shared] for call in entries]
+
+
+def _unscrambled(arguments: Sequence[str]) -> Iterator[str]:
+    """A shell lists `x10` before `x2`. Any other order is the user's."""
+    for _, group in itertools.groupby(arguments, lambda x: re.sub("[0-9]+", "0", x)):
+        given = list(group)
+        as_shells_sort = sorted(given), sorted(given, key=lambda x: re.sub(r"[\W_]", "", x))
+        yield from sorted(given, key=_natural) if given in as_shells_sort else given
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(x) if at % 2 else x for at, x in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _entries(folder: Path) -> list[list[Path]]:
@@ -82,18 +96,15 @@ def _is_output(path: Path) -> bool:
 
 def _listed(folder: Path) -> list[Path]:
     """Its sub-folders and input files in natural order, so that 2 comes before 10."""
-
-    def order(path: Path) -> list[Any]:
-        return [int(x) if at % 2 else x for at, x in enumerate(re.split(r"([0-9]+)", path.name))]
-
     shown = (x for x in folder.iterdir() if not x.name.startswith((".", "__")))
-    return sorted((x for x in shown if x.is_dir() or x.suffix.lower() in READERS), key=order)
+    readable = (x for x in shown if x.is_dir() or x.suffix.lower() in READERS)
+    return sorted(readable, key=lambda path: _natural(path.name))
 
 
 def read(argument: str) -> list[Given]:
     """The arrays of `FILE`, or the one array of `NAME=FILE`."""
-    name, equals, rest = argument.partition("=")
-    is_named = bool(equals) and Path(rest).exists() and not Path(argument).exists()
+    name, _, rest = argument.partition("=")
+    is_named = bool(name and rest) and not Path(argument).exists()
     path = Path(rest if is_named else argument)
     require_file(path)
     reader = READERS.get(path.suffix.lower())

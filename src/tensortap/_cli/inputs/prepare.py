@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from tensortap._core.errors import Error
 from tensortap._core.inputs import InputSpec
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
+from tensortap._pipeline.choice import format_of
 
 _MOST_ELEMENTS = 2**28
 _OPEN_LENGTH = 2  # compilers treat 0 and 1 specially
@@ -46,6 +48,9 @@ def prepare(
         named[name] = fitting.conform(item, specs[name], notes)
         fitting.check_shape(named[name].shape, specs[name], item.path, symbols)
         origins.append(f"{name} {arrays.describe(named[name])} from {item.path}")
+        is_as_saved = arrays.describe(item.content) == arrays.describe(named[name])
+        if is_as_saved and arrays.is_tensor(item.content) and format_of(model) == "PyTorch":
+            named[name] = item.content  # with its strides, on which a fault may depend
 
     wanted = _by_name(shapes, signature.specs)
     for name, shape in wanted.items():
@@ -94,9 +99,17 @@ def _choose_shape(
         )
     fallbacks = example or (_OPEN_LENGTH,) * len(spec.shape)
     return tuple(
-        length if isinstance(length, int) else symbols.get(length or "", fallback)
+        length if isinstance(length, int) else _size_of(length or "", symbols, fallback)
         for length, fallback in zip(spec.shape, fallbacks, strict=True)
     )
+
+
+def _size_of(dimension: str, symbols: Mapping[str, int], fallback: int) -> int:
+    """An exporter may name a dimension as a sum of others, like `past + length`."""
+    if dimension in symbols or not re.fullmatch(r"\w+( *\+ *\w+)+", dimension):
+        return symbols.get(dimension, fallback)
+    terms = map(str.strip, dimension.split("+"))
+    return sum(int(x) if x.isdecimal() else symbols.get(x, _OPEN_LENGTH) for x in terms)
 
 
 def _require_affordable(shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -99,11 +99,14 @@ def _for_torch(array: Array, model: Any) -> Any:
     torch = registry.require("torch")
     from tensortap._models.pytorch.files import device_of
 
-    return arrays.like(array, torch.empty(0, device=device_of(model)))
+    return _like(array, torch.empty(0, device=device_of(model)))
 
 
-def _like(array: Array, template: Any) -> Any:
-    value = arrays.like(array, template)
+def _like(array: Any, template: Any) -> Any:
+    if arrays.is_tensor(array) and arrays.is_tensor(template):
+        value = array.detach().to(template.device)
+    else:
+        value = arrays.like(arrays.to_numpy(array), template)
     return value.requires_grad_() if getattr(template, "requires_grad", False) else value
 
 

@@ -21,6 +21,7 @@ from tensortap._compilers.onnxruntime.optimized import plain_session
 from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session
 from tensortap._core.arrays import Array
+from tensortap._core.files import temporary_prefix
 from tensortap._core.model import Feed, Outputs
 from tensortap._core.progress import Budget, OutOfBudget, announce
 from tensortap._core.results import Results
@@ -70,7 +71,9 @@ class Ranker(contextlib.ExitStack):
         super().__init__()
         self._mixer, self._sites, self._calls, self._options = mixer, sites, calls, options
         self._budget = Budget(budget)
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tensortap-")))
+        self._folder = Path(
+            self.enter_context(tempfile.TemporaryDirectory(prefix=temporary_prefix()))
+        )
         self._tensors: dict[str, Proto] = {}
         self.is_out_of_time, self.calls_ranked = False, 0
 

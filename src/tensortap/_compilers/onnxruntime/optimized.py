@@ -16,6 +16,7 @@ from tensortap._compilers.onnxruntime.buffer_map import BufferMap
 from tensortap._compilers.onnxruntime.options import Options
 from tensortap._compilers.onnxruntime.segments import Segments
 from tensortap._compilers.onnxruntime.sessions import Session
+from tensortap._core.files import temporary_prefix
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer
 from tensortap._core.records import Value
@@ -42,7 +43,7 @@ def _loadable(model: Path | Proto) -> Iterator[Path | Proto]:
     if isinstance(model, Path) or saving.weight_bytes(model) < saving.MOST_INLINE_BYTES:
         yield model
         return
-    with tempfile.TemporaryDirectory(prefix="tensortap-") as folder:
+    with tempfile.TemporaryDirectory(prefix=temporary_prefix()) as folder:
         saving.save(model, path := Path(folder, "model.onnx"))
         yield path
 
@@ -53,7 +54,7 @@ class OptimizedGraph:
     def __init__(self, model: OnnxGraph, options: Options) -> None:
         self._model = model
         self._options = options
-        self._folder = Path(tempfile.mkdtemp(prefix="tensortap-"))
+        self._folder = Path(tempfile.mkdtemp(prefix=temporary_prefix()))
         self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.optimized = self._optimize()
         self.keeps_draws = True  # it draws the numbers that a plain session does

@@ -16,6 +16,7 @@ import torch
 
 from tensortap._convert.export_stages import audit_conversion
 from tensortap._core.errors import Error
+from tensortap._core.files import temporary_prefix
 from tensortap._core.findings import Audit
 from tensortap._core.model import Outputs
 from tensortap._core.records import Value
@@ -32,7 +33,7 @@ class OnnxExport:
     """An ONNX model in a temporary folder, and the very program that it was translated from."""
 
     def __init__(self, model: TorchModel, optimize: bool = True) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="tensortap-"))
+        folder = Path(tempfile.mkdtemp(prefix=temporary_prefix()))
         self.close = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         with exporting(model, "cannot be exported to ONNX") as (module, scratch):
             program = _export(module, scratch, optimize)

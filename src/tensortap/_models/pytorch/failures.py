@@ -42,11 +42,13 @@ def describe(error: Exception, doing: str, stage: Stage | None = None) -> Error:
         doing = f"fails to compile with torch {torch.__version__}"
     reason = first_line(getattr(error, "inner_exception", error))
     line = _traced_line(causes) or lines.raised_at(error)
-    message = f"The model {doing}{f', at {line}' if line else ''}: {reason}"
+    is_short = any(map(is_out_of_memory, causes))
+    what = "There is not enough memory for the model" if is_short else f"The model {doing}"
+    message = f"{what}{f', at {line}' if line else ''}: {reason}"
     if line and lines.source_text(line):
         message += f"\n    {line.line} |  {printable(lines.source_text(line))}"
-    if any(map(is_out_of_memory, causes)):
-        return Error(message)
+    if is_short:
+        return Error(f"{message}\nGive smaller inputs, or free some memory.")
     return Crash(message, reason, line=line, stage=stage)
 
 
