@@ -208,3 +208,39 @@ def test_the_ranking_is_a_chart(visit, tmp_path):
     )
     left, right = (x.bounding_box() for x in page.locator("[aria-label=Source]").all())
     assert left["y"] == right["y"]
+
+
+@pytest.fixture(scope="module")
+def special(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("special")
+    sines = " ".join(f"s{k + 1} = Sin(s{k})" for k in range(14))
+    graph = f"""m (float[8] x) => (float[8] y) {{
+        masked = Neg(x) s0 = Sin(x) {sines} large = Exp(s0) y = Sum(masked, s14, large) }}"""
+    np.save(folder / "x.npy", np.float32([0, 0, 0, 3.4e38, np.nan, np.inf, -np.inf, 0]))
+    model = save_onnx(folder / "m.onnx", graph)
+    return html_of(folder, "trace", model, "--inputs", folder / "x.npy")
+
+
+def test_a_histogram_says_what_it_leaves_out(visit, special):
+    page = visit(special)
+    page.locator("#search").fill("masked neg")
+    for words in ("1 of 8 NaN", "2 of 8 infinite", "1 of 8 at the end", "All others are 0"):
+        expect(page.locator("#detail")).to_contain_text(words)
+
+
+def test_the_table_sorts_both_ways(visit, special):
+    page = visit(special)
+    page.get_by_role("button", name="Max").click()
+    expect(page.locator(CHOSEN)).to_contain_text("large = Exp")
+    page.get_by_role("button", name="Min").click(click_count=2)
+    expect(page.locator(CHOSEN)).to_contain_text("e38")
+
+
+def test_the_keys_go_on_after_a_click_in_the_chart_and_the_details_stay_in_view(visit, special):
+    page = visit(special)
+    page.set_viewport_size({"width": 800, "height": 700})
+    page.locator("canvas").first.click(position={"x": 60, "y": 60})
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(f"{CHOSEN} .index")).to_have_text("1")
+    expect(page.locator(CHOSEN)).to_be_in_viewport()
+    expect(page.locator("#detail h2")).to_be_in_viewport()

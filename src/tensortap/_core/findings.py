@@ -73,6 +73,8 @@ class Picture:
     histogram: tuple[int, ...]  # equal bins from `low` to `high`, over a sample
     # The largest error in each block, with the last axis across. Empty where there is none.
     error_map: tuple[tuple[float, ...], ...] = ()
+    # How many of the sample the histogram leaves out, by their kind.
+    left_out: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,22 @@ def picture(value: Value, reference: Value | None = None) -> Picture | None:
         return None
     # An odd stride does not fall into step with the axes, whose lengths are mostly even.
     sample = measure.as_real(array.flat[:: array.size // _SAMPLE | 1]).ravel()
-    sample = sample[(measure.special_class(sample, array.dtype) == 0) & (np.abs(sample) < 1e300)]
+    is_drawn = (measure.special_class(sample, array.dtype) == 0) & (np.abs(sample) < 1e300)
+    left_out, sample = _kinds(sample[~is_drawn]), sample[is_drawn]
     low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 0.0)
     bins = ((sample - low) / (high - low or 1.0) * _BINS).astype(np.int64)
     counts = np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
     errors = () if reference is None else _error_map(array, arrays.on_device(reference))
-    return Picture(arrays.describe(array), low, high, tuple(counts.tolist()), errors)
+    return Picture(arrays.describe(array), low, high, tuple(counts.tolist()), errors, left_out)
+
+
+def _kinds(numbers: Array) -> tuple[tuple[str, int], ...]:
+    kinds = {
+        "NaN": np.isnan(numbers),
+        "infinite": np.isinf(numbers),
+        "at the end of its type's range, as in a mask": np.isfinite(numbers),
+    }
+    return tuple((words, int(found.sum())) for words, found in kinds.items() if found.any())
 
 
 def _error_map(actual: Array, expected: Array) -> tuple[tuple[float, ...], ...]:

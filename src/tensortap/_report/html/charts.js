@@ -2,6 +2,7 @@
 
 const MARGIN = { left: 52, right: 12, top: 22, bottom: 22 };
 const CHART_FONT = "11px Inter, system-ui, sans-serif";
+const MASK_BELOW = -1e37;
 const charts = [];
 
 function palette() {
@@ -131,6 +132,7 @@ class Plot {
 
   // Flagged rows are drawn last and never small, however many others there are.
   dots(values) {
+    this.values = values;
     values.forEach((value, index) => value !== undefined && this.dot("own", index, value));
     const flagged = rows.flatMap((row, index) => (row.bad ? [index] : []));
     for (const index of flagged) {
@@ -170,12 +172,13 @@ function addChart({ keys, low, choosesRow, content }) {
   let shown, plot;
   const indexAt = (event) =>
     clamp(Math.floor((event.offsetX - MARGIN.left) / plot.slot), 0, shown.size - 1);
-  // Where many rows share a pixel, the flagged one among them is the one that is meant.
+  // Where many rows share a pixel, a flagged one is meant, or else the nearest dot.
   const meant = (event) => {
     const [index, reach] = [indexAt(event), Math.floor(5 / plot.slot)];
     const start = Math.max(index - reach, 0);
-    const flagged = choosesRow ? rows.slice(start, index + reach + 1).findIndex((x) => x.bad) : -1;
-    return flagged < 0 ? index : start + flagged;
+    const near = choosesRow ? rows.slice(start, index + reach + 1).map((_, at) => start + at) : [];
+    const away = (at) => Math.hypot(plot.x(at) - event.offsetX, plot.y(plot.values?.[at] ?? 0) - event.offsetY);
+    return near.find((at) => rows[at].bad) ?? near.sort((a, b) => away(a) - away(b))[0] ?? index;
   };
   canvas.addEventListener("pointermove", (event) => {
     tooltip.textContent = shown.describe(meant(event));
@@ -185,7 +188,12 @@ function addChart({ keys, low, choosesRow, content }) {
     tooltip.style.top = `${canvas.offsetTop + event.offsetY + 12}px`;
   });
   canvas.addEventListener("pointerleave", () => (tooltip.hidden = true));
-  if (choosesRow) canvas.addEventListener("click", (event) => choice.set(meant(event)));
+  if (choosesRow) {
+    canvas.addEventListener("click", (event) => {
+      choice.set(meant(event));
+      document.getElementById("steps").focus({ preventScroll: true }); // the arrow keys go on from it
+    });
+  }
   charts.push((colours) => {
     shown = content();
     heading.textContent = canvas.ariaLabel = shown.title;
@@ -246,10 +254,10 @@ function addErrorChart() {
 
 function addMagnitudeChart() {
   const sizes = rows.map(({ statistics }) =>
-    statistics ? Math.max(Math.abs(statistics[0]), Math.abs(statistics[1])) : undefined,
+    statistics ? Math.max(statistics[0] < MASK_BELOW ? 0 : Math.abs(statistics[0]), Math.abs(statistics[1])) : undefined,
   );
   addStepChart({
-    title: "Largest finite magnitude in each value",
+    title: "Largest finite magnitude in each value, leaving out a mask's minimum",
     keys: [["value", "own"], ["has a NaN", "bad"]],
     low: true,
     scale: logScale(sizes, "0"),

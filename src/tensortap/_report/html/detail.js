@@ -74,12 +74,15 @@ function ends(left, right) {
   return element("div", "ends", element("span", "", left), element("span", "", right));
 }
 
-function histogram({ bins, low, high, type }) {
+function histogram({ bins, low, high, type, leftOut }) {
   const tallest = Math.max(...bins);
-  if (!tallest) return [];
+  const size = [...bins, ...leftOut.map(([, number]) => number)].reduce((a, b) => a + b);
+  const others = leftOut.map(([kind, number]) => element("p", "", `Not drawn: ${number} of ${size} ${kind}.`));
   const heading = element("h3", "", "Histogram");
   const caption = element("p", "muted", `A sample of ${data.kind === "check" ? "the step's result, " : ""}${type}`);
-  if (low === high) return [heading, caption, element("p", "", `All are ${figure(low)}.`)];
+  if (!tallest) return [heading, caption, ...others];
+  const same = element("p", "", `All ${others.length ? "others " : ""}are ${figure(low)}.`);
+  if (low === high) return [heading, caption, ...others, same];
   const bars = bins.map((number) => {
     const bar = element("span");
     bar.style.height = number ? `${Math.max((100 * number) / tallest, 3)}%` : "0";
@@ -87,7 +90,7 @@ function histogram({ bins, low, high, type }) {
   });
   const chart = element("div", "histogram", ...bars);
   Object.assign(chart, { role: "img", ariaLabel: `From ${figure(low)} to ${figure(high)}` });
-  return [heading, caption, chart, ends(figure(low), figure(high))];
+  return [heading, caption, chart, ends(figure(low), figure(high)), ...others];
 }
 
 function errorMap({ map, largest }, isBad) {

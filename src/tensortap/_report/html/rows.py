@@ -148,6 +148,7 @@ def _picture(picture: Picture | None) -> dict[str, Any] | None:
         "low": _number(picture.low),
         "high": _number(picture.high),
         "bins": picture.histogram,
+        "leftOut": picture.left_out,
         "map": ["".join(map(shade, row)) for row in picture.error_map],
         "largest": _number(largest),
     }

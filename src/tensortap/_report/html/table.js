@@ -28,30 +28,35 @@ function meter(row) {
   return element("div", "meter", bar);
 }
 
+// An exporter's names, like `/encoder/layer.3/output/Add`, differ at their ends.
 function codeCell(row) {
-  if (!row.recomputed && row.size === 1) return highlighted(row.code);
+  const code = highlighted(row.code.replace(/(?<![\w.])\/[^\s,()]*(?=\/[^\s,()/]+\/)/g, "…"));
+  code.title = row.code;
+  if (!row.recomputed && row.size === 1) return code;
   const tag = element("span", "tag", row.recomputed ? "recomputed" : `+${row.size - 1}`);
   tag.title = `Its step covers ${count(row.size, "operation")}`;
-  return [highlighted(row.code), tag];
+  return [code, tag];
 }
 
+// A column is its title, its class, what a cell shows, and the number that it is sorted by.
 function columnsFor(hasModules) {
-  const statistic = (position) => (row) => figure(row.statistics?.[position]);
-  const special = ({ statistics: found }) => figure(found && found[3] + found[4]);
+  const numeric = (key, shown = figure) => [(row) => shown(key(row)), key];
+  const statistic = (position) => numeric((row) => row.statistics?.[position]);
+  const special = numeric(({ statistics: found }) => found && found[3] + found[4]);
   const judged = [
-    [data.kind === "diff" ? "Difference" : "Own error", "figure error", (row) => figure(row.error, 2)],
+    [data.kind === "diff" ? "Difference" : "Own error", "figure error", ...numeric((row) => row.error, (x) => figure(x, 2))],
     rows.some((row) => row.allowance !== undefined) && ["Allowance", "gauge", meter],
   ];
   const traced = [
-    ["Min", "figure", statistic(0)],
-    ["Max", "figure", statistic(1)],
-    ["Mean", "figure mean", statistic(2)],
-    rows.some((row) => row.statistics?.slice(3).some(Boolean)) && ["NaN, inf", "figure special", special],
-    rows.some((row) => row.seconds) && ["Time", "figure", (row) => duration(row.seconds)],
+    ["Min", "figure", ...statistic(0)],
+    ["Max", "figure", ...statistic(1)],
+    ["Mean", "figure mean", ...statistic(2)],
+    rows.some((row) => row.statistics?.slice(3).some(Boolean)) && ["NaN, inf", "figure special", ...special],
+    rows.some((row) => row.seconds) && ["Time", "figure", ...numeric((row) => row.seconds, duration)],
   ];
   return [
     hasModules && ["Module", "module", (_, group) => group],
-    ["Step", "index", (row) => row.number],
+    ["Step", "index", ...numeric((row) => row.number, String)],
     isComparison && ["The reference", "code", (row) => codeCell(row.counterpart)],
     [isComparison ? "The other model" : "Code", "code", codeCell],
     data.lines.length && !isComparison && ["Line", "place", placeOf],
@@ -64,7 +69,7 @@ function searchText(row) {
   const places = row.lines.flatMap((line) => data.lines[line]);
   const codes = [...row.operations, ...(row.counterpart?.operations ?? [])].map(([code]) => code);
   const phase = row.backward ? "backward" : "";
-  return [row.name, row.module, row.type, phase, ...codes, ...places].join("\n").toLowerCase();
+  return [row.number, row.name, row.module, row.type, phase, ...codes, ...places].join("\n").toLowerCase();
 }
 
 // Keeps the end, which tells `layers.10` from `layers.11` and has the number of a line.
@@ -79,8 +84,12 @@ class Table {
     }
     this.groups = groupNames();
     this.columns = columnsFor(this.groups.some(Boolean));
-    this.shown = [...rows.keys()];
-    const headings = this.columns.map(([title, kind]) => element("span", kind, title));
+    this.shown = this.ordered = [...rows.keys()];
+    const headings = this.columns.map(([title, kind, , key]) => {
+      const heading = element(key ? "button" : "span", kind, title);
+      if (key) heading.addEventListener("click", () => this.sort(heading, key));
+      return heading;
+    });
     document.getElementById("columns").append(...headings);
     this.fitColumn("module", this.groups);
     this.fitColumn("place", rows.map(placeOf));
@@ -108,10 +117,22 @@ class Table {
     this.steps.parentElement.style.setProperty(`--${kind}-width`, `${width}px`);
   }
 
+  // Largest first, then smallest first. Rows without the figure come last.
+  sort(heading, key) {
+    const sign = heading.dataset.order === "↓" ? 1 : -1;
+    for (const other of heading.parentElement.children) delete other.dataset.order;
+    heading.dataset.order = sign < 0 ? "↓" : "↑";
+    const rank = (index) => sign * (key(rows[index]) ?? sign * Infinity);
+    this.ordered = [...rows.keys()].sort((a, b) => rank(a) - rank(b) || a - b);
+    this.filter();
+    if (this.shown.length) choice.set(this.shown[0]);
+    this.steps.focus({ preventScroll: true });
+  }
+
   filter() {
     const words = this.search.value.toLowerCase().split(/[\s*]+/).filter(Boolean);
     this.texts ??= rows.map(searchText);
-    this.shown = [...rows.keys()].filter(
+    this.shown = this.ordered.filter(
       (index) =>
         (!this.flagged.checked || rows[index].bad || rows[index].unchecked) &&
         words.every((word) => this.texts[index].includes(word)),
@@ -122,7 +143,7 @@ class Table {
 
   clearFilter() {
     [this.search.value, this.flagged.checked] = ["", false];
-    this.shown = [...rows.keys()];
+    this.shown = this.ordered;
   }
 
   press(event) {
@@ -137,6 +158,7 @@ class Table {
     event.preventDefault();
     const position = clamp(this.shown.indexOf(choice.index) + move, 0, this.shown.length - 1);
     choice.set(this.shown[position]);
+    document.getElementById(`row-${choice.index}`).scrollIntoView({ block: "nearest" });
   }
 
   reveal(index) {
