@@ -71,7 +71,7 @@ def trace(arguments: argparse.Namespace) -> int:
         subject, catalog = internals_of(program)
         if selection:
             selection.require_match(catalog.candidates)
-        title = f"{arguments.model} on {subject.name}"
+        title = f"{Path(arguments.model).name} on {subject.name}"
         seconds = _time_steps(subject) if arguments.time else []
         tracer = _Tracer(program, title, loaded.notes, arguments.html is not None)
         tracer.run(selection, arguments.include_fused, arguments.record)
