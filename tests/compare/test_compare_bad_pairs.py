@@ -117,3 +117,32 @@ def test_repairing_needs_a_bound(builder):
     tensortap("compare", builder, "m.onnx", "--repaired", "r.onnx").refused("--max-error")
     with pytest.raises(tt.Error, match="max_error"):
         tt.compare(Net(), "m.onnx", tokens()).save_repaired("r.onnx")
+
+
+@pytest.mark.parametrize(
+    ("reference", "other", "words"),
+    [
+        (
+            lambda x: x.argmax(1),
+            lambda x: x.argmin(1),
+            "computes argmax, and the other model argmin",
+        ),
+        (lambda x: torch.ones(3), lambda x: torch.zeros(3), "no tensor operations lead to it"),
+        (torch.sin, lambda x: torch.from_numpy(np.cos(x.numpy())), "no tensor operations lead"),
+        (lambda x: x.abs().log().exp(), lambda x: x.log().exp(), "lacks the reference's abs."),
+        (torch.round, lambda x: x.round().long(), "The result output differs in dtype"),
+    ],
+)
+def test_the_reason_is_true_of_unusual_results(reference, other, words):
+    report = tt.compare(reference, other, tokens())
+    assert report.verdict == "diverged" and words in str(report), report
+
+
+def test_a_model_that_pytorch_quantized_is_not_called_unrelated():
+    report = tt.compare(Net(), torch.ao.quantization.quantize_dynamic(Net()), tokens())
+    assert report.verdict == "inconclusive" and "is quantized" in str(report)
+
+
+def test_a_torchscript_module():
+    scripted = torch.jit.trace(Net(), tokens())
+    assert tt.compare(Net("scale"), scripted, tokens()).culprit.module == "blocks.1"

@@ -114,3 +114,13 @@ def test_a_right_file_on_a_wrong_runtime_is_the_runtimes_fault():
     assert report.verdict == "fault" and report.workaround.verified
     assert "As written, the other model computes what the reference does" in str(report)
     assert_cleared(tt.compare(model, model, feed, options={"optimization_level": "disable"}))
+
+
+def test_a_weight_is_found_among_those_that_an_exporter_stacked(tmp_path):
+    torch.manual_seed(0)
+    model = nn.LSTM(16, 8, batch_first=True, bidirectional=True).eval()
+    assert_cleared(
+        tt.compare(model, path := traced(model, tmp_path / "m.onnx", tokens()), tokens())
+    )
+    model.weight_hh_l0.data.mul_(1.5)
+    assert "The weight weight_hh_l0 differs" in str(tt.compare(model, path, tokens()))

@@ -90,17 +90,14 @@ def _computing(
     part: Part, origins: Mapping[str, str], fingerprints: Mapping[str, Fingerprint]
 ) -> list[Operation]:
     """Without the steps that only rearrange a value, or that work out a shape."""
-    return [
-        op
-        for op in part.steps
-        if any(
-            origins.get(x) == x and not fingerprints.get(x, _NONE).is_bookkeeping
-            for x in op.outputs
+
+    def is_computed(name: str) -> bool:
+        is_shape = name != part.output and (
+            name not in fingerprints or fingerprints[name].is_bookkeeping
         )
-    ]
+        return origins.get(name) == name and not is_shape
 
-
-_NONE = Fingerprint(0, 0.0, 0.0, 0, False)
+    return [op for op in part.steps if any(map(is_computed, op.outputs))]
 
 
 def _first(op: Operation, others: Sequence[Operation]) -> list[Operation]:

@@ -57,7 +57,7 @@ class Outcome:
         got, want = self.actual[self.matched[name]], self.expected[name]
         if got.shape != want.shape:
             return f"The result {name} has shape {list(got.shape)}, should be {list(want.shape)}."
-        if self.errors[name] == _LARGEST_ERROR:
+        if self.errors[name] in (0, _LARGEST_ERROR):
             mismatch = results.mismatch_of(name, {name: got}, self.expected)
             return f"The result {name} differs {mismatch.text if mismatch else 'entirely'}."
         return f"The result {name} differs by a relative {self.errors[name]:.2g}."

@@ -157,7 +157,7 @@ class Pairs(Mapping[str, Value]):
             error, layout = layouts.nearest(other, value)
             plain = layouts.as_it_is(other, value.shape)
             if error < layouts.CORRELATED:
-                yield error, Pair(name, twin, layout, value.dtype)
+                yield round(error, 4), Pair(name, twin, layout, value.dtype)
             elif usual := self._layouts.get((other.shape, value.shape)):
                 yield layouts.CORRELATED, Pair(name, twin, usual, value.dtype)
             if error >= layouts.CORRELATED or layout != plain:

@@ -31,9 +31,10 @@ from tensortap._report.content import (
 from tensortap._report.report import Report
 
 _MOST_PLACES = 8
+_FAR = 0.1  # a relative error
 _QUANTIZED = (
     "The other model is quantized, so its values cannot be paired with the reference's. "
-    "Compare it with the float ONNX file that it was made from, and that file with the reference."
+    "To rank its nodes, compare a quantized ONNX file with the float ONNX file that it came from."
 )
 
 
@@ -90,7 +91,7 @@ def _decided(report: Report, walk: Walk, blames: list[Blame], outcome: Outcome |
         warnings += _unrun(walk)
         return saying(dataclasses.replace(report, warnings=tuple(warnings)), outcome.sentence())
     said = [outcome.sentence()] if outcome else []
-    if outcome and share_no_weight(walk.places):
+    if outcome and outcome.error > _FAR and share_no_weight(walk.places):
         if any(
             outcome.actual[b].shape != outcome.expected[a].shape for a, b in outcome.matched.items()
         ):
@@ -184,13 +185,14 @@ def _without_a_place(report: Report, walk: Walk, outcome: Outcome) -> Report:
     sentences = [outcome.sentence(), "Every part computes the same but for rounding."]
     for name in outcome.differing:
         other = outcome.matched[name]
-        if name not in theirs.results or other not in own.results:
+        if not (
+            theirs.results.get(name) in theirs.variables and own.results.get(other) in own.variables
+        ):
             found = quick_deviation(outcome.actual[other], outcome.expected[name], coarsest)
             if found.mismatch and found.is_wrong:
-                told = (
-                    f"The result {name}, which no operation yields, differs {found.mismatch.text}."
-                )
-                return saying(dataclasses.replace(report, verdict="diverged"), told)
+                told = f"The result {name} differs {found.mismatch.text}."
+                why = "In at least one model, no tensor operations lead to it from the inputs."
+                return saying(dataclasses.replace(report, verdict="diverged"), told, why)
         elif doubt := _doubt(walk, name, other, outcome.errors[name]):
             return saying(dataclasses.replace(report, verdict="inconclusive"), *sentences, doubt)
     return saying(dataclasses.replace(report, verdict="benign", cause="rounding"), *sentences)

@@ -183,7 +183,7 @@ class Walk:
     def _judge_result(self, name: str, counterpart: str) -> int | None:
         pairs = self.pairs
         value, expected = pairs.value(name), self._store.get(counterpart)
-        if not (is_numbers(value) and is_numbers(expected)):
+        if not (name in self._flow.variables and is_numbers(value) and is_numbers(expected)):
             return None
         assert expected is not None
         plain = Pair(name, counterpart, layouts.as_it_is(expected, expected.shape), value.dtype)
@@ -225,9 +225,11 @@ class Walk:
             found = self.fingerprints.get(name)
             if name == pair.name or found is None or found.is_bookkeeping:
                 continue
+            # Its counterpart is then among the values that are paired already.
+            is_rearranged = self._is_right(name) and name not in pairs.paired
             value, guesses = (
                 pairs.value(name),
-                pairs.guesses([name], pool[:: -1 if self._is_right(name) else 1]),
+                pairs.guesses([name], pool[:: -1 if is_rearranged else 1]),
             )
             changing = (x for x in guesses if not arrays.same_bits(pairs.expected(x), value))
             for guess in itertools.islice(changing, _GUESSES):

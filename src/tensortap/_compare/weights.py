@@ -99,10 +99,11 @@ def _is_in_pieces(weight: Array, others: Iterable[Array]) -> bool:
         return any(x.size == piece.size and _distance(x, piece) < 2 * roundoff for x in chunks)
 
     pieces = []
-    for other in (x for x in others if x.squeeze().ndim == weight.squeeze().ndim):
-        if other.size > weight.size and holds(other, weight):
+    for other in others:
+        more_axes = other.squeeze().ndim - weight.squeeze().ndim
+        if other.size > weight.size and more_axes >= 0 and holds(other, weight):
             return True
-        if other.size < weight.size and weight.size % other.size == 0:
+        if other.size < weight.size and weight.size % other.size == 0 and more_axes == 0:
             pieces.append(holds(weight, other))
     return bool(pieces) and all(pieces)
 

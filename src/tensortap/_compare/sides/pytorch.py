@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from tensortap._compare.sides.side import Parameters, Side, returned
+from tensortap._compare.sides.side import Narrowness, Parameters, Side, returned
 from tensortap._core import arrays
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.results import Results
@@ -18,6 +18,7 @@ from tensortap._core.subject import Call
 from tensortap._models.pytorch import files
 from tensortap._models.pytorch.dataflow import dataflow_of
 from tensortap._models.pytorch.model import TorchModel, uncompiled
+from tensortap._models.pytorch.objects import is_wrapper
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -30,6 +31,8 @@ class TorchSide(Side):
         function = loaded.module() if is_exported else uncompiled(loaded)
         self.parameters = _parameters(getattr(function, "forward", function))
         self._weights = list(function.parameters()) if hasattr(function, "parameters") else []
+        modules = function.modules() if hasattr(function, "modules") else ()
+        self.narrowness = Narrowness(sum(map(_is_quantized, modules)))
         self._undo = contextlib.ExitStack()
         self._has_saved_weights = False
 
@@ -64,6 +67,13 @@ class TorchSide(Side):
 
     def close(self) -> None:
         self._undo.close()
+
+
+def _is_quantized(module: torch.nn.Module) -> bool:
+    """PyTorch's own quantized layers hide their weights, and torchao's wrap them."""
+    own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    has_levels = any(is_wrapper(x) or (x.dtype == torch.int8 and x.ndim > 1) for x in own)
+    return has_levels or ".quantized" in type(module).__module__
 
 
 def _parameters(function: Any) -> Parameters:

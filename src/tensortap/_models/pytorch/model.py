@@ -257,9 +257,8 @@ def uncompiled(model: Any) -> Any:
     while True:
         if inspect.isfunction(model) and getattr(model, "_torchdynamo_disable", False):
             return model
-        inner = (
-            vars(model).get("_modules", {}).get("_orig_mod") if hasattr(model, "__dict__") else None
-        )
+        children = getattr(model, "__dict__", {}).get("_modules")
+        inner = children.get("_orig_mod") if isinstance(children, dict) else None
         if inner is None and getattr(model, "_torchdynamo_wrapper_id", None) == id(model):
             inner = model._torchdynamo_orig_callable
         if inner is None:
