@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._functorch.config
 from torch.utils._pytree import tree_map_only
 from watch.support import python
 
