@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import itertools
-import linecache
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from tensortap._compare.weights import (
 )
 from tensortap._core import arrays
 from tensortap._core.graph import Operation
-from tensortap._core.lines import is_users, source_text
+from tensortap._core.lines import is_users, source_text, syntax_tree
 from tensortap._core.records import Line
 from tensortap._core.text import listing
 
@@ -177,9 +176,7 @@ def _about_structure(
 
 def _condition(line: Line) -> Line | None:
     """The innermost `if` around a line."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(line.file)))
-    except SyntaxError:
+    if (tree := syntax_tree(line.file)) is None:
         return None
     tests = (node for node in ast.walk(tree) if isinstance(node, ast.If | ast.IfExp))
     around = [x.lineno for x in tests if x.lineno <= line.line <= (x.end_lineno or 0)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -80,9 +80,11 @@ def stream(
                 values.pop(name, None)
 
 
-def constant(name: str, value: Value) -> Operation:
+def constant(name: str, read: Callable[[str], Value]) -> Operation:
+    """The operation for a weight, which `read` gives by its name each time."""
+
     def evaluate(_: Sequence[Value], precise: bool) -> list[Value]:
-        return [arrays.widen(value) if precise else value]
+        return [arrays.widen(read(name)) if precise else read(name)]
 
     return Operation(
         "Constant", (), (name,), evaluate, lambda: f"{name} = Constant()", internal=True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 import linecache
@@ -88,6 +89,13 @@ def merge(stacks: Iterable[tuple[Line, ...]]) -> tuple[Line, ...]:
 def source_text(line: Line) -> str:
     """The code on a line, or nothing where its file cannot be read."""
     return linecache.getline(line.file, line.line).strip()
+
+
+def syntax_tree(file: str) -> ast.Module | None:
+    try:
+        return ast.parse("".join(linecache.getlines(file)), file)
+    except (SyntaxError, ValueError):  # it is no longer the file that was imported
+        return None
 
 
 class Listing:

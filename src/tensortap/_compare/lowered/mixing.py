@@ -52,10 +52,10 @@ class Mixer:
             is_rounded = any(segment in lowered for segment in cut.rounded_for)
             body += self._rounding(cut) if is_rounded else self._no_rounding(cut)
         # What a lowered segment computes comes first, and need not be converted to.
-        ordered = self._segments.all
-        body += [node for x in ordered if x in lowered for node in self._lowered(x)]
-        body += [node for x in ordered if x in lowered for node in self._entering(x)]
-        body += [node for x in ordered if x not in lowered for node in self._original(x)]
+        segments = self._segments.all
+        body += [node for x in segments if x in lowered for node in self._lowered(x)]
+        body += [node for x in segments if x in lowered for node in self._entering(x)]
+        body += [node for x in segments if x not in lowered for node in self._original(x)]
         return self._model(body, weights)
 
     def switchable(self, sites: Sequence[Segment], weights: Weights) -> Proto:

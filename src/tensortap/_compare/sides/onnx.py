@@ -65,6 +65,6 @@ class OnnxSide(Side):
 
     def dataflow(self) -> Dataflow:
         graph, given = self.graph, self.graph.with_defaults(self.feed)
-        defaults = (constant(name, x) for name, x in given.items() if name not in self.feed)
+        defaults = (constant(name, given.__getitem__) for name in given if name not in self.feed)
         source = Source([*defaults, *graph.source.operations])
         return Dataflow(source, self.feed, {name: name for name in graph.output_names})

@@ -88,7 +88,7 @@ class RelaxModel(Model):
     def dataflow(self) -> Dataflow:
         origins = self._bindings.origins
         named = zip(self.reference(), origins.outputs, strict=True)
-        weights = (constant(name, value) for name, value in origins.weights.items())
+        weights = (constant(name, origins.weights.__getitem__) for name in origins.weights)
         source = Source([*weights, *origins.source.operations])
         inputs = self.imported.named(self._example)
         return Dataflow(source, inputs, {result: name for result, name in named if name})

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from tensortap._core import arrays, dataflow
+from tensortap._core import dataflow
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
 from tensortap._core.graph import Operation, Source
@@ -101,7 +101,8 @@ class OnnxGraph:
 
     @functools.cached_property
     def source(self) -> Source:
-        return Source([*map(self._constant, self._constants), *map(self._operation, self.nodes)])
+        stored = (dataflow.constant(name, self.weight) for name in self._constants)
+        return Source([*stored, *map(self._operation, self.nodes)])
 
     @property
     def notes(self) -> list[str]:
@@ -112,14 +113,6 @@ class OnnxGraph:
             "stood in, so a fault in its own kernel would pass unseen."
         )
         return [note] if borrowed else []
-
-    def _constant(self, name: str) -> Operation:
-        def evaluate(_: Sequence[Value], precise: bool) -> list[Value]:
-            return [arrays.widen(self.weight(name)) if precise else self.weight(name)]
-
-        return Operation(
-            "Constant", (), (name,), evaluate, lambda: f"{name} = Constant()", internal=True
-        )
 
     def _operation(self, node: Node) -> Operation:
         return Operation(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import gc
-import linecache
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,21 +12,15 @@ from dataclasses import dataclass
 import torch
 
 from tensortap._core.errors import Error
+from tensortap._core.lines import syntax_tree
 from tensortap._core.records import Line
 
 SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
 
 
-def parse(file: str) -> ast.Module | None:
-    try:
-        return ast.parse("".join(linecache.getlines(file)), file)
-    except (SyntaxError, ValueError):  # it is no longer the file that was imported
-        return None
-
-
 def locate(line: Line, module: ast.Module | None = None) -> tuple[ast.FunctionDef, ast.stmt] | None:
     """The innermost function and statement that hold a line."""
-    module = module or parse(line.file)
+    module = module or syntax_tree(line.file)
     around = [node for node in ast.walk(module) if holds(node, line.line)] if module else []
     functions = [node for node in around if isinstance(node, ast.FunctionDef)]
     statements = [node for node in around if isinstance(node, ast.stmt)]
@@ -69,7 +62,7 @@ class Edit:
 
 def in_eager(line: Line) -> Edit | None:
     """The edit that makes `torch.compile` leave a line's statement to eager, if there is one."""
-    module = parse(line.file)
+    module = syntax_tree(line.file)
     located = locate(line, module)
     if module is None or located is None:
         return None

@@ -11,7 +11,7 @@ import torch
 
 from tensortap._core import lines
 from tensortap._core.errors import Error
-from tensortap._models.pytorch import rewrite
+from tensortap._core.lines import syntax_tree
 
 STANDS_ALONE = {"torch", "numpy", *sys.stdlib_module_names}
 
@@ -23,11 +23,7 @@ def custom_operators(targets: Iterable[Any]) -> list[str]:
         name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", "")
         definition = torch._library.custom_ops.OPDEFS.get(name)
         code = getattr(getattr(definition, "_init_fn", None), "__code__", None)
-        if (
-            code
-            and lines.is_users(code.co_filename)
-            and (module := rewrite.parse(code.co_filename))
-        ):
+        if code and lines.is_users(code.co_filename) and (module := syntax_tree(code.co_filename)):
             imports, definitions = globals_for(ast.Name(code.co_name, ast.Load()), module)
             statements += [*imports, *definitions]
     return statements
@@ -36,7 +32,7 @@ def custom_operators(targets: Iterable[Any]) -> list[str]:
 def source_of(part: Any) -> list[str]:
     """Python that defines a top-level class or function of the user's, and all that it needs."""
     file = getattr(sys.modules.get(part.__module__), "__file__", None)
-    module = rewrite.parse(file) if file and lines.is_users(file) else None
+    module = syntax_tree(file) if file and lines.is_users(file) else None
     if module is None or not any(part.__qualname__ in _binds(node) for node in module.body):
         raise Error(f"It needs {part.__qualname__} from {part.__module__}.")
     imports, definitions = globals_for(ast.Name(part.__qualname__, ast.Load()), module)

@@ -25,6 +25,7 @@ from tensortap._core import lines
 from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
+from tensortap._core.lines import syntax_tree
 from tensortap._core.records import Line
 from tensortap._models.pytorch import code, rewrite
 from tensortap._models.pytorch.model import TorchModel
@@ -43,7 +44,7 @@ class StatementFragments(PythonFragments):
         blamed: Sequence[Line],
         runner: FragmentRunner,
     ) -> None:
-        module = rewrite.parse(file)
+        module = syntax_tree(file)
         located = rewrite.locate(Line(file, line), module)
         if module is None or located is None:
             raise Error(f"The source of {Line(file, line)} cannot be read.")
