@@ -1,9 +1,13 @@
 import collections
 import logging
+import os
 
 import pytest
 import torch
 from gpu.device import KIND
+
+# Elsewhere, importing openvino sends a report to its makers.
+os.environ["CI"] = "true"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from tensortap._core import progress
 from tensortap._core.subject import Call, calls_of
 from tensortap._diagnose.checker import Checker
 from tensortap._pipeline.choice import open_subject
-from tensortap._program import Program
+from tensortap._program import Program, caveat_on
 from tensortap._report.report import CompileError, Report
 
 
@@ -81,7 +82,16 @@ def load(
     options: Mapping[str, Any] | None = None,
 ) -> Program:
     """Compile `model` for the example `inputs`, in such a way that its steps can be observed."""
+    program = open_program(model, Call.of(inputs, kwargs), backend, options)
+    if caveat := caveat_on(program, unless_identical=True):
+        warnings.warn(caveat, stacklevel=2)
+    return program
+
+
+def open_program(
+    model: Any, call: Call, backend: str | None, options: Mapping[str, Any] | None
+) -> Program:
     with progress.shown_on_terminal():
-        subject = open_subject(model, Call.of(inputs, kwargs), backend, options, backward=False)
+        subject = open_subject(model, call, backend, options, backward=False)
         progress.announce(f"compiling and running with {subject.name}")
         return Program(subject)

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tensortap._core import arrays
+from tensortap._core import arrays, progress
 from tensortap._core.errors import Error
-from tensortap._core.observer import Stop
+from tensortap._core.observer import Observer, Stop
 from tensortap._core.records import Event, Step, Value
 from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted, listing, printable
+from tensortap._numerics import results
 from tensortap._observe.log import logged
 from tensortap._observe.select import Catalog, closest_first
 from tensortap._observe.stream import Stream, Subscription
@@ -106,6 +107,27 @@ class Program:
 def internals_of(program: Program) -> tuple[Subject, Catalog]:
     """They are private to users, and so not attributes."""
     return program._subject, program._catalog
+
+
+def caveat_on(program: Program, unless_identical: bool = False) -> str | None:
+    """A sentence, if the values are those of a stand-in for a closed program."""
+    subject = program._subject
+    if subject.stand_in is None:
+        return None
+    progress.announce(f"holding {subject.stand_in} to the real program")
+    real, observed = subject.plain(), subject.observed(Observer())
+    observed = {name: x for name, x in observed.items() if name in real}
+    if not results.identical(real, observed):
+        how = (
+            "differ from"
+            if results.differing(observed, real)
+            else "agree, but not to the bit, with"
+        )
+    elif unless_identical:
+        return None
+    else:
+        how = "have the same bits as"
+    return f"The values are those of {subject.stand_in}. Its results {how} the real program's."
 
 
 def name_of(program: Program, name_or_index: Any) -> str:

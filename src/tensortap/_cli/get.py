@@ -20,7 +20,7 @@ from tensortap._core.errors import Error
 from tensortap._core.lines import source_text
 from tensortap._core.text import printable
 from tensortap._observe.statistics import statistics
-from tensortap._program import Program, internals_of, name_of
+from tensortap._program import Program, caveat_on, internals_of, name_of
 from tensortap._report import trace
 
 _INDEX = re.compile(r"-?[0-9]{1,18}")
@@ -54,6 +54,7 @@ def get(arguments: argparse.Namespace) -> int:
         notes = list(loaded.notes)
         program = loaded.program()
         name = _name(program, arguments.value, notes)
+        notes += filter(None, [caveat_on(program)])
         progress.announce(f"running as far as {name}")
         array = arrays.to_numpy(program.get_output(name))
     if not any(name in step.values for step in program.steps):

@@ -18,7 +18,7 @@ from tensortap._observe.select import Selection
 from tensortap._observe.statistics import statistics
 from tensortap._observe.stream import Stream
 from tensortap._observe.timing import Timing
-from tensortap._program import Program, internals_of
+from tensortap._program import Program, caveat_on, internals_of
 from tensortap._recording.writer import Writer, require_unused
 from tensortap._report import html
 from tensortap._report.trace import TraceRow, TraceTable, render
@@ -73,7 +73,8 @@ def trace(arguments: argparse.Namespace) -> int:
             selection.require_match(catalog.candidates)
         title = f"{Path(arguments.model).name} on {subject.name}"
         seconds = _time_steps(subject) if arguments.time else []
-        tracer = _Tracer(program, title, loaded.notes, arguments.html is not None)
+        notes = (*loaded.notes, *filter(None, [caveat_on(program)]))
+        tracer = _Tracer(program, title, notes, arguments.html is not None)
         tracer.run(selection, arguments.include_fused, arguments.record)
     result = TraceTable(title, _timed(tracer.rows, seconds), tuple(tracer.notes))
     if arguments.html:

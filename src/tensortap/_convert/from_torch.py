@@ -56,6 +56,14 @@ class FromTorch(Model):
     def fits(self, call: Call) -> bool:
         return self.original.exported is not None or self.exported.accepts(call)
 
+    def turn_to(self, call: Call) -> bool:
+        if not self.exported.accepts(call):
+            return False
+        self.original = TorchModel(self.original.exported or self.original.function, call)
+        self.exported.turn_to(self.original)
+        vars(self).pop("feed", None)
+        return True
+
     def results(self, outputs: Outputs) -> Results:
         return named_outputs(self.returned(outputs))
 

@@ -77,6 +77,8 @@ class WrongResult:
     claim: str  # the first sentence of its reproducer
     code: Callable[[], Code]  # it computes the two values, as `actual` and `expected`
     crash: Crash | None = None
+    # Where it was found with a stand-in for the compiler: the same probe with the real one.
+    preferred: Callable[[], WrongResult | None] = lambda: None
 
     @staticmethod
     def of_crash(crash: Crash, compiler: str, code: Callable[[], Code]) -> WrongResult:
@@ -117,6 +119,8 @@ class UntriedWorkaround:
     run: Callable[[], Results]
     # Tries it on a fragment, which is much cheaper, where that can be done.
     may_cure: Callable[[Failure], bool] = lambda failure: True
+    # For a setting that does one thing to the kernels: what is wrong with them, if it cures.
+    cause: str | None = None
 
     def then(self, convert: Callable[[Results], Results]) -> UntriedWorkaround:
         return dataclasses.replace(self, run=lambda: convert(self.run()))

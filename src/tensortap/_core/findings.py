@@ -56,6 +56,7 @@ class Finding:
     source: Source | None = None
     crash: Crash | None = None  # where there is no wrong value, since the compiler raised
     needs_earlier_calls: bool = False
+    cause: str | None = None  # a sentence, where the cure has told
 
     @property
     def all_lines(self) -> tuple[Line, ...]:

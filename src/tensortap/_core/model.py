@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -55,6 +55,7 @@ class Model(ABC):
     """
 
     format: Format  # that of `converted`
+    options: Collection[str] = ()  # those of the user's that its conversion takes, as keywords
     reference_name: str
     feed: Feed  # the example inputs
 
@@ -130,12 +131,13 @@ class Compiler(ABC):
     def compile(self, model: Model, feed: Feed) -> Executable:
         """`model` is in a format that it accepts. A `Crash` must wait for the first run."""
 
-    @abstractmethod
-    def without(self, passes: Sequence[str]) -> Compiler: ...
+    def without(self, passes: Sequence[str]) -> Compiler:
+        """With some of `Executable.passes` off."""
+        raise NotImplementedError
 
-    @abstractmethod
     def unoptimized(self) -> Compiler:
         """With all graph passes off, those that have no name too."""
+        raise NotImplementedError
 
     def title_of(self, passes: Sequence[str]) -> str:
         return " + ".join(passes)
@@ -157,6 +159,11 @@ class Executable(ABC):
     notes: Sequence[str] = ()
     keeps_draws = True  # an observed run draws the random numbers that a plain one does
 
+    @property
+    def stand_in(self) -> str | None:
+        """As in `Subject`."""
+        return None
+
     def fits(self, feed: Feed) -> bool:
         """False if the model must be compiled again for a feed."""
         return True
@@ -173,6 +180,9 @@ class Executable(ABC):
         """Like `observed`, but random operations go on from where the last such run left them."""
         return self.observed(feed, observer)
 
+    def as_one_step(self, feed: Feed, observer: Observer) -> None:  # noqa: B027
+        """As in `Subject`."""
+
     def audits(self, feed: Feed) -> Iterable[Audit]:
         """Judge what no kernel shows, such as the import or folded constants."""
         return ()
@@ -181,9 +191,9 @@ class Executable(ABC):
         """Put a fault in a step that the compiler added down to operations of the model."""
         return finding
 
-    @abstractmethod
     def passes(self) -> Mapping[Stage, Sequence[str]]:
         """What `Compiler.without` can turn off, by stage and in the order in which it runs."""
+        return {}
 
     @abstractmethod
     def workarounds(self, faults: Sequence[Finding]) -> Iterable[UntriedWorkaround]:

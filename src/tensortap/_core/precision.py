@@ -9,6 +9,7 @@ from dataclasses import dataclass
 # The names of operators that make or read numbers on a grid of 16 bits or fewer.
 QUANTIZED = re.compile(r"[Qq]uantize|^Q(?:Linear|Gemm|Attention|MoE)|Integer|NBits|Bnb4|FpQ4")
 TF32_ROUNDOFF = 2.0**-10  # some kernels cut the bits off, where others round
+_CUT_ROUNDOFFS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 # A sum in a half type that errs by more has stopped growing, which is not just rounding.
 HALF_ACCUMULATION = 64.0
 
@@ -21,7 +22,13 @@ class ReducedPrecision:
     operand_roundoff: float = 0.0  # to which it may cut float32 operands
     # It may keep partial sums in a half type, and so err by up to this many roundings.
     half_roundings: float = 0.0
+    operand_type: str = "TF32"  # that has this roundoff
 
 
 def operand_roundoff(declared: Iterable[ReducedPrecision | None]) -> float:
     return max((each.operand_roundoff for each in declared if each), default=0.0)
+
+
+def in_narrower_type(setting: str, dtype: str) -> ReducedPrecision:
+    """For kernels that keep all their numbers in that dtype, whatever the model says."""
+    return ReducedPrecision(setting, _CUT_ROUNDOFFS[dtype], operand_type=dtype)

@@ -49,6 +49,15 @@ COMPILERS = {
         "tvm",
         "tvm",
     ),
+    "aoti": Registration(
+        "tensortap._compilers.aoti.subject:AotiSubject", ("PyTorch",), "torch", "torch"
+    ),
+    "openvino": Registration(
+        "tensortap._compilers.openvino.compiler:OpenVinoCompiler.of",
+        ("ONNX",),
+        "openvino",
+        "openvino",
+    ),
 }
 # By the format that the user has, and the one that the compiler accepts.
 _MODELS = {

@@ -43,6 +43,8 @@ class Reference:
     unshared: str | None = None
     # For some results, the elements that the model never wrote and that have no right value.
     unwritten: Mapping[str, Array] = field(default_factory=dict)
+    # The results that the compiled program keeps to itself, and that are not compared.
+    is_hidden: Callable[[str, Value], bool] = lambda name, value: False
     # The roundoff of the coarsest dtype that it computes in, where that is known.
     coarsest: float = 0.0
     # The roundoff to which a setting lets either side cut float32 operands, as for TF32.

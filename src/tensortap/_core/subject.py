@@ -70,6 +70,11 @@ class Subject(ABC):
     why_uncompiled: str | None = None
 
     @property
+    def stand_in(self) -> str | None:
+        """What is observed in place of a closed program, as in "a copy with more outputs"."""
+        return None
+
+    @property
     def notes(self) -> Sequence[str]:
         """What the user should know about this check, such as a weakness of the reference."""
         return ()
@@ -111,6 +116,9 @@ class Subject(ABC):
     @abstractmethod
     def observed(self, observer: Observer) -> Results:
         """The results of a run that `observer` follows."""
+
+    def as_one_step(self, observer: Observer) -> None:  # noqa: B027
+        """Report a run of the closed program itself, if its operations are known."""
 
     def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterable[Audit]:
         """Judge what the compiler did before the operations that its kernels are held to.

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Generator
 from pathlib import Path
 
 from tensortap._core.crashes import Crash
-from tensortap._core.errors import first_line
-from tensortap._core.experiments import Failure
+from tensortap._core.errors import Error, first_line
+from tensortap._core.experiments import Failure, WrongResult
 from tensortap._core.findings import Audit, Finding, Mismatch
 from tensortap._core.progress import announce
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
-from tensortap._diagnose import explain, verdict
+from tensortap._diagnose import explain, stand_in, verdict
 from tensortap._diagnose.probing import Probing
 from tensortap._diagnose.reporting import report_on
 from tensortap._diagnose.reproducer import Reproducer
@@ -37,6 +38,7 @@ class CallCheck:
         self.crash: Crash | None = None
         self._subject = subject
         self._kernels: list[Audit] = []
+        self._scope: list[str] = []
         self._warnings: list[str] = []
         self._own: Results | None = None
         self._comparison: Comparison | None = None
@@ -58,24 +60,62 @@ class CallCheck:
 
     def _judge(self, plain: Results, own: Results) -> verdict.Decision:
         subject = self._subject
-        announce("judging each step")
-        auditor = Auditor(subject.kernel_stage)
-        observed = subject.observed(logged(auditor))
-        self._kernels = [auditor.audit]
-        reference = subject.reference_for(observed, own).allowing(self._kernels)
+        observed = self._observe()
+        reference = subject.reference_for(plain if observed is None else observed, own).allowing(
+            self._kernels
+        )
         comparison = Comparison(plain, reference)
-        self._undisturbed = self._is_undisturbed(observed, comparison)
-        if self._undisturbed is None:  # only this run is known to have had the reference's draws
-            comparison = Comparison(observed, reference)
+        if observed is not None:
+            comparison = self._beside(observed, comparison)
         self._comparison = comparison
         if subject.why_uncompiled:
             decision = verdict.not_compared(subject.why_uncompiled)
         else:
-            stages = functools.partial(subject.earlier_stages, reference)
+            stages = functools.partial(subject.earlier_stages, comparison.reference)
             decision = verdict.decide(comparison, self._kernels, stages)
-        self._warnings += shared.warnings(comparison, subject.observed)
+        if observed is not None:
+            self._warnings += shared.warnings(comparison, subject.observed)
         self._warnings += [*comparison.warnings(), *subject.notes]
         return decision
+
+    def _observe(self) -> Results | None:
+        """Judge the steps. None where a closed program runs and its stand-in does not."""
+        subject, auditor = self._subject, Auditor(self._subject.kernel_stage)
+        announce("judging each step")
+        self._kernels = [auditor.audit]
+        try:
+            return subject.observed(logged(auditor))
+        except Crash as crash:
+            if not subject.stand_in:
+                raise
+            self._kernels = [stand_in.audit_whole(subject)]
+            self._warnings.append(
+                f"No step was seen, since {subject.stand_in} fails: {crash.reason}"
+            )
+            return None
+
+    def _beside(self, observed: Results, comparison: Comparison) -> Comparison:
+        """The comparison to go by, once the observed run has been held to the plain one."""
+        subject, reference = self._subject, comparison.reference
+        self._undisturbed = self._is_undisturbed(observed, comparison)
+        self._scope = [explain.undisturbed(self._undisturbed, subject.stand_in)]
+        if self._undisturbed:
+            return comparison
+        if not subject.stand_in:
+            # Of a program that does not repeat, only that run had the reference's draws.
+            return Comparison(observed, reference) if self._undisturbed is None else comparison
+        if reference.shares_draws and results.differing(
+            comparison.written(observed), comparison.actual
+        ):
+            unshared = f"the random numbers can be read only in {subject.stand_in}"
+            comparison = Comparison(
+                comparison.actual, dataclasses.replace(reference, unshared=unshared)
+            )
+        (steps,) = self._kernels
+        self._kernels = [stand_in.audit_that_counts(subject, steps, observed, comparison)]
+        if self._kernels[0] is not steps:
+            self._scope = [explain.as_one_step(subject.stand_in)]
+        return comparison
 
     def _is_undisturbed(self, observed: Results, comparison: Comparison) -> bool | None:
         def is_as_before(run: Results) -> bool:
@@ -105,9 +145,8 @@ class CallCheck:
     def report(self) -> Report:
         probing, comparison = self._probing, self._comparison
         warnings = [*(probing.warnings if probing else ()), *self._warnings]
-        scope = [explain.undisturbed(self._undisturbed)] if comparison else []
         narrowed = probing.finding if probing else None
-        report = report_on(self._decision, self._kernels, scope, warnings, narrowed)
+        report = report_on(self._decision, self._kernels, self._scope, warnings, narrowed)
         return dataclasses.replace(
             with_evidence(report, save_repro=self._save_repro),
             undisturbed=self._undisturbed,
@@ -117,10 +156,16 @@ class CallCheck:
 
     def _reproducer(self, failure: Failure) -> Callable[[Path], None] | None:
         try:
-            return Reproducer.of(failure.wrong).save
+            return Reproducer.of(_preferred(failure.wrong)).save
         except Exception as error:
             self._warnings.append(f"No reproducer can be written: {first_line(error)}")
             return None
+
+
+def _preferred(wrong: WrongResult) -> WrongResult:
+    with contextlib.suppress(Error):  # the reproducer says which compiler it is for
+        return wrong.preferred() or wrong
+    return wrong
 
 
 def _decision_on(crash: Crash) -> verdict.Decision:

@@ -65,6 +65,8 @@ def culprit_sentences(finding: Finding) -> Iterator[str]:
             yield f"It takes {count} to fail in this way, from {finding.suspects[0].kind} on."
         if finding.pass_name:
             yield f"The crash is gone without the pass {finding.pass_name}."
+    if finding.cause:
+        yield finding.cause
     if finding.needs_earlier_calls:
         yield "It needs the earlier calls: compiled afresh for this call, the model is right."
 
@@ -126,7 +128,8 @@ def settings(kernels: Sequence[Audit]) -> Iterator[str]:
     """A sentence for each setting that lets steps give up precision."""
     steps = Counter(reduced for audit in kernels for reduced in audit.reduced)
     for reduced, count in steps.items():
-        how = "in TF32" if reduced.operand_roundoff else "with partial sums in a half type"
+        how = "with partial sums in a half type"
+        how = f"in {reduced.operand_type}" if reduced.operand_roundoff else how
         yield f"{reduced.setting} lets {counted(count, 'step')} compute {how}."
 
 
@@ -166,8 +169,14 @@ def coverage(found: Coverage) -> str:
     )
 
 
-def undisturbed(value: bool | None) -> str:
-    return _UNDISTURBED[value]
+def undisturbed(value: bool | None, stand_in: str | None = None) -> str:
+    if stand_in is None:
+        return _UNDISTURBED[value]
+    return f"The steps are those of {stand_in}. {_UNDISTURBED[value].replace('Observing', 'That')}"
+
+
+def as_one_step(stand_in: str | None) -> str:
+    return f"The program was judged as one step, since {stand_in} does not show the difference."
 
 
 def other_findings(findings: Iterable[Finding], culprit_found: bool) -> list[str]:

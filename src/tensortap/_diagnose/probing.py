@@ -84,6 +84,8 @@ class Probing:
             self._change(stage=self._subject.stage_of(crash))
 
     def _blame(self, budget: Budget) -> None:
+        if self.finding.cause:  # a pass that leads to the faulty kernel is not at fault
+            return
         budget.spend_on("naming the pass")
         whole = dataclasses.replace(self._whole, stage=self.finding.stage)
         blamed = passes.blame(whole, self._subject.passes(whole, self.failure), budget)
@@ -115,7 +117,7 @@ class Probing:
         try:
             search.thin_out(budget)
         finally:
-            self.finding = before
+            self._change(suspects=before.suspects, mismatch=before.mismatch, lines=before.lines)
             self._adopt(search.smallest)
         if search.smallest is not was:  # other lines may now come first
             self._try_narrower(budget)
@@ -179,4 +181,6 @@ class Probing:
                 continue
             if self._is_right(results):
                 self.workaround = Workaround(untried.scope, untried.text, verified=True)
+                if untried.cause:
+                    self._change(stage="codegen", cause=untried.cause)
                 return

@@ -33,7 +33,8 @@ class Comparison:
         self.differing = results.differing(self.actual, self.expected)
 
     def written(self, found: Results) -> Results:
-        """With zeros for the elements that have no right value."""
+        """Without those that are hidden, and with zeros for elements that have no right value."""
+        found = {name: x for name, x in found.items() if not self.reference.is_hidden(name, x)}
         blanked = {}
         for name, unwritten in self.reference.unwritten.items():
             if arrays.is_array(found.get(name)) and found[name].shape == unwritten.shape:

@@ -115,6 +115,7 @@ class _Tests:
         rejudge()
         self._flipped = first_flip(operations, native, exact.values)
         rounding = noise.rounding_operations(operations, native, exact.values)
+        rounding |= {op for op, reduced in self._declared.items() if reduced.operand_roundoff}
         while self._doubted(exact) and rounding and self._trials < _MOST_TRIALS:
             before = self._wrong_elements()
             for trial in range(self._trials, self._trials + _TRIALS_AT_A_TIME):

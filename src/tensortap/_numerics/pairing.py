@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from tensortap._core.errors import Error
 from tensortap._core.findings import Audit
-from tensortap._core.graph import Graph, Kernel, Operation, Source
+from tensortap._core.graph import Graph, Kernel, Operation, Precision, Source
+from tensortap._core.observer import Observer
 from tensortap._core.records import Stage, Value
 from tensortap._numerics.audit import Auditor
 
@@ -32,6 +34,32 @@ class Pairing:
         operations = self.pair(names)
         in_order = (name for op in operations for name in op.outputs if name in names)
         return Kernel(tuple(in_order), operations, label=label)
+
+
+class Boundaries:
+    """The steps of a closed program, which hands out some values only once it has run.
+
+    Each of `groups` has the values of one step, in an order in which they can be computed.
+    """
+
+    def __init__(
+        self, source: Source, groups: Iterable[Sequence[str]], precision: Precision
+    ) -> None:
+        pairing, kernels = Pairing(source), []
+        for group in groups:
+            if new := [x for x in group if x in source.producers and x not in pairing.paired]:
+                kernels.append(pairing.kernel(new))
+        self._graph = Graph(tuple(kernels), precision=precision)
+
+    def report(
+        self, inputs: Mapping[str, Value], values: Mapping[str, Value], observer: Observer
+    ) -> None:
+        tap = observer.enter(self._graph, inputs)
+        if tap.timed:
+            raise Error("The steps of this compiler cannot be timed one by one. Leave out --time.")
+        for kernel in self._graph.kernels:
+            tap.step(kernel, {name: values[name] for name in kernel.values}, None)
+        tap.leave(values)
 
 
 def audit_pairs(

@@ -58,10 +58,29 @@ def open_subject(
     if captures:
         subject: Subject = registry.load(entry.factory)(model, call, options, backward)
         return subject
+    return _open_pipeline(entry, model, call, options)
+
+
+def _open_pipeline(
+    entry: registry.Registration, whole: object, call: Call, options: dict[str, object]
+) -> Pipeline:
+    opener = entry.opener(format_of(whole))
+    converting = {
+        key: options.pop(key)
+        for key in (registry.load(opener).options if opener else ())
+        if key in options
+    }
     compiler: Compiler = registry.load(entry.factory)(options)
 
     def open_model(model: object, call: Call) -> Model:
         opener = entry.opener(format_of(model))
-        return registry.load(opener)(model, call) if opener else compiler.own_model(model, call)
+        if opener is None:
+            return compiler.own_model(model, call)
+        kind = registry.load(opener)
+        keywords = {key: x for key, x in converting.items() if key in kind.options}
+        if model is not whole and keywords.get("dynamic_shapes"):  # a fragment has other inputs
+            keywords["dynamic_shapes"] = True
+        opened: Model = kind(model, call, **keywords)
+        return opened
 
-    return Pipeline(model, call, compiler, open_model)
+    return Pipeline(whole, call, compiler, open_model)

@@ -42,6 +42,10 @@ class Pipeline(Subject):
         return self._compiler.compile(self._model.converted, self._model.feed)
 
     @property
+    def stand_in(self) -> str | None:
+        return self._executable.stand_in
+
+    @property
     def notes(self) -> Sequence[str]:
         return [*self._model.notes, *self._executable.notes]
 
@@ -83,6 +87,9 @@ class Pipeline(Subject):
     def observed(self, observer: Observer) -> Results:
         observer = self._model.converted.noting_draws(observer)
         return self._model.results(self._executable.observed(self._model.feed, observer))
+
+    def as_one_step(self, observer: Observer) -> None:
+        self._executable.as_one_step(self._model.feed, observer)
 
     def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
         for audits in (self._model.audits, lambda: self._executable.audits(self._model.feed)):

@@ -8,22 +8,28 @@ eager PyTorch and the back end's own reference stay right:
 - `crashing_sine()` makes the compiler or its code raise "out of sines" instead.
 """
 
+import contextlib
 import importlib
 
 import pytest
 from compilers.conformance.models import Net, net_inputs
+from compilers.openvino.precision import in_float32
 from compilers.toy.compiler import REGISTRATION
 
 import tensortap as tt
 from tensortap._core import registry
 
+# Each package takes a C++ compiler ten seconds.
+BACKENDS = [pytest.param(x, marks=[pytest.mark.slow] * (x == "aoti")) for x in registry.COMPILERS]
 
-@pytest.fixture(scope="module", params=[*registry.COMPILERS, "toy"])
+
+@pytest.fixture(scope="module", params=[*BACKENDS, "toy"])
 def backend(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(registry.COMPILERS, "toy", REGISTRATION)
         pytest.importorskip(registry.COMPILERS[request.param].package)
-        yield request.param
+        with in_float32() if request.param == "openvino" else contextlib.nullcontext():
+            yield request.param
 
 
 @pytest.fixture(scope="module")

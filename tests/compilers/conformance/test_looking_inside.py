@@ -46,7 +46,7 @@ def test_the_callback_gets_every_value_in_order(program):
 
 
 def test_values_have_the_back_ends_array_type(program, backend):
-    expected = torch.Tensor if backend in ("fx", "inductor") else np.ndarray
+    expected = torch.Tensor if backend in ("aoti", "fx", "inductor") else np.ndarray
     assert all(isinstance(event.value, expected) for event in events_of(program))
 
 

@@ -92,10 +92,13 @@ class DynamoSubject(Subject):
         self._undo.callback(model.saved(self._given, not self._has_saved_weights).restore)
         self._has_saved_weights = True
         with failures.explained(FAILS):
-            model.invoke(self.plainly_compiled.function_for(model), self._given)
+            self.carry_out(self._given)
         function = model.function
         self._given = model.fitted(call)
         self.follow(TorchModel(function, self._given, model.backward, with_facts=True))
+
+    def carry_out(self, call: Call) -> None:
+        self.model.invoke(self.plainly_compiled.function_for(self.model), call)
 
     def follow(self, model: TorchModel, users_own: Callable[..., Any] | None = None) -> None:
         """Judge another call. `users_own` is the compiled function that a script is calling."""
@@ -185,10 +188,15 @@ class DynamoSubject(Subject):
         return None
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
+        return self.fragments_under(self.runner_for(finding), finding)
+
+    def runner_for(self, finding: Finding) -> FragmentRunner:
         backward = self.model.backward
-        runner = FragmentRunner(
+        return FragmentRunner(
             self.plain_backend, self.plain_name, self.keywords, backward, finding.crash
         )
+
+    def fragments_under(self, runner: FragmentRunner, finding: Finding) -> Iterable[Fragments]:
         kinds: list[Callable[..., Iterable[Fragments]]] = [graphs.of_finding, statements.of_finding]
         # What Dynamo gets wrong is mostly Python, of which its graph shows nothing.
         if finding.stage == "dynamo" or finding.needs_earlier_calls:

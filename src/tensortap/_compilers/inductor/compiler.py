@@ -26,6 +26,8 @@ _NO_GRAPH_CACHE = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
 _NO_AUTOGRAD_CACHE = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
 # Replaying a CUDA graph runs no Python between its kernels, which are the same without it.
 NO_CUDA_GRAPHS = {"triton.cudagraphs": False}
+# Nor does any in these wrappers, which launch the kernels that the one in Python does.
+IN_PYTHON = {"cpp_wrapper": False, "fx_wrapper": False}
 _UNOBSERVABLE = {
     "cpp_wrapper": "no Python runs between its kernels",
     "fx_wrapper": "it writes no wrapper code",

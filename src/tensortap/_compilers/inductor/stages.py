@@ -18,7 +18,7 @@ from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._compilers.dynamo.stages.pool import runner
 from tensortap._compilers.dynamo.stages.search import DYNAMO, StageBackend
 from tensortap._compilers.inductor import draws, patterns
-from tensortap._compilers.inductor.compiler import PlainInductor, without_autograd_cache
+from tensortap._compilers.inductor.compiler import IN_PYTHON, PlainInductor, without_autograd_cache
 from tensortap._torch import compat
 
 # Settings that switch off more than `disabled_passes` can, narrowest first.
@@ -45,7 +45,7 @@ def _traced(settings: Mapping[str, Any]) -> Backend:
 
 
 def _optimized(changes: Mapping[str, Any], settings: Mapping[str, Any]) -> Backend:
-    inductor = PlainInductor({**settings, **changes})
+    inductor = PlainInductor({**settings, **changes, **IN_PYTHON})
 
     def run_passes(module: torch.fx.GraphModule, examples: Sequence[Any], **keywords: Any) -> Any:
         compile_fx.view_to_reshape(module)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._inductor import cpu_vec_isa
+from torch._inductor import config, cpu_vec_isa
 
 from tensortap._compilers.dynamo.compiled import Compiled, run_once
 from tensortap._compilers.dynamo.fragments.runner import PythonFragments
@@ -16,6 +16,7 @@ from tensortap._compilers.dynamo.redirect import Backend
 from tensortap._compilers.dynamo.subject import DynamoSubject
 from tensortap._compilers.inductor import stages
 from tensortap._compilers.inductor.compiler import (
+    IN_PYTHON,
     NO_CUDA_GRAPHS,
     ObservedInductor,
     PlainInductor,
@@ -29,6 +30,8 @@ from tensortap._core.subject import Call
 from tensortap._numerics.comparison import Comparison
 
 _GRAPHS = "cudagraphs"
+# The settings under which kernels are not launched from Python, with their names as passes.
+_LAUNCHERS = {**dict.fromkeys(NO_CUDA_GRAPHS, _GRAPHS), **{key: key for key in IN_PYTHON}}
 _AS_EAGER_ROUNDS = {"emulate_precision_casts": True}
 
 
@@ -43,31 +46,39 @@ class InductorSubject(DynamoSubject):
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         super().__init__(model, call, options, backward)
         self.instrumented = Compiled(self.history, self.keywords, self._observed_backend)
-        refuse_unobservable(self.keywords.get("options") or {})
+        refuse_unobservable({**(self.keywords.get("options") or {}), **IN_PYTHON})
+        self._wrappers: dict[str, bool] = {}  # those that were asked for, as turned off
         if native.rehearses:  # or each fork would probe the CPU anew, which takes seconds
             cpu_vec_isa.pick_vec_isa()
 
     def _observed_backend(self, settings: Mapping[str, Any]) -> Backend:
-        return ObservedInductor(settings, self.observer.get, lambda: self.model.function)
+        asked = (key for key in IN_PYTHON if settings.get(key, getattr(config, key)))
+        self._wrappers.update(dict.fromkeys(asked, False))
+        in_python = {**settings, **IN_PYTHON}
+        return ObservedInductor(in_python, self.observer.get, lambda: self.model.function)
+
+    @property
+    def stand_in(self) -> str | None:
+        return f"a compile without {' and '.join(self._wrappers)}" if self._wrappers else None
 
     def recording_backend(self, settings: Mapping[str, Any]) -> Backend:
         return (self._observed_backend if self.model.surveyed.draws else PlainInductor)(settings)
 
     def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
         yield from super().earlier_stages(reference, wrong)
-        if self.plainly_compiled.has_cuda_graphs:
-            yield self._audit_cuda_graphs(reference, wrong)
+        for name in [*self._wrappers, *[_GRAPHS] * self.plainly_compiled.has_cuda_graphs]:
+            yield self._audit_launches(name, reference, wrong)
 
-    def _audit_cuda_graphs(self, reference: Reference, wrong: Collection[str]) -> Audit:
-        """No step of a replay can be seen, so its results are held to those without the graphs."""
-        without = run_once(self.history, self._keywords_with(NO_CUDA_GRAPHS), PlainInductor)
+    def _audit_launches(self, name: str, reference: Reference, wrong: Collection[str]) -> Audit:
+        """With the same kernels launched from Python, the results must be no better."""
+        without = run_once(self.history, self._keywords_with(self._without([name])), PlainInductor)
         doubted = {found.name for found in Comparison(without, reference).far}
         replayed = Comparison(self.plain(), reference)
         for found in replayed.far:
             is_new = found.name in wrong and found.name not in doubted
             if is_new and not (replayed.is_allowed(found) or replayed.doubt):
                 finding = Finding("codegen", replayed.mismatch(found), (), result=found.name)
-                return Audit(findings=[replace(finding, pass_name=_GRAPHS, passes=(_GRAPHS,))])
+                return Audit(findings=[replace(finding, pass_name=name, passes=(name,))])
         return Audit()
 
     def passes(self, finding: Finding, failure: Failure | None) -> Iterable[Passes]:
@@ -103,16 +114,17 @@ class InductorSubject(DynamoSubject):
             yield from self.passes(finding, None)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
-        if finding.passes == (_GRAPHS,):
-            yield self._setting(NO_CUDA_GRAPHS)
-        elif finding.passes:
+        yield from self.settings_to_try(finding)
+        yield from super().workarounds(finding)
+
+    def settings_to_try(self, finding: Finding) -> Iterator[UntriedWorkaround]:
+        if finding.passes:
             yield self._setting(self._without(finding.passes))
         if finding.stage == "codegen" and self.model.surveyed.coarsest:
             yield replace(self._setting(_AS_EAGER_ROUNDS), may_cure=_is_from_rounding)
-        yield from super().workarounds(finding)
 
     def _without(self, passes: Sequence[str]) -> dict[str, Any]:
-        groups = stages.GROUPS_OF_PASSES
+        groups = {**stages.GROUPS_OF_PASSES, **_LAUNCHERS}
         changes: dict[str, Any] = {key: False for key, name in groups.items() if name in passes}
         if single := [name for name in passes if name not in groups.values()]:
             already = self._options().get("disabled_passes")

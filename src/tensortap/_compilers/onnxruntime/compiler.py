@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tensortap._compilers.onnxruntime import narrow_products, sessions
+from tensortap._compilers.onnxruntime import narrow_products, partitions, sessions
 from tensortap._compilers.onnxruntime.optimized import OptimizedGraph, run_plainly
-from tensortap._compilers.onnxruntime.options import OPTIMIZERS, UNOPTIMIZED, Options, family
+from tensortap._compilers.onnxruntime.options import (
+    OPTIMIZERS,
+    UNOPTIMIZED,
+    Options,
+    entry_code,
+    family,
+)
+from tensortap._core.crashes import Crash
 from tensortap._core.experiments import Code, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
@@ -16,8 +23,16 @@ from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
 from tensortap._core.observer import Observer
 from tensortap._core.precision import ReducedPrecision
 from tensortap._core.records import Stage, Value
+from tensortap._models.onnx import traits
+from tensortap._models.onnx.closed import ClosedExecutable
 from tensortap._models.onnx.model import OnnxModel
 from tensortap._numerics.pairing import audit_pairs
+
+_WITHOUT_SATURATION = "session.x64quantprecision", "1"
+_SATURATES = (
+    "Its 8-bit products saturate: without VNNI, an x86 processor adds each pair of them in 16 "
+    "bits. Quantizing with reduce_range=True avoids that too."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +52,9 @@ class OrtCompiler(Compiler):
 
     def compile(self, model: Model, feed: Feed) -> Executable:
         assert isinstance(model, OnnxModel)
-        return _Executable(self, model)
+        executable = _Executable(self, model)
+        is_on_cpu = self.options.providers == Options.providers
+        return executable if is_on_cpu or executable.opens() else _Partitioned(self, model)
 
     def without(self, passes: Sequence[str]) -> OrtCompiler:
         return OrtCompiler(self.options.without(passes))
@@ -49,21 +66,69 @@ class OrtCompiler(Compiler):
         return family(passes)
 
 
-class _Executable(Executable):
+class _Sessions(Executable):
+    """What does not depend on whether the kernels can be seen."""
+
     compiler: OrtCompiler
 
     def __init__(self, compiler: OrtCompiler, model: OnnxModel) -> None:
         self.compiler, self._options = compiler, compiler.options
-        self._model, self._graph = model, model.graph
+        self.model, self._graph = model, model.graph
 
+    def plain(self, feed: Feed) -> Outputs:
+        return run_plainly(self._graph, self._options, feed)
+
+    def passes(self) -> Mapping[Stage, Sequence[str]]:
+        return {"graph-pass": OPTIMIZERS}
+
+    def workarounds(self, faults: Sequence[Finding]) -> Iterator[UntriedWorkaround]:
+        def setting(
+            scope: Scope, text: str, options: Options, cause: str | None = None
+        ) -> UntriedWorkaround:
+            run = functools.partial(run_plainly, self._graph, options, self.model.feed)
+            return UntriedWorkaround(scope, text, run, cause=cause)
+
+        if any(map(traits.is_quantized, self._graph.nodes)):
+            wider = self._options.with_entry(*_WITHOUT_SATURATION)
+            yield setting("pass", entry_code(*_WITHOUT_SATURATION), wider, _SATURATES)
+        if faults[0].passes:
+            fewer = self._options.without(faults[0].passes)
+            yield setting("pass", f"disabled_optimizers={list(fewer.disabled_optimizers)!r}", fewer)
+        for level in self._options.lower_levels():
+            text = f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}"
+            yield setting("backend", text, self._options.at_level(level))
+        if self._options.providers != Options.providers:
+            yield setting("backend", f"providers={list(Options.providers)}", self._options.on_cpu())
+
+    def code(self) -> tuple[Code, Code]:
+        compiling = Code(self._options.code(), ["import onnxruntime"], [sessions.VERSION])
+        return compiling, Code(["outputs = session.run(None, feed)"])
+
+
+class _Partitioned(_Sessions, ClosedExecutable):
+    """A model of which a provider compiles parts. Each is one step."""
+
+    def steps(self) -> Sequence[Sequence[str]]:
+        return partitions.steps(self._graph, self._options)
+
+    def with_outputs(self, added: Sequence[str]) -> Callable[[Feed], Outputs]:
+        session = partitions.with_outputs(self._graph, added, self._options)
+        return lambda feed: dict(zip(session.output_types, session.run(feed), strict=True))
+
+
+class _Executable(_Sessions):
     @functools.cached_property
     def _optimized(self) -> OptimizedGraph:
         optimized = OptimizedGraph(self._graph, self._options)
         self.keeps_draws = optimized.keeps_draws
         return optimized
 
-    def plain(self, feed: Feed) -> Outputs:
-        return run_plainly(self._graph, self._options, feed)
+    def opens(self) -> bool:
+        """A graph with the nodes of a provider that compiles cannot be saved."""
+        try:
+            return bool(self._optimized)
+        except Crash:
+            return False
 
     def observed(self, feed: Feed, observer: Observer) -> Outputs:
         return self._optimized.run(feed, observer, afresh=True)
@@ -87,24 +152,6 @@ class _Executable(Executable):
         served = self._optimized.kernel_served_by(finding.step.index)
         suspects = [op for op in reversed(served.shown_operations) if op.outputs[0] in own]
         return dataclasses.replace(finding, suspects=tuple(suspects) or finding.suspects)
-
-    def passes(self) -> Mapping[Stage, Sequence[str]]:
-        return {"graph-pass": OPTIMIZERS}
-
-    def workarounds(self, faults: Sequence[Finding]) -> Iterator[UntriedWorkaround]:
-        def setting(scope: Scope, text: str, options: Options) -> UntriedWorkaround:
-            return UntriedWorkaround(scope, text, lambda: OrtCompiler(options).run(self._model))
-
-        if faults[0].passes:
-            fewer = self._options.without(faults[0].passes)
-            yield setting("pass", f"disabled_optimizers={list(fewer.disabled_optimizers)!r}", fewer)
-        for level in self._options.lower_levels():
-            text = f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}"
-            yield setting("backend", text, self._options.at_level(level))
-
-    def code(self) -> tuple[Code, Code]:
-        compiling = Code(self._options.code(), ["import onnxruntime"], [sessions.VERSION])
-        return compiling, Code(["outputs = session.run(None, feed)"])
 
     def close(self) -> None:
         if optimized := vars(self).pop("_optimized", None):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ from tensortap._core.observer import Observer
 from tensortap._core.records import Value
 from tensortap._models.onnx import nodes, saving, traits
 from tensortap._models.onnx.graph import OnnxGraph
-from tensortap._models.onnx.nodes import Proto
 
 _SMALLEST_EXTERNAL_BYTES = 4096  # shape inference reads small constants, and only from the graph
 
@@ -33,19 +31,8 @@ def run_plainly(model: OnnxGraph, options: Options, feed: Mapping[str, Value]) -
 
 
 def plain_session(model: OnnxGraph, options: Options) -> Session:
-    with _loadable(model.as_given) as given:
+    with saving.loadable(model.as_given) as given:
         return Session(given, options)
-
-
-@contextlib.contextmanager
-def _loadable(model: Path | Proto) -> Iterator[Path | Proto]:
-    """The model itself, or a file of it where it is too large to be passed as bytes."""
-    if isinstance(model, Path) or saving.weight_bytes(model) < saving.MOST_INLINE_BYTES:
-        yield model
-        return
-    with tempfile.TemporaryDirectory(prefix=temporary_prefix()) as folder:
-        saving.save(model, path := Path(folder, "model.onnx"))
-        yield path
 
 
 class OptimizedGraph:
@@ -94,7 +81,9 @@ class OptimizedGraph:
             settings.add_session_config_entry(f"session.{key}", str(value))
         # The runtime would inline local functions too, but under names that tell nothing.
         inlined = self._model.had_functions
-        with _loadable(self._model.standalone() if inlined else self._model.as_given) as given:
+        with saving.loadable(
+            self._model.standalone() if inlined else self._model.as_given
+        ) as given:
             Session(given, self._options, settings)
         if self._options.providers != Options.providers:
             copy_nodes.remove_from(path)

@@ -13,7 +13,7 @@ import onnxruntime
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.graph import Operation
-from tensortap._core.precision import TF32_ROUNDOFF, ReducedPrecision
+from tensortap._core.precision import TF32_ROUNDOFF, ReducedPrecision, in_narrower_type
 from tensortap._core.records import Value
 from tensortap._core.text import listing
 
@@ -21,6 +21,12 @@ UNOPTIMIZED = "ORT_DISABLE_ALL"
 _LEVELS = onnxruntime.GraphOptimizationLevel.__members__
 _ALL = "ORT_ENABLE_ALL"
 _CUDA = "CUDAExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
+_NARROWING = {
+    (_TENSORRT, "trt_bf16_enable", "1"): "bfloat16",
+    (_TENSORRT, "trt_fp16_enable", "1"): "float16",
+    ("OpenVINOExecutionProvider", "precision", "FP16"): "float16",
+}
 _TF32 = ReducedPrecision(f"The option use_tf32 of {_CUDA}", operand_roundoff=TF32_ROUNDOFF)
 # What `disabled_optimizers` takes. The runtime lists no names, and ignores a wrong one.
 # In the order in which they run. The rewrite rules come first in their level.
@@ -61,6 +67,7 @@ class Options:
     providers: tuple[Any, ...] = ("CPUExecutionProvider",)
     optimization_level: str = _ALL
     disabled_optimizers: tuple[str, ...] = ()
+    session_config: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -68,11 +75,13 @@ class Options:
             "providers": _providers,
             "optimization_level": _level,
             "disabled_optimizers": _optimizers,
+            "session_config": _session_config,
         }
         for key in given:
             if key not in readers:
                 raise Error(
-                    f"{key!r} is not an option of onnxruntime. Choose: {', '.join(readers)}."
+                    f"{key!r} is not an option of onnxruntime for this model. Choose: "
+                    f"{', '.join(readers)}, or for a PyTorch model opset_version or dynamic_shapes."
                 )
         read: dict[str, Any] = {key: readers[key](value) for key, value in given.items()}
         return Options(**read)
@@ -84,23 +93,38 @@ class Options:
     def at_level(self, level: str) -> Options:
         return dataclasses.replace(self, optimization_level=level)
 
+    def with_entry(self, key: str, value: str) -> Options:
+        return dataclasses.replace(self, session_config={**self.session_config, key: value})
+
+    def on_cpu(self) -> Options:
+        return dataclasses.replace(self, providers=Options.providers)
+
     def lower_levels(self) -> list[str]:
         """The optimization levels below this one, highest first."""
         own = int(_LEVELS[self.optimization_level])
         return [name for name, level in reversed(_LEVELS.items()) if int(level) < own]
 
     def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
-        """As in `Graph`. The CUDA provider multiplies in TF32 unless it is told not to."""
-        pairs = (x if isinstance(x, tuple) else (x, {}) for x in self.providers)
-        settings = next((own for name, own in pairs if name == _CUDA), None)
-        if settings is None or str(settings.get("use_tf32", 1)).lower() in ("0", "false"):
+        """As in `Graph`. CUDA and TensorRT multiply in TF32 unless they are told not to."""
+        if not any(arrays.is_array(x) and x.dtype == "float32" for x in inputs):
             return None
-        is_single = any(arrays.is_array(x) and x.dtype == "float32" for x in inputs)
-        return _TF32 if op.sums == "product" and is_single else None
+        pairs = (x if isinstance(x, tuple) else (x, {}) for x in self.providers)
+        providers: dict[str, Mapping[str, Any]] = dict(pairs)
+        for (provider, key, value), dtype in _NARROWING.items():
+            if _spelled(providers.get(provider, {}).get(key)).upper() == value:
+                return in_narrower_type(f"The option {key} of {provider}", dtype)
+        if op.sums != "product":
+            return None
+        if _TENSORRT in providers:
+            return ReducedPrecision(_TENSORRT, operand_roundoff=TF32_ROUNDOFF)
+        is_on = _CUDA in providers and _spelled(providers[_CUDA].get("use_tf32", 1)) != "0"
+        return _TF32 if is_on else None
 
     def for_session(self) -> Any:
         settings = onnxruntime.SessionOptions()
         settings.graph_optimization_level = _LEVELS[self.optimization_level]
+        for key, value in self.session_config.items():
+            settings.add_session_config_entry(key, value)
         return settings
 
     def code(self) -> list[str]:
@@ -108,14 +132,33 @@ class Options:
         lines, arguments = [], ["model.SerializeToString()"]
         if self.optimization_level != _ALL:
             level = f"onnxruntime.GraphOptimizationLevel.{self.optimization_level}"
-            lines.append("options = onnxruntime.SessionOptions()")
             lines.append(f"options.graph_optimization_level = {level}")
+        lines += [entry_code(key, value) for key, value in self.session_config.items()]
+        if lines:
+            lines.insert(0, "options = onnxruntime.SessionOptions()")
             arguments.append("options")
         arguments.append(f"providers={list(self.providers)!r}")
         if self.disabled_optimizers:
             arguments.append(f"disabled_optimizers={list(self.disabled_optimizers)!r}")
         call = ["session = onnxruntime.InferenceSession(", f"    {', '.join(arguments)}", ")"]
         return [*lines, *call]
+
+
+def entry_code(key: str, value: str) -> str:
+    return f'options.add_session_config_entry("{key}", "{value}")'
+
+
+def _spelled(value: Any) -> str:
+    return {"true": "1", "false": "0"}.get(str(value).lower(), str(value))
+
+
+def _session_config(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise Error(
+            "session_config must be a mapping, as {'session.x64quantprecision': '1'} is, "
+            f"not {value!r}."
+        )
+    return {str(key): _spelled(x) if isinstance(x, bool) else str(x) for key, x in value.items()}
 
 
 def _listed(key: str, value: Any) -> list[Any]:

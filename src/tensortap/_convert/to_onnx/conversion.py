@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnxscript
 
@@ -14,11 +15,13 @@ from tensortap._convert.to_onnx import workarounds
 from tensortap._convert.to_onnx.export import OnnxExport
 from tensortap._core import arrays, lines
 from tensortap._core.arrays import Array
+from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.model import Cutter, Executable, Feed, Outputs
 from tensortap._core.progress import announce
 from tensortap._core.subject import Call
+from tensortap._models.exported.export import ALL_DYNAMIC
 from tensortap._models.exported.program import Exported
 from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.model import OnnxModel
@@ -32,16 +35,23 @@ class TorchAsOnnx(FromTorch):
     """A PyTorch model as `torch.onnx.export` translates it."""
 
     format = "ONNX"
+    options = ("opset_version", "dynamic_shapes")
+
+    def __init__(self, model: object, call: Call, **options: Any) -> None:
+        super().__init__(model, call)
+        self._options = {key: x for key, x in options.items() if x not in (None, False)}
+        if type(version := self._options.get("opset_version", 0)) is not int:
+            raise Error(f"opset_version must be a whole number, as 18 is, not {version!r}.")
 
     @functools.cached_property
     def _export(self) -> OnnxExport:
         announce("exporting to ONNX")
-        return OnnxExport(self.original)
+        return OnnxExport(self.original, self._options)
 
     @functools.cached_property
     def _unoptimized(self) -> OnnxExport:
         announce("exporting to ONNX without the optimizer")
-        return OnnxExport(self.original, optimize=False)
+        return OnnxExport(self.original, {**self._options, "optimize": False})
 
     @property
     def exported(self) -> Exported:
@@ -54,6 +64,12 @@ class TorchAsOnnx(FromTorch):
     @property
     def notes(self) -> Sequence[str]:
         return [*super().notes, *self.converted.notes]
+
+    def turn_to(self, call: Call) -> bool:
+        if fits := super().turn_to(call):
+            for export in filter(None, map(vars(self).get, ("_export", "_unoptimized"))):
+                export.turn_to(self.original)
+        return fits
 
     def feed_of(self, call: Call) -> Feed:
         return self.converted.feed_of(self._export.onnx_call(call))
@@ -89,11 +105,18 @@ class TorchAsOnnx(FromTorch):
         if finding.pass_name == _OPTIMIZER:
             run = functools.partial(workarounds.results_of, self._unoptimized, executable)
             yield UntriedWorkaround("pass", "torch.onnx.export(..., optimize=False)", run)
-        yield from workarounds.for_operators(self.form_of(finding), finding, executable)
+        yield from workarounds.for_operators(
+            self.form_of(finding), finding, executable, self._options
+        )
 
     def code(self, compiling: Code) -> Code:
+        keywords = ["dynamo=True", "verbose=False"]
+        if version := self._options.get("opset_version"):
+            keywords.append(f"opset_version={version}")
+        if self._options.get("dynamic_shapes"):
+            keywords.append(f"dynamic_shapes={ALL_DYNAMIC}")
         exporting = [
-            "model = torch.onnx.export(module, inputs, dynamo=True, verbose=False).model_proto",
+            f"model = torch.onnx.export(module, inputs, {', '.join(keywords)}).model_proto",
             "feed = {value.name: x.cpu().numpy() for value, x in zip(model.graph.input, inputs)}",
         ]
         before = Code(exporting, versions=[f"onnxscript {onnxscript.__version__}"])

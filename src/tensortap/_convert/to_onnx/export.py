@@ -7,7 +7,7 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from tensortap._core.findings import Audit
 from tensortap._core.model import Outputs
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
-from tensortap._models.exported.export import exporting
+from tensortap._models.exported.export import exporting, shapes_for
 from tensortap._models.exported.program import Exported
 from tensortap._models.onnx.model import OnnxModel
 from tensortap._models.pytorch.model import TorchModel
@@ -32,12 +32,14 @@ _REGISTRY_LOG = logging.getLogger("torch.onnx._internal.exporter._registration")
 class OnnxExport:
     """An ONNX model in a temporary folder, and the very program that it was translated from."""
 
-    def __init__(self, model: TorchModel, optimize: bool = True) -> None:
+    def __init__(self, model: TorchModel, options: Mapping[str, Any]) -> None:
+        self.options = options  # keywords of `torch.onnx.export`
         folder = Path(tempfile.mkdtemp(prefix=temporary_prefix()))
         self.close = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         with exporting(model, "cannot be exported to ONNX") as (module, scratch):
-            program = _export(module, scratch, optimize)
+            program = _export(module, scratch, options)
             program.save(folder / "model.onnx", external_data=True)
+        _require_opset(program.model.opset_imports[""], options.get("opset_version"))
         self.exported = Exported(model, program.exported_program)
         self.onnx = OnnxModel(folder / "model.onnx", self.onnx_call(model.call))
         returned = [name for name in self.exported.output_names if name]
@@ -45,6 +47,10 @@ class OnnxExport:
             raise Error("The exporter changed the number of outputs. Return only tensors.")
         self._output_pairs = list(zip(returned, self.onnx.graph.output_names, strict=True))
         self._examples = {n.name: n.meta.get("val") for n in self.exported.program.graph.nodes}
+
+    def turn_to(self, model: TorchModel) -> None:
+        self.exported.turn_to(model)
+        self.onnx.turn_to(self.onnx_call(model.call))
 
     def onnx_call(self, call: Call) -> Call:
         return Call(tuple(_as_real(value) for value in self.exported.inputs(call).values()))
@@ -92,15 +98,18 @@ def quiet_exporter() -> Iterator[None]:
 
 
 @quiet_exporter()
-def _export(module: Any, call: Call, optimize: bool) -> Any:
+def _export(module: Any, call: Call, options: Mapping[str, Any]) -> Any:
+    keywords = dict(options)
+    if keywords.get("dynamic_shapes") is True:
+        keywords["dynamic_shapes"] = shapes_for(True, module, call)
     try:
         return torch.onnx.export(
             module,
             call.args,
             kwargs=dict(call.kwargs),
             dynamo=True,
-            optimize=optimize,
             verbose=False,
+            **keywords,
         )
     except torch.onnx.OnnxExporterError as error:
         # Its own message is a page of general advice.
@@ -108,6 +117,15 @@ def _export(module: Any, call: Call, optimize: bool) -> Any:
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__
         raise cause from cause.__cause__
+
+
+def _require_opset(version: int, wanted: int | None) -> None:
+    """The exporter only logs that it could not convert the model."""
+    if wanted not in (None, version):
+        raise Error(
+            f"torch.onnx.export cannot convert this model to opset {wanted}, and leaves it at "
+            f"{version}. Give that opset_version, or a later one."
+        )
 
 
 def _as_real(value: Value) -> Value:

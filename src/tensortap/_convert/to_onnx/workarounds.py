@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,12 @@ from tensortap._core.experiments import UntriedWorkaround, execute
 from tensortap._core.findings import Finding
 from tensortap._core.model import Executable
 from tensortap._core.results import Results
-from tensortap._models.exported.export import exporting
+from tensortap._models.exported.export import exporting, shapes_for
 from tensortap._models.exported.program import Exported
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import named_outputs
 
-_EXPORT = "program = torch.export.export(model, args, kwargs)\n"
+_EXPORT = "program = torch.export.export(model, args, kwargs{})\n"
 
 _DECOMPOSED = """\
 # Decompose the operator first, and give `program` to torch.onnx.export.
@@ -56,22 +56,23 @@ for name, part in hybrid.named_children():
 
 
 def for_operators(
-    exported: Exported, finding: Finding, executable: Executable
+    exported: Exported, finding: Finding, executable: Executable, options: Mapping[str, Any]
 ) -> Iterator[UntriedWorkaround]:
     model, operators = exported.model, _operators(exported, finding)
     if not operators:
         return
+    shapes = ", dynamic_shapes=dynamic_shapes" if "dynamic_shapes" in options else ""
     fields = {
-        "export": "" if model.exported else _EXPORT,
+        "export": "" if model.exported else _EXPORT.format(shapes),
         "operators": f"[{', '.join(f'torch.ops.{operator}' for operator in operators)}]",
     }
     if torch._decomp.get_decompositions(operators):
         text = _DECOMPOSED.format(**fields)
-        run = functools.partial(_run_decomposed, model, text, executable)
+        run = functools.partial(_run_decomposed, model, options, text, executable)
         yield UntriedWorkaround("operation", text, run)
     compiled = executable.code_as_function()
     text = _IN_EAGER.format(name=executable.compiler.name, compiled=compiled, **fields)
-    yield UntriedWorkaround("operation", text, functools.partial(_run_hybrid, model, text))
+    yield UntriedWorkaround("operation", text, functools.partial(_run_hybrid, model, options, text))
 
 
 def _operators(exported: Exported, finding: Finding) -> Sequence[Any]:
@@ -94,19 +95,23 @@ def results_of(export: OnnxExport, executable: Executable) -> Results:
 
 
 @contextlib.contextmanager
-def _pasted(model: TorchModel, text: str) -> Iterator[dict[str, Any]]:
+def _pasted(model: TorchModel, options: Mapping[str, Any], text: str) -> Iterator[dict[str, Any]]:
     with exporting(model, "does not run with the workaround") as (module, call):
         given = {"program" if model.exported else "model": module}
+        if not model.exported:
+            given["dynamic_shapes"] = shapes_for(options.get("dynamic_shapes"), module, call)
         yield execute(text, torch=torch, args=call.args, kwargs=dict(call.kwargs), **given)
 
 
-def _run_decomposed(model: TorchModel, text: str, executable: Executable) -> Results:
-    with _pasted(model, text) as names:
+def _run_decomposed(
+    model: TorchModel, options: Mapping[str, Any], text: str, executable: Executable
+) -> Results:
+    with _pasted(model, options, text) as names:
         decomposed = TorchModel(names["program"], model.call)
-    with contextlib.closing(OnnxExport(decomposed)) as export:
+    with contextlib.closing(OnnxExport(decomposed, {**options, "dynamic_shapes": None})) as export:
         return results_of(export, executable)
 
 
-def _run_hybrid(model: TorchModel, text: str) -> Results:
-    with _pasted(model, text) as names, quiet_exporter():
+def _run_hybrid(model: TorchModel, options: Mapping[str, Any], text: str) -> Results:
+    with _pasted(model, options, text) as names, quiet_exporter():
         return named_outputs(names["hybrid"](*names["args"], **names["kwargs"]))

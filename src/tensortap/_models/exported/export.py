@@ -11,23 +11,32 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from tensortap._core import lines
+from tensortap._core.errors import Error
+from tensortap._core.records import Stage
 from tensortap._core.subject import Call
 from tensortap._models.pytorch.failures import explained
 from tensortap._models.pytorch.model import TorchModel, one_at_a_time
 from tensortap._torch import compat
 
+# `dynamic_shapes=True` in a script whose `inputs` are flat.
+ALL_DYNAMIC = "[[torch.export.Dim.AUTO] * x.ndim if torch.is_tensor(x) else None for x in inputs]"
+
 
 @contextlib.contextmanager
-def exporting(model: TorchModel, doing: str = "cannot be exported") -> Iterator[tuple[Any, Call]]:
+def exporting(
+    model: TorchModel, doing: str = "cannot be exported", stage: Stage | None = "conversion"
+) -> Iterator[tuple[Any, Call]]:
     """The module or program, and the call, to hand to an exporter inside this block.
 
     Afterwards its side effects are undone. `doing` words a failure.
     """
     with (
         model.preserving(None) as scratch,
-        explained(doing, "conversion"),
+        explained(doing, stage),
+        _blaming_the_shapes(),
         torch.no_grad(),
         _quiet(),
         _whole_stacks(),
@@ -35,18 +44,50 @@ def exporting(model: TorchModel, doing: str = "cannot be exported") -> Iterator[
         yield model.exported or _as_module(model.function), scratch
 
 
-def export(model: TorchModel) -> Any:
+def export(model: TorchModel, dynamic_shapes: Any = None) -> Any:
     """The `ExportedProgram` that `torch.export` captures, with no operator decomposed yet."""
     if model.exported is not None:
         return model.exported
     with exporting(model) as (module, scratch):
-        return torch.export.export(module, scratch.args, dict(scratch.kwargs))
+        shapes = shapes_for(dynamic_shapes, module, scratch)
+        return torch.export.export(
+            module, scratch.args, dict(scratch.kwargs), dynamic_shapes=shapes
+        )
 
 
-def decomposed(program: Any) -> Any:
-    """A new program of core ATen operators, none of which writes to a tensor."""
+def shapes_for(dynamic_shapes: Any, module: Any, call: Call) -> Any:
+    """The option as `torch.export` takes it. A name stands for a size that varies, and True for
+    all that can.
+    """
+    if dynamic_shapes is True:
+        sizes = torch.export.ShapesCollection()
+        for tensor in filter(torch.is_tensor, pytree.tree_leaves((call.args, dict(call.kwargs)))):
+            sizes[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
+        return sizes.dynamic_shapes(module, call.args, dict(call.kwargs))
+    return pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes or None)
+
+
+def _is_about_shapes(error: BaseException | None) -> bool:
+    kinds = torch._dynamo.exc.UserErrorType
+    return getattr(error, "error_type", None) in (kinds.INVALID_INPUT, kinds.CONSTRAINT_VIOLATION)
+
+
+@contextlib.contextmanager
+def _blaming_the_shapes() -> Iterator[None]:
+    """A size that the model fixes is a mistake in the options, and not a crash of the exporter."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_about_shapes(error):
+            raise
+        reason = " ".join(line.strip() for line in str(error).splitlines()[:2])[:500]
+        raise Error(f"The model cannot be exported with these dynamic_shapes: {reason}") from error
+
+
+def decomposed(program: Any, table: Any = None) -> Any:
+    """A new program in which nothing writes to a tensor, by default of core ATen operators."""
     with one_at_a_time, explained("cannot be decomposed by torch.export", "conversion"), _quiet():
-        return program.run_decompositions()
+        return program.run_decompositions(table)
 
 
 @contextlib.contextmanager

@@ -61,6 +61,10 @@ class Exported:
             for spec, name in outputs
             if spec.kind.name.endswith("_MUTATION") and name
         }
+        for bases in translation.written.values():  # before it is made functional
+            self.mutations.update(
+                (x.name, new) for x, new in bases.items() if x.op == "placeholder"
+            )
         self._paths = {spec.arg.name: spec.target for spec in specs if spec.target}
 
     def as_tensor(self, name: str, value: Value) -> Any:
@@ -84,21 +88,51 @@ class Exported:
 
     def inputs(self, call: Call | None = None) -> dict[str, Value]:
         """The arguments of a call, by default the example, flattened and without the constants."""
+        return {name: as_array(leaf) for name, leaf in self.tensors(call).items()}
+
+    def tensors(self, call: Call | None = None) -> dict[str, Any]:
+        """Like `inputs`, but as they were given."""
         leaves = self._flattened(call)
         if leaves is None:
             raise Error(
                 "The inputs are not like those that the model was exported with. Pass the same "
                 "arguments, nested alike, and the same values for those that are not tensors."
             )
-        return {name: as_array(leaf) for name, leaf in leaves.items()}
+        return leaves
 
     def accepts(self, call: Call) -> bool:
         """Whether this program is good for a call, or the model must be exported again."""
         leaves = self._flattened(call)
-        examples = {
-            n.name: n.meta.get("val") for n in self.program.graph.find_nodes(op="placeholder")
-        }
-        return leaves is not None and all(_fits(x, examples[name]) for name, x in leaves.items())
+        examples = self.examples
+        if leaves is None or not all(_fits(x, examples[name]) for name, x in leaves.items()):
+            return False
+        sizes = [
+            (size.node.expr, given)
+            for name, leaf in leaves.items()
+            if arrays.is_array(leaf)
+            for size, given in zip(examples[name].shape, leaf.shape, strict=True)
+            if isinstance(size, torch.SymInt)
+        ]
+        bound = {size: given for size, given in sizes if size.is_Symbol}
+        ranges = self.program.range_constraints
+        # The exporter reasons as if sizes were at least 2, and promises 1 too.
+        return all(
+            size.subs(bound) == given
+            and (size not in ranges or (given > 0 and max(given, 2) in ranges[size]))
+            for size, given in sizes
+        )
+
+    @property
+    def examples(self) -> dict[str, Any]:
+        """The fake value of each input, whose sizes may be symbols."""
+        return {n.name: n.meta.get("val") for n in self.program.graph.find_nodes(op="placeholder")}
+
+    def turn_to(self, model: TorchModel) -> None:
+        """Make another call, which it accepts, the example."""
+        self.model = model
+        vars(self).pop("replayed", None)
+        if (captured := vars(self).get("captured", self)) is not self:
+            captured.turn_to(model)
 
     def _flattened(self, call: Call | None) -> dict[str, Any] | None:
         call = self.model.call if call is None else self.model.fitted(call)
@@ -132,6 +166,21 @@ class Exported:
             if new in values and not arrays.same_bits(values[new], before[old]):
                 results[self.result_name(old)] = values[new]
         return results
+
+    def values_in(self, results: Mapping[str, Value]) -> dict[str, Value]:
+        """The reverse of `results`, for the outputs and for the inputs that it writes to."""
+        marked = self.outputs({name: np.asarray(name) for name in self.output_names if name})
+        names = {path: str(name) for path, name in named_outputs(marked).items()}
+        inputs = self.tensors()
+        names |= {
+            self.result_name(old): new for old, new in self.mutations.items() if old in inputs
+        }
+        known = (path for path in names if path in results and names[path] in self.source.producers)
+        return {names[path]: as_array(results[path]) for path in known}
+
+    def writers_of_state(self) -> tuple[Operation, ...]:
+        written = (new for old, new in self.mutations.items() if old in self.weights)
+        return tuple(dict.fromkeys(self.source.producers[name] for name in written))
 
     def result_name(self, name: str) -> str:
         """What the results call an input or a buffer of the program."""

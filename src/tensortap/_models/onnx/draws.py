@@ -20,8 +20,8 @@ class OnnxDraws(Observer, Tap):
     def __init__(self, source: Source) -> None:
         self.operations = [op for op in source.operations if op.nature == "random"]
         self._source = source
-        self._wanted = {op.outputs[0] for op in self.operations}
-        self._wanted |= {op.inputs[0] for op in self.operations if op.kind == "Dropout"}
+        self.wanted = {op.outputs[0] for op in self.operations}
+        self.wanted |= {op.inputs[0] for op in self.operations if op.kind == "Dropout"}
         self._seen: dict[str, Value] = {}
 
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
@@ -32,7 +32,7 @@ class OnnxDraws(Observer, Tap):
         self._keep(values)
 
     def _keep(self, values: Mapping[str, Value]) -> None:
-        self._seen.update((name, arrays.copy(values[name])) for name in self._wanted & {*values})
+        self._seen.update((name, arrays.copy(values[name])) for name in self.wanted & {*values})
 
     def drawn_by(self, op: Operation) -> Value | None:
         """An operation's numbers, or the mask of a Dropout. None where they cannot be told apart

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -17,6 +20,17 @@ MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GB, and the nodes need 
 def weight_bytes(model: Proto) -> int:
     width = onnx.helper.tensor_dtype_to_np_dtype
     return sum(math.prod(t.dims) * width(t.data_type).itemsize for t in model.graph.initializer)
+
+
+@contextlib.contextmanager
+def loadable(model: Path | Proto) -> Iterator[Path | Proto]:
+    """The model itself, or a file of it where it is too large to be passed as bytes."""
+    if isinstance(model, Path) or weight_bytes(model) < MOST_INLINE_BYTES:
+        yield model
+        return
+    with tempfile.TemporaryDirectory(prefix=files.temporary_prefix()) as folder:
+        save(model, path := Path(folder, "model.onnx"))
+        yield path
 
 
 def save(model: Proto, path: Path) -> None:

@@ -154,7 +154,8 @@ def of_finding(
     candidates = [
         GraphFragments(captured, arguments, finding, runner) for captured, arguments in found
     ]
-    if finding.crash:  # it may be in any graph, if its line is not known
+    if finding.crash or (finding.stage == "codegen" and not finding.suspects):
+        # It may be in any graph, if its line is not known.
         yield from sorted(candidates, key=lambda fragments: not fragments.suspects)
         return
     # A kernel's last operation may be the compiler's own. Otherwise the culprit is not in a graph.

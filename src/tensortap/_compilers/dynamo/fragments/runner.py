@@ -11,8 +11,8 @@ import sys
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -24,17 +24,17 @@ from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.experiments import Code, WrongResult
 from tensortap._core.graph import Operation
-from tensortap._core.results import Fact
+from tensortap._core.results import Fact, Reference
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import code, facts, flags
 from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.run import Run
 from tensortap._numerics import results
 from tensortap._numerics.comparison import Comparison
 from tensortap._torch.tensors import is_on_gpu
 
 _serial = itertools.count()
 
-_CLAIM = "Under torch.compile, this function disagrees with eager PyTorch."
 _RUN = """\
 {autocast}def run(function, call=-1):
     {unpack} = load(call)
@@ -45,7 +45,7 @@ _RUN = """\
 
 
 expected = run(model)
-compiled = torch.compile({keywords})"""
+{compiling}"""
 _BACKWARD_PASS = """\
     roots = [x for x in output if torch.is_tensor(x) and x.requires_grad]
     torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])
@@ -82,7 +82,7 @@ class PythonFragments(ABC):
     def prober(self, operations: Sequence[Operation]) -> Callable[[MakeBackend], bool]:
         """What tells whether one fragment is right under another back end."""
         fragment = self._fragment(operations)
-        return lambda make: replace(self._runner, backend=make).probe(fragment) is None
+        return lambda make: self._runner.under(make).probe(fragment) is None
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,24 @@ class FragmentRunner:
     keywords: Mapping[str, Any]
     backward: bool
     crash: Crash | None = None
+    title: ClassVar[str] = "torch.compile"
+
+    def under(self, backend: MakeBackend) -> FragmentRunner:
+        return FragmentRunner(backend, self.backend_name, self.keywords, self.backward, self.crash)
+
+    def run(self, history: History) -> Run:
+        return run_once(history, self.keywords, self.backend)
+
+    def reference_for(self, model: TorchModel, actual: Run, own: Run) -> Reference:
+        return model.reference_for(actual.draws, own)
+
+    def compiling(self) -> str:
+        """Python that makes `compiled` out of `model`."""
+        backend = {} if self.backend_name == "inductor" else {"backend": self.backend_name}
+        keywords = (
+            f"{key}={code.literal(x, str)}" for key, x in {**self.keywords, **backend}.items()
+        )
+        return f"compiled = torch.compile({', '.join(['model', *keywords])})"
 
     def probe(self, fragment: PythonFragment) -> WrongResult | None:
         with _defined(fragment) as function:
@@ -114,15 +132,15 @@ class FragmentRunner:
     def _probe(self, fragment: PythonFragment, history: History) -> WrongResult | None:
         model = history.model
         own, draws = model.reference(), model.surveyed.draws
-        run = functools.partial(run_once, history, self.keywords, self.backend)
+        run = functools.partial(self.run, history)
         if self.crash:
             lines = functools.partial(self._code, fragment, "output", False)
             is_alike = self.crash.recurs_in(run)
-            return WrongResult.of_crash(self.crash, "torch.compile", lines) if is_alike else None
+            return WrongResult.of_crash(self.crash, self.title, lines) if is_alike else None
         # A script has no way to share Inductor's own random numbers, so a fragment draws eager's.
         with torch._inductor.config.patch({"fallback_random": True} if draws else {}):
             actual = run()
-        comparison = Comparison(actual, model.reference_for(actual.draws, own))
+        comparison = Comparison(actual, self.reference_for(model, actual, own))
         for name in comparison.differing:
             if comparison.reference.reduced and comparison.is_allowed(
                 comparison.measured(name, comparison.actual.get(name))
@@ -137,7 +155,7 @@ class FragmentRunner:
                     found,
                     got,
                     want,
-                    _CLAIM,
+                    f"Under {self.title}, this function disagrees with eager PyTorch.",
                     lambda: self._code(fragment, _result(name, want, fragment), draws),  # noqa: B023
                 )
         return None
@@ -163,7 +181,7 @@ class FragmentRunner:
             arguments=", ".join(inputs),
             backward_pass=_BACKWARD_PASS if self.backward else "",
             result=result,
-            keywords=", ".join(["model", *self._keywords()]),
+            compiling=self.compiling(),
         )
         calls = [f"run(compiled, {at})  # an earlier call" for at in range(len(fragment.earlier))]
         head = Code(
@@ -173,10 +191,6 @@ class FragmentRunner:
         )
         ending = Code([*calls, "actual = run(compiled)"]).expecting(self.crash)
         return head + loading + Code(["", "", running]) + ending
-
-    def _keywords(self) -> list[str]:
-        backend = {} if self.backend_name == "inductor" else {"backend": self.backend_name}
-        return [f"{key}={code.literal(x, str)}" for key, x in {**self.keywords, **backend}.items()]
 
 
 def _result(name: str, value: Any, fragment: PythonFragment) -> str:

@@ -1,0 +1,1 @@
+"""AOTInductor, a closed compiler whose kernels are those of Inductor."""

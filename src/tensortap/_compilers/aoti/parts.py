@@ -1,0 +1,91 @@
+"""Parts of a model as packages of their own, and a package that returns every value."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from tensortap._compilers.aoti.package import Options, compile_and_run, hidden_in_package
+from tensortap._compilers.dynamo.fragments.runner import FragmentRunner, PythonFragment
+from tensortap._compilers.dynamo.history import History
+from tensortap._core.experiments import WrongResult
+from tensortap._core.findings import Audit
+from tensortap._core.results import Reference
+from tensortap._core.subject import Call
+from tensortap._models.exported.export import ALL_DYNAMIC, decomposed
+from tensortap._models.exported.program import Exported, as_array
+from tensortap._models.pytorch import code
+from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.run import Run
+from tensortap._numerics.pairing import audit_pairs
+
+_COMPILING = """\
+
+
+def compiled(*inputs):
+    module = type("Module", (torch.nn.Module,), {{"forward": staticmethod(model)}})()
+    program = torch.export.export(module, inputs{shapes})
+    package = torch._inductor.aoti_compile_and_package(program{configs})
+    return torch._inductor.aoti_load_package(package)(*inputs)
+
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class PackageRunner(FragmentRunner):
+    """It probes a fragment as a package."""
+
+    options: Options = dataclasses.field(kw_only=True)
+    title = "AOTInductor"
+
+    def run(self, history: History) -> Run:
+        return compile_and_run(history.model, self.options.for_a_part())
+
+    def reference_for(self, model: TorchModel, actual: Run, own: Run) -> Reference:
+        whole = super().reference_for(model, actual, own)
+        return dataclasses.replace(whole, is_hidden=hidden_in_package(model))
+
+    def compiling(self) -> str:
+        configs = dict(self.options.inductor_configs)
+        return "\n" + _COMPILING.format(
+            shapes=f", dynamic_shapes={ALL_DYNAMIC}" * bool(self.options.dynamic_shapes),
+            configs=f", inductor_configs={code.literal(configs, str)}" * bool(configs),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class StandInRunner(FragmentRunner):
+    """It probes under `torch.compile`, which is quicker, and hands over a package if it can."""
+
+    as_package: PackageRunner = dataclasses.field(kw_only=True)
+
+    def probe(self, fragment: PythonFragment) -> WrongResult | None:
+        wrong = super().probe(fragment)
+        preferred = functools.partial(self.as_package.probe, fragment)
+        return wrong and dataclasses.replace(wrong, preferred=preferred)
+
+
+def audit_with_all_outputs(captured: Exported, options: Options) -> Audit:
+    """Judge each operation in a package that returns all values, and so fuses less."""
+    form = Exported(captured.model, decomposed(captured.program, {}))
+    graph, inputs = form.program.graph, form.tensors()
+    weights = {name: form.as_tensor(name, value) for name, value in form.weights.items()}
+    nodes = [
+        node
+        for node in graph.nodes
+        if node.name in form.source.producers and torch.is_tensor(node.meta.get("val"))
+    ]
+
+    def values(*tensors: Any) -> list[Any]:
+        given = {**form.examples, **weights, **dict(zip(inputs, tensors, strict=True))}
+        run = torch.fx.Interpreter(form.program.graph_module, garbage_collect_values=False)
+        run.run(*(given[name] for name in form.examples))
+        return [run.env[node] for node in nodes]
+
+    found = compile_and_run(TorchModel(values, Call(tuple(inputs.values()))), options.for_a_part())
+    seen = (as_array(found[f"output[{at}]"]) for at in range(len(nodes)))
+    known = {**form.weights, **form.inputs()}
+    return audit_pairs("codegen", form.source, known, [node.name for node in nodes], seen)

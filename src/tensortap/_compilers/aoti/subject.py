@@ -1,0 +1,192 @@
+"""A PyTorch model as an AOTInductor package."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tensortap._compilers.aoti import parts
+from tensortap._compilers.aoti.package import Options, Package, compile_and_run, hidden_in_package
+from tensortap._compilers.inductor.subject import InductorSubject
+from tensortap._convert.export_stages import audit_export
+from tensortap._core.crashes import Crash, native
+from tensortap._core.errors import Error
+from tensortap._core.experiments import Fragments, UntriedWorkaround, execute
+from tensortap._core.findings import Audit, Finding, Severity
+from tensortap._core.graph import full_precision
+from tensortap._core.observer import Observer
+from tensortap._core.progress import announce
+from tensortap._core.records import Stage
+from tensortap._core.results import Fact, Reference, Results
+from tensortap._core.subject import Call
+from tensortap._core.text import listing
+from tensortap._models.exported.export import export
+from tensortap._models.exported.program import Exported
+from tensortap._models.pytorch.model import TorchModel
+from tensortap._numerics.pairing import Boundaries
+
+_MOST_LINES = 3
+_LEFT_TO_ATEN = """\
+# Before aoti_compile_and_package, to leave {line} to PyTorch's own kernels:
+for node in program.graph.nodes:
+    if node.name in {names}:
+        node.meta["custom"] = {{"fallback_to_eager": True}}"""
+
+
+class AotiSubject(InductorSubject):
+    """The plain program is a package. The same model under `torch.compile` stands in for it."""
+
+    name = "AOTInductor"
+
+    def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
+        if backward:
+            raise Error("aoti computes no gradients. Leave out backward, or choose inductor.")
+        self.options = Options.of(options)
+        super().__init__(model, call, {"options": dict(self.options.inductor_configs)}, False)
+        self.given: Package | None = None  # the user's own, in place of one that we compile
+        self._shipped: tuple[Exported, Package] | None = None
+        self._earlier: list[Call] = []  # that have changed the state inside the package
+        self._state: list[str] = []
+        self._is_fault_its_own = False  # the stand-in does not show it
+
+    @property
+    def stand_in(self) -> str:
+        return "the same model under torch.compile"
+
+    @property
+    def notes(self) -> Sequence[str]:
+        note = f"Not compared: {listing(self._state)}, inside the package. A later call shows it."
+        return [*self._notes, *[note] * bool(self._state)]
+
+    @functools.cached_property
+    def exported(self) -> Exported:
+        """The program behind the package, with the state that the current call starts from."""
+        if self._shipped and not self._earlier:
+            self._shipped[0].turn_to(self.model)
+            return self._shipped[0]
+        announce("exporting")
+        program = export(self.model, self.options.dynamic_shapes)
+        return Exported(self.model, program, program)
+
+    def _package(self) -> Package:
+        if self.given:
+            return self.given
+        if self._shipped is None:
+            exported = self.exported
+            self._shipped = exported, Package.of(exported.program, self.model, self.options)
+        return self._shipped[1]
+
+    def plain(self) -> Results:
+        return native.run(lambda: self._package().results(self.model, self._earlier))
+
+    def reference(self, precise: bool = False) -> Results:
+        results, is_hidden = super().reference(precise), hidden_in_package(self.model)
+        self._state = [k for k, x in results.items() if is_hidden(k, x) and not isinstance(x, Fact)]
+        return results
+
+    def reference_for(self, compiled: Results, own: Results) -> Reference:
+        whole = super().reference_for(compiled, own)
+        return dataclasses.replace(whole, is_hidden=hidden_in_package(self.model))
+
+    def carry_out(self, call: Call) -> None:
+        if self._state:
+            self._earlier.append(self.model.call)
+        self.model.invoke(self.model.function, call)
+
+    def follow(self, model: TorchModel, users_own: Callable[..., Any] | None = None) -> None:
+        super().follow(model, users_own)
+        vars(self).pop("exported", None)
+        self._is_fault_its_own = False
+        if self._shipped and not self._shipped[0].accepts(model.call):
+            self._shipped, self._earlier = None, []
+            self.note("Some calls did not fit the package before them, and got one of their own.")
+
+    def without_earlier_calls(self) -> Results | None:
+        return self._compiled(self.options) if self._earlier else None
+
+    def _compiled(self, options: Options, program: Any = None) -> Results:
+        return compile_and_run(self.model, options, program or self.exported.program)
+
+    def observable(self) -> Callable[..., Any]:
+        if self.options.dynamic_shapes:
+            for name, tensor in self.exported.tensors().items():
+                for axis, size in enumerate(getattr(self.exported.examples[name], "shape", ())):
+                    if isinstance(size, torch.SymInt):
+                        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        return super().observable()
+
+    def observed(self, observer: Observer) -> Results:
+        results = super().observed(observer)
+        self.why_uncompiled = None  # the package is compiled all the same
+        return results
+
+    def as_one_step(self, observer: Observer) -> None:
+        self._is_fault_its_own = True
+        exported = self.exported
+        values, inputs = exported.values_in(self.plain()), {**exported.weights, **exported.inputs()}
+        Boundaries(exported.source, [list(values)], full_precision).report(inputs, values, observer)
+
+    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
+        yield (audit := audit_export(self.exported))
+        if audit.findings:
+            self._is_fault_its_own = True
+        elif not self._is_fault_its_own:
+            yield from super().earlier_stages(reference, wrong)
+
+    def stage_of(self, crash: Crash) -> Stage | None:
+        stage = crash.stage or super().stage_of(crash)
+        return None if stage == "dynamo" else stage
+
+    def attributed(self, finding: Finding) -> Finding:
+        if finding.suspects or finding.lines or finding.crash:
+            return finding
+        findings = parts.audit_with_all_outputs(self.exported, self.options).findings
+        major = (x.suspects for x in findings if x.mismatch.severity is Severity.MAJOR)
+        writers = self.exported.writers_of_state() if self._earlier else ()
+        return dataclasses.replace(finding, suspects=next(major, writers))
+
+    def fragments(self, finding: Finding) -> Iterable[Fragments]:
+        if finding.needs_earlier_calls:  # a fragment has no state
+            return
+        fields = vars(self.runner_for(finding))
+        as_package = parts.PackageRunner(**fields, options=self.options)
+        if not (self._is_fault_its_own or finding.crash):
+            runner = parts.StandInRunner(**fields, as_package=as_package)
+            yield from self.fragments_under(runner, finding)
+        yield from self.fragments_under(as_package, finding)
+
+    def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
+        if not finding.needs_earlier_calls:  # a new package would be right without any
+            yield from self.settings_to_try(finding)
+            yield from self._leaving_to_aten(finding)
+            lite = self._setting(torch._inductor.list_mode_options("lite"))
+            yield dataclasses.replace(lite, scope="backend")
+        yield UntriedWorkaround("backend", "# Run the model in eager PyTorch.", self.reference)
+
+    def _setting(self, changes: Mapping[str, Any]) -> UntriedWorkaround:
+        options = self.options.with_configs(changes)
+        shown = {key: x for key, x in options.inductor_configs.items() if not callable(x)}
+        return UntriedWorkaround(
+            "pass", f"inductor_configs={shown}", lambda: self._compiled(options)
+        )
+
+    def _leaving_to_aten(self, finding: Finding) -> Iterator[UntriedWorkaround]:
+        if finding.stage == "conversion":
+            return
+
+        def run(text: str) -> Results:
+            program = execute(text, program=copy.deepcopy(self.exported.program))["program"]
+            return self._compiled(self.options, program)
+
+        for line in finding.all_lines[:_MOST_LINES]:
+            nodes = self.exported.nodes
+            if names := list(
+                dict.fromkeys(x.name for op, x in nodes.items() if op.lines[:1] == (line,))
+            ):
+                text = _LEFT_TO_ATEN.format(line=line, names=names)
+                yield UntriedWorkaround("operation", text, functools.partial(run, text))

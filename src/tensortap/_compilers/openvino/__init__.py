@@ -1,0 +1,1 @@
+"""OpenVINO, a closed compiler for ONNX models."""

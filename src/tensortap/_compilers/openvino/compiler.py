@@ -1,0 +1,146 @@
+"""OpenVINO as a `Compiler`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import openvino
+
+from tensortap._compilers.openvino import runtime
+from tensortap._core import arrays
+from tensortap._core.errors import Error
+from tensortap._core.experiments import Code, UntriedWorkaround
+from tensortap._core.findings import Finding
+from tensortap._core.graph import Operation
+from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
+from tensortap._core.precision import ReducedPrecision, in_narrower_type
+from tensortap._core.records import Value
+from tensortap._core.text import listing
+from tensortap._models.onnx.closed import ClosedExecutable
+from tensortap._models.onnx.model import OnnxModel
+
+_PRECISION = "INFERENCE_PRECISION_HINT"
+_TYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
+# Settings that each turn one thing off, and what is wrong if that cures the model.
+_CURES = {
+    (_PRECISION, "f32"): "The fault lies in computing at the lower precision.",
+    ("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"): (
+        "OpenVINO quantizes the activations of products with compressed weights to 8 bits."
+    ),
+    (
+        "SNIPPETS_MODE",
+        "DISABLE",
+    ): "The fault lies in the kernels that OpenVINO generates (Snippets).",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenVinoCompiler(Compiler):
+    """The runtime, with a device and its properties."""
+
+    device: str = "CPU"
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    name = "OpenVINO"
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> OpenVinoCompiler:
+        if unknown := sorted(options.keys() - {"device", "config"}):
+            raise Error(f"{unknown[0]!r} is not an option of openvino. Choose: device, config.")
+        device, config = options.get("device", "CPU"), options.get("config") or {}
+        if not isinstance(config, Mapping):
+            raise Error(
+                f"config must be a mapping, as {{{_PRECISION!r}: 'f32'}} is, not {config!r}."
+            )
+        compiler = OpenVinoCompiler(str(device), {str(k): _text(x) for k, x in config.items()})
+        compiler.number_type  # noqa: B018 (a bad device or property is not a crash of the model)
+        return compiler
+
+    @functools.cached_property
+    def number_type(self) -> str:
+        """That in which it computes float32, which depends on the processor by default."""
+        parameter = openvino.opset13.parameter([1], openvino.Type.f32)
+        empty = openvino.Model([openvino.opset13.relu(parameter)], [parameter])
+        try:
+            compiled = runtime.core().compile_model(empty, self.device, dict(self.config))
+        except RuntimeError as error:
+            raise Error(
+                f"OpenVINO does not accept the device {self.device!r} with this config: "
+                f"{str(error).strip().splitlines()[-1].rstrip('.')}. "
+                f"The devices here are: {listing(runtime.core().available_devices)}."
+            ) from error
+        with contextlib.suppress(RuntimeError):  # AUTO and its like leave it to another device
+            return _TYPES.get(_text(compiled.get_property(_PRECISION)), "float32")
+        (device, *_) = compiled.get_property("EXECUTION_DEVICES")
+        return OpenVinoCompiler(device.strip("()"), self.config).number_type
+
+    def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
+        given = {arrays.dtype_name(x) for x in inputs if arrays.is_inexact(x)}
+        # It has no kernels for float64, and may compute a half type in the other one.
+        if given - {self.number_type} and (self.number_type != "float32" or "float64" in given):
+            setting = f"The property {_PRECISION} of OpenVINO"
+            return in_narrower_type(setting, self.number_type)
+        return None
+
+    def compile(self, model: Model, feed: Feed) -> Executable:
+        assert isinstance(model, OnnxModel)
+        return _Executable(self, model)
+
+
+def _text(value: Any) -> str:
+    """A property as a script can spell it."""
+    if isinstance(value, bool):
+        return "YES" if value else "NO"
+    if isinstance(value, openvino.Type):
+        return str(value.get_type_name())
+    return str(getattr(value, "name", value))
+
+
+class _Executable(ClosedExecutable):
+    compiler: OpenVinoCompiler
+
+    def _compile(self, added: Sequence[str] = ()) -> runtime.Compiled:
+        return runtime.Compiled(self.model.graph, self.compiler.device, self.compiler.config, added)
+
+    @functools.cached_property
+    def _plain(self) -> runtime.Compiled:
+        return self._compile()
+
+    def plain(self, feed: Feed) -> Outputs:
+        return self._plain.run(feed)
+
+    def with_outputs(self, added: Sequence[str]) -> Callable[[Feed], Outputs]:
+        return self._compile(added).run
+
+    def steps(self) -> Sequence[Sequence[str]]:
+        """The values at which the real kernels end. To add others would undo their fusion."""
+        graph = self.model.graph
+        position = {name: at for at, name in enumerate(graph.producers)}
+        shown = {*graph.output_names, *self.model.draws.wanted & self._plain.values()}
+        for nodes in self._plain.kernels():
+            own = ([name for name in names if name in position] for names in nodes)
+            shown.update(max(own, key=lambda names: [position[x] for x in names], default=()))
+        steps = ([name for name in op.outputs if name in shown] for op in graph.source.operations)
+        return list(filter(None, steps))
+
+    def workarounds(self, faults: Sequence[Finding]) -> Iterator[UntriedWorkaround]:
+        for (key, value), cause in _CURES.items():
+            config = {**self.compiler.config, key: value}
+            other = dataclasses.replace(self.compiler, config=config)
+            run = functools.partial(other.run, self.model)
+            yield UntriedWorkaround("pass", f"config={config!r}", run, cause=cause)
+
+    def code(self) -> tuple[Code, Code]:
+        arguments = f"{self.compiler.device!r}, {dict(self.compiler.config)!r}"
+        compiling = [
+            "core = openvino.Core()",
+            "imported = core.read_model(io.BytesIO(model.SerializeToString()))",
+            f"executable = core.compile_model(imported, {arguments})",
+        ]
+        return (
+            Code(compiling, ["import io", "import openvino"], [runtime.VERSION]),
+            Code(["outputs = list(executable(feed).to_tuple())"]),
+        )

@@ -1,0 +1,120 @@
+"""Compiling and running with OpenVINO, with errors in our words and tensors of any dtype."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import openvino
+
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import Error, reworded
+from tensortap._core.model import Feed
+from tensortap._core.records import Stage, Value
+from tensortap._models.onnx import saving, weights
+from tensortap._models.onnx.graph import OnnxGraph
+
+VERSION = f"openvino {openvino.__version__.partition('-')[0]}"
+# The places in the C++ source that an error has passed through.
+_NOISE = re.compile(
+    r"(?:Exception from|Check '.*' failed at) \S+:\d+:|FrontEnd API failed with \w+:"
+)
+_NOT_IN_NUMPY = {
+    "bf16": onnx.TensorProto.BFLOAT16,
+    "f8e4m3": onnx.TensorProto.FLOAT8E4M3FN,
+    "f8e5m2": onnx.TensorProto.FLOAT8E5M2,
+    "f4e2m1": onnx.TensorProto.FLOAT4E2M1,
+    "i4": onnx.TensorProto.INT4,
+    "u4": onnx.TensorProto.UINT4,
+}
+
+
+@functools.cache
+def core() -> Any:
+    return openvino.Core()
+
+
+class Compiled:
+    """A `CompiledModel` of an ONNX graph, which also returns the values in `added`."""
+
+    def __init__(
+        self, graph: OnnxGraph, device: str, config: Mapping[str, Any], added: Sequence[str] = ()
+    ) -> None:
+        with saving.loadable(graph.as_given) as given:
+            with _failing("OpenVINO cannot read the model", "conversion"):
+                source = given if isinstance(given, Path) else io.BytesIO(given.SerializeToString())
+                model = core().read_model(source)
+                self._ports: dict[str, int | str] = {x: i for i, x in enumerate(graph.output_names)}
+                self._ports.update((name, name) for name in added)
+                model.add_outputs(list(added))
+            self._values_of = {
+                op.get_friendly_name(): [name for port in op.outputs() for name in port.get_names()]
+                for op in model.get_ops()
+            }
+            with _failing("OpenVINO cannot compile the model"):
+                self.native = core().compile_model(model, device, dict(config))
+        self._graph = graph
+
+    def kernels(self) -> Iterator[list[list[str]]]:
+        """For each kernel, the values of each ONNX node that it is known to cover."""
+        for op in self.native.get_runtime_model().get_ops():
+            notes = op.get_rt_info()
+            if notes["layerType"].astype(str) != "Const":
+                covered = notes["originalLayersNames"].astype(str).split(",")
+                yield [self._values_of[name] for name in covered if self._values_of.get(name)]
+
+    def values(self) -> set[str]:
+        """The names of those that survive the import."""
+        return {name for names in self._values_of.values() for name in names}
+
+    def run(self, feed: Feed) -> dict[str, Value]:
+        if overridden := sorted(feed.keys() & self._graph.with_defaults({})):
+            raise Error(
+                f"OpenVINO takes the default of the input {overridden[0]!r} for a constant. Leave "
+                "it out of the inputs, or remove its initializer from the model."
+            )
+        with _failing("The model fails in OpenVINO"):
+            request = self.native.create_infer_request()
+            for port in self.native.inputs:
+                name = next(name for name in feed if name in port.get_names())
+                request.set_tensor(port, _to_runtime(feed[name], port.get_element_type()))
+            request.infer()
+            tensors = {
+                x: request.get_tensor(self.native.output(at)) for x, at in self._ports.items()
+            }
+            return {name: _to_numpy(tensor) for name, tensor in tensors.items()}
+
+
+def _failing(what: str, stage: Stage | None = None) -> contextlib.AbstractContextManager[None]:
+    def describe(error: Exception) -> Crash:
+        reason = " ".join(_NOISE.sub("", str(error)).split())[:400]
+        return Crash(f"{what}: {reason}", reason, stage=stage)
+
+    return reworded(describe)
+
+
+def _to_runtime(array: Value, element_type: Any) -> Any:
+    if array.dtype == object:
+        return openvino.Tensor(array.astype(str))
+    tensor = openvino.Tensor(element_type, list(array.shape))
+    if array.size:
+        packed = onnx.numpy_helper.from_array(array).raw_data
+        tensor.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(packed, np.uint8)
+    return tensor
+
+
+def _to_numpy(tensor: Any) -> Value:
+    name = tensor.get_element_type().get_type_name()
+    if name == "string":
+        return np.array(tensor.str_data, object)
+    if name not in _NOT_IN_NUMPY:
+        return np.array(tensor.data)
+    declared = onnx.TensorProto(data_type=_NOT_IN_NUMPY[name], dims=list(tensor.shape))
+    return np.array(weights.from_bytes(declared, tensor.data.reshape(-1).view(np.uint8)))

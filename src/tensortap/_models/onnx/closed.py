@@ -1,0 +1,63 @@
+"""An ONNX model under a compiler that cannot be opened between its kernels."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+from tensortap._core import arrays
+from tensortap._core.model import Compiler, Executable, Feed, Outputs
+from tensortap._core.observer import Observer
+from tensortap._models.onnx.model import OnnxModel
+from tensortap._numerics.pairing import Boundaries
+
+
+class ClosedExecutable(Executable):
+    """Its steps are seen in a copy that also returns the values between them."""
+
+    def __init__(self, compiler: Compiler, model: OnnxModel) -> None:
+        self.compiler, self.model = compiler, model
+        self._boundaries: Boundaries | None = None
+
+    @abstractmethod
+    def steps(self) -> Sequence[Sequence[str]]:
+        """The values that each step leaves for later ones, in order. Outputs may be left out."""
+
+    @abstractmethod
+    def with_outputs(self, added: Sequence[str]) -> Callable[[Feed], Outputs]:
+        """Compile the model with those values as further outputs."""
+
+    @functools.cached_property
+    def _steps(self) -> Sequence[Sequence[str]]:
+        return [*self.steps(), self.model.graph.output_names]
+
+    @functools.cached_property
+    def _added(self) -> list[str]:
+        shown = dict.fromkeys(name for step in self._steps for name in step)
+        return [name for name in shown if name not in self.model.graph.output_names]
+
+    @property
+    def stand_in(self) -> str | None:
+        return "a copy with more outputs" if self._added else None
+
+    @functools.cached_property
+    def _run_copy(self) -> Callable[[Feed], Outputs]:
+        return self.with_outputs(self._added) if self._added else self.plain
+
+    def observed(self, feed: Feed, observer: Observer) -> Outputs:
+        values, graph = self._run_copy(feed), self.model.graph
+        self._boundaries = self._boundaries or self._between(self._steps, values)
+        self._boundaries.report(graph.with_defaults(feed), values, observer)
+        return {name: values[name] for name in graph.output_names}
+
+    def as_one_step(self, feed: Feed, observer: Observer) -> None:
+        values, graph = self.plain(feed), self.model.graph
+        self._between([graph.output_names], values).report(
+            graph.with_defaults(feed), values, observer
+        )
+
+    def _between(self, steps: Sequence[Sequence[str]], values: Outputs) -> Boundaries:
+        """A sequence or a map is judged through the tensors that are taken from it."""
+        tensors = ([name for name in step if arrays.is_array(values[name])] for step in steps)
+        return Boundaries(self.model.graph.source, tensors, self.compiler.precision)
