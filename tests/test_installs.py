@@ -90,6 +90,7 @@ def test_each_extra_installs_and_checks_a_model(environment, tmp_path, source):
     assert environment.compilers() == {"onnx", "onnxruntime", "onnxscript"}
     assert environment.verdict("scaled.onnx") == "match"
     assert "pip install 'tensortap[tvm]'" in environment.refusal("scaled.onnx", "--backend", "tvm")
+    assert "'tensortap[openvino]'" in environment.refusal("scaled.onnx", "--backend", "openvino")
 
     environment.pip("uninstall", "--yes", "onnx", "onnx-ir", "onnxruntime", "onnxscript")
     environment.install(f"tensortap[torch] @ {url}")
@@ -97,5 +98,22 @@ def test_each_extra_installs_and_checks_a_model(environment, tmp_path, source):
     assert environment.verdict("mlp.py:build", "--backend", "fx") == "match"
 
     environment.install(f"tensortap[all] @ {url}")
-    assert environment.compilers() == {"torch", "onnx", "onnxruntime", "onnxscript", "tvm"}
+    assert environment.compilers() == {
+        "torch",
+        "onnx",
+        "onnxruntime",
+        "onnxscript",
+        "openvino",
+        "tvm",
+    }
     assert environment.verdict("scaled.onnx", "--backend", "tvm") == "match"
+
+
+@pytest.mark.slow
+def test_a_provider_that_compiles(environment, tmp_path):
+    """Its package takes the place of onnxruntime, and so needs an environment of its own."""
+    environment.install(f"tensortap @ {wheel(tmp_path)}")
+    for requirement in ("onnx", "pytest", "onnxruntime-openvino==1.24.1"):
+        environment.install(requirement)
+    tests = ROOT / "tests/compilers/onnxruntime/with_openvino_provider.py"
+    run(environment.bin / "pytest", "--noconftest", "-p", "no:cacheprovider", tests, cwd=ROOT)

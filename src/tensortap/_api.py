@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from tensortap._compare.compare import Comparer
+from tensortap._compare import compare as comparing
 from tensortap._core import progress
 from tensortap._core.subject import Call, calls_of
 from tensortap._diagnose.checker import Checker
@@ -60,17 +60,15 @@ def compare(
 
     Each is any model that `check` takes. `backend` and `options` say how `other` runs: by default
     eager for PyTorch, and ONNX Runtime for ONNX. Inputs are matched by name, else in order.
+    `other` may also be an AOTInductor package, loaded or as a file.
 
     With `max_error`, a larger relative error is `diverged`, and for a quantized or half-precision
     ONNX model the report has few nodes to keep in float. `budget` is the seconds that may go to
     ranking the nodes and to that search.
     """
     calls = calls_of(inputs, kwargs)
-    with (
-        progress.shown_on_terminal(),
-        Comparer(reference, other, backend, options, max_error, budget) as comparer,
-    ):
-        return comparer.report(calls)
+    with progress.shown_on_terminal():
+        return comparing.compare(reference, other, calls, backend, options, max_error, budget)
 
 
 def load(

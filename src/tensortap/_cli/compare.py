@@ -18,6 +18,7 @@ from tensortap._report.report import CompileError, Report
 _EPILOG = """\
 examples:
   tensortap compare model.py:build export.onnx
+  tensortap compare model.py:build package.pt2
   tensortap compare original.py:build port.py:build --html report.html
   tensortap compare float.onnx int8.onnx --inputs samples/ --max-error 0.05 --repaired mixed.onnx
 

@@ -22,7 +22,7 @@ from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted
 from tensortap._diagnose.checker import Checker, checked_budget, rank
 from tensortap._numerics import matching
-from tensortap._pipeline.choice import format_of, open_subject
+from tensortap._pipeline.choice import format_of, is_package, open_subject, refuse_package
 from tensortap._report.content import evidence_of, with_evidence
 from tensortap._report.report import CompileError, Report
 
@@ -31,7 +31,45 @@ _LOWERED = "tensortap._compare.lowered"  # which needs ONNX Runtime
 _AS_WRITTEN = "As written, the other model computes what the reference does."
 
 
-class Comparer(contextlib.ExitStack):
+def compare(
+    reference: Any,
+    other: Any,
+    calls: Sequence[Call],
+    backend: str | None,
+    options: Mapping[str, Any] | None,
+    max_error: float | None,
+    budget: float,
+) -> Report:
+    is_number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
+    if max_error is not None and not (is_number and 0 < max_error < math.inf):
+        raise Error(f"max_error must be a relative error above 0, as 0.05 is, not {max_error!r}.")
+    if options is not None and not isinstance(options, Mapping):
+        raise Error(f"options must be a mapping, not {type(options).__name__}.")
+    budget = checked_budget(budget)
+    if is_package(other):
+        refuse_package(reference)
+        if backend not in (None, "aoti") or format_of(reference) != "PyTorch":
+            raise Error(
+                "An AOTInductor package runs by itself, and is held to the PyTorch model that it "
+                "was compiled from. Give that as the reference, and leave out the backend."
+            )
+        on_package = registry.load("tensortap._compare.package:report_on")
+        report: Report = on_package(reference, other, calls, options or {}, budget)
+    else:
+        with _Comparer(reference, other, backend, options, max_error, budget) as comparer:
+            report = comparer.report(calls)
+    if (
+        max_error
+        and (report.error or 0) > max_error
+        and report.verdict not in ("diverged", "fault")
+    ):
+        return saying(
+            dataclasses.replace(report, verdict="diverged", cause=None), beyond(max_error)
+        )
+    return report
+
+
+class _Comparer(contextlib.ExitStack):
     """Two models, and the back end that runs the second."""
 
     def __init__(
@@ -44,19 +82,12 @@ class Comparer(contextlib.ExitStack):
         budget: float,
     ) -> None:
         super().__init__()
-        is_number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
-        if max_error is not None and not (is_number and 0 < max_error < math.inf):
-            raise Error(
-                f"max_error must be a relative error above 0, as 0.05 is, not {max_error!r}."
-            )
         self._is_eager = backend is None and format_of(other) == "PyTorch"
         if self._is_eager and options:
             raise Error("Eager PyTorch takes no options. Name the backend that they are for.")
-        if options is not None and not isinstance(options, Mapping):
-            raise Error(f"options must be a mapping, not {type(options).__name__}.")
         self._backend, self._options = backend, options
         self._is_on_runtime = backend in (None, "onnxruntime")
-        self._max_error, self._budget = max_error, checked_budget(budget)
+        self._max_error, self._budget = max_error, budget
         progress.announce("loading the models")
         self._reference, self._other = (
             self.enter_context(contextlib.closing(Side.of(x))) for x in (reference, other)
@@ -71,14 +102,6 @@ class Comparer(contextlib.ExitStack):
         is_lowered = both_onnx and other.narrowness > reference.narrowness
         report = self._on_lowered(calls) if is_lowered else self._on_each(calls)
         error = max(self._errors, default=None)
-        bound = self._max_error
-        if (
-            bound is not None
-            and (error or 0) > bound
-            and report.verdict not in ("diverged", "fault")
-        ):
-            report = dataclasses.replace(report, verdict="diverged", cause=None)
-            report = saying(report, beyond(bound))
         evidence = evidence_of(report)
         if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
             report = with_evidence(report, lines=())

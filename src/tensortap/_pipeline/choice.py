@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -35,6 +36,28 @@ def format_of(model: object) -> Format:
     )
 
 
+def is_package(model: object) -> bool:
+    """Whether it is a package of AOTInductor, in its file or loaded."""
+    return type(model).__name__ == "AOTICompiledModel" or _has_folder(model, "data/aotinductor")
+
+
+def refuse_package(model: object) -> None:
+    """An archive may hold the exported program too, which is a model like any other."""
+    if is_package(model) and not _has_folder(model, "models"):
+        name = Path(model).name if isinstance(model, str | os.PathLike) else "package.pt2"
+        raise Error(
+            "An AOTInductor package is compiled already, and has no reference of its own. Hold it "
+            f"to its model with compare, as in: tensortap compare model.py:build {name}"
+        )
+
+
+def _has_folder(model: object, folder: str) -> bool:
+    if not (isinstance(model, str | os.PathLike) and zipfile.is_zipfile(model)):
+        return False
+    with zipfile.ZipFile(model) as archive:
+        return any(f"/{folder}/" in name for name in archive.namelist())
+
+
 def open_subject(
     model: object,
     call: Call,
@@ -42,6 +65,7 @@ def open_subject(
     options: Mapping[str, object] | None,
     backward: bool,
 ) -> Subject:
+    refuse_package(model)
     given = format_of(model)
     choices = [name for name, entry in registry.COMPILERS.items() if entry.takes(given)]
     name = choices[0] if backend is None else backend

@@ -52,8 +52,8 @@ def test_a_missing_cpp_compiler_names_the_remedy():
 
 
 def test_a_mode_that_cannot_be_observed_is_refused():
-    with pytest.raises(tt.Error, match="cannot be observed with cpp_wrapper"):
-        tt.check(Net(), net_inputs(), options={"options": {"cpp_wrapper": True}})
+    with pytest.raises(tt.Error, match="cannot be observed with freezing_discard"):
+        tt.check(Net(), net_inputs(), options={"options": {"freezing_discard_parameters": True}})
 
 
 def test_a_switched_off_compiler_is_no_match():

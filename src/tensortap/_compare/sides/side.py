@@ -13,7 +13,7 @@ from tensortap._core import arrays, registry
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
-from tensortap._pipeline.choice import format_of
+from tensortap._pipeline.choice import format_of, refuse_package
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Side(ABC):
 
     @staticmethod
     def of(model: object) -> Side:
+        refuse_package(model)
         side: Side = registry.load(registry.SIDES[format_of(model)])(model)
         return side
 

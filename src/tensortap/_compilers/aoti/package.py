@@ -65,7 +65,12 @@ class Package:
         path = str(folder / "model.pt2")
         package = Package(lambda: torch._inductor.aoti_load_package(path))
         weakref.finalize(package, shutil.rmtree, folder, ignore_errors=True)
-        with exporting(model, f"fails to compile with torch {torch.__version__}", stage=None):
+        with (
+            exporting(model, f"fails to compile with torch {torch.__version__}", stage=None),
+            tempfile.TemporaryDirectory(dir=folder) as build,
+            # Or each build would leave its weights in Inductor's cache, and race with others there.
+            torch._inductor.config.patch({"aot_inductor.output_path": build}),
+        ):
             configs = dict(options.inductor_configs)
             torch._inductor.aoti_compile_and_package(
                 program, package_path=path, inductor_configs=configs

@@ -31,6 +31,10 @@ from tensortap._models.pytorch.model import TorchModel
 from tensortap._numerics.pairing import Boundaries
 
 _MOST_LINES = 3
+_OTHER_STRIDES = (
+    "The package was compiled for other strides than {name} has in this call, and does not check "
+    "them. Lay it out as in the first call."
+)
 _LEFT_TO_ATEN = """\
 # Before aoti_compile_and_package, to leave {line} to PyTorch's own kernels:
 for node in program.graph.nodes:
@@ -48,10 +52,9 @@ class AotiSubject(InductorSubject):
             raise Error("aoti computes no gradients. Leave out backward, or choose inductor.")
         self.options = Options.of(options)
         super().__init__(model, call, {"options": dict(self.options.inductor_configs)}, False)
-        self.given: Package | None = None  # the user's own, in place of one that we compile
         self._shipped: tuple[Exported, Package] | None = None
-        self._earlier: list[Call] = []  # that have changed the state inside the package
-        self._state: list[str] = []
+        self.earlier: list[Call] = []  # that have changed the state inside the package
+        self.state: list[str] = []  # that the current call changes
         self._is_fault_its_own = False  # the stand-in does not show it
 
     @property
@@ -60,33 +63,31 @@ class AotiSubject(InductorSubject):
 
     @property
     def notes(self) -> Sequence[str]:
-        note = f"Not compared: {listing(self._state)}, inside the package. A later call shows it."
-        return [*self._notes, *[note] * bool(self._state)]
+        note = f"Not compared: {listing(self.state)}, inside the package. A later call shows it."
+        return [*self._notes, *[note] * bool(self.state)]
 
     @functools.cached_property
     def exported(self) -> Exported:
         """The program behind the package, with the state that the current call starts from."""
-        if self._shipped and not self._earlier:
+        if self._shipped and not self.earlier:
             self._shipped[0].turn_to(self.model)
             return self._shipped[0]
         announce("exporting")
         program = export(self.model, self.options.dynamic_shapes)
         return Exported(self.model, program, program)
 
-    def _package(self) -> Package:
-        if self.given:
-            return self.given
+    def package(self) -> Package:
         if self._shipped is None:
             exported = self.exported
             self._shipped = exported, Package.of(exported.program, self.model, self.options)
         return self._shipped[1]
 
     def plain(self) -> Results:
-        return native.run(lambda: self._package().results(self.model, self._earlier))
+        return native.run(lambda: self.package().results(self.model, self.earlier))
 
     def reference(self, precise: bool = False) -> Results:
         results, is_hidden = super().reference(precise), hidden_in_package(self.model)
-        self._state = [k for k, x in results.items() if is_hidden(k, x) and not isinstance(x, Fact)]
+        self.state = [k for k, x in results.items() if is_hidden(k, x) and not isinstance(x, Fact)]
         return results
 
     def reference_for(self, compiled: Results, own: Results) -> Reference:
@@ -94,8 +95,8 @@ class AotiSubject(InductorSubject):
         return dataclasses.replace(whole, is_hidden=hidden_in_package(self.model))
 
     def carry_out(self, call: Call) -> None:
-        if self._state:
-            self._earlier.append(self.model.call)
+        if self.state:
+            self.earlier.append(self.model.call)
         self.model.invoke(self.model.function, call)
 
     def follow(self, model: TorchModel, users_own: Callable[..., Any] | None = None) -> None:
@@ -103,11 +104,11 @@ class AotiSubject(InductorSubject):
         vars(self).pop("exported", None)
         self._is_fault_its_own = False
         if self._shipped and not self._shipped[0].accepts(model.call):
-            self._shipped, self._earlier = None, []
+            self._shipped, self.earlier = None, []
             self.note("Some calls did not fit the package before them, and got one of their own.")
 
     def without_earlier_calls(self) -> Results | None:
-        return self._compiled(self.options) if self._earlier else None
+        return self._compiled(self.options) if self.earlier else None
 
     def _compiled(self, options: Options, program: Any = None) -> Results:
         return compile_and_run(self.model, options, program or self.exported.program)
@@ -145,13 +146,15 @@ class AotiSubject(InductorSubject):
     def attributed(self, finding: Finding) -> Finding:
         if finding.suspects or finding.lines or finding.crash:
             return finding
+        if self._shipped and (name := _with_other_strides(self._shipped[0], self.model.call)):
+            return dataclasses.replace(finding, cause=_OTHER_STRIDES.format(name=name))
         findings = parts.audit_with_all_outputs(self.exported, self.options).findings
         major = (x.suspects for x in findings if x.mismatch.severity is Severity.MAJOR)
-        writers = self.exported.writers_of_state() if self._earlier else ()
+        writers = self.exported.writers_of_state() if self.earlier else ()
         return dataclasses.replace(finding, suspects=next(major, writers))
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
-        if finding.needs_earlier_calls:  # a fragment has no state
+        if finding.needs_earlier_calls or finding.cause:  # a fragment is compiled for its call
             return
         fields = vars(self.runner_for(finding))
         as_package = parts.PackageRunner(**fields, options=self.options)
@@ -190,3 +193,11 @@ class AotiSubject(InductorSubject):
             ):
                 text = _LEFT_TO_ATEN.format(line=line, names=names)
                 yield UntriedWorkaround("operation", text, functools.partial(run, text))
+
+
+def _with_other_strides(exported: Exported, call: Call) -> str | None:
+    tensors = {name: x for name, x in exported.tensors(call).items() if torch.is_tensor(x)}
+    examples = exported.examples
+    return next(
+        (k for k, x in tensors.items() if x.is_contiguous() != examples[k].is_contiguous()), None
+    )

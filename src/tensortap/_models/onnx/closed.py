@@ -16,9 +16,10 @@ from tensortap._numerics.pairing import Boundaries
 class ClosedExecutable(Executable):
     """Its steps are seen in a copy that also returns the values between them."""
 
+    _boundaries: Boundaries | None = None
+
     def __init__(self, compiler: Compiler, model: OnnxModel) -> None:
         self.compiler, self.model = compiler, model
-        self._boundaries: Boundaries | None = None
 
     @abstractmethod
     def steps(self) -> Sequence[Sequence[str]]:

@@ -1,0 +1,181 @@
+import runpy
+from pathlib import Path
+
+import huggingface_hub
+import ml_dtypes
+import numpy as np
+import onnx
+import openvino
+import pytest
+import torch
+import transformers
+from cli.command import tensortap
+from compilers.conformance.plant_openvino import before_compiling, follow_with, of_type
+from compilers.onnxruntime.graphs import agree, exit_status, model_of, normal, values_of
+from compilers.openvino.precision import HINT
+from openvino import opset13
+
+import tensortap as tt
+
+CASES = Path(__file__).parents[2] / "cases"
+FEED = {"x": normal(16, 64)}
+WEIGHTS = {name: normal(64, 64, seed=seed) / 8 for seed, name in enumerate("uvw")}
+LAYERS = """
+    a = MatMul(x, u) b = Tanh(a) c = MatMul(b, v) d = Softmax(c) e = Sin(d) f = MatMul(e, w)
+    y = Add(f, b)
+"""
+
+
+def check(model, feed=FEED, **keywords):
+    return tt.check(model, feed, backend="openvino", **keywords)
+
+
+def layers():
+    return model_of(LAYERS, FEED, **WEIGHTS)
+
+
+def wrong_sine(where):
+    """Only in the models that `where` chooses."""
+
+    def tamper(model):
+        for op in of_type(model, "Sin") if where(model) else ():
+            follow_with(op.output(0), lambda x: opset13.multiply(x, np.float32(1.5)))
+
+    return before_compiling(tamper)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("ort_rms_norm_without_keepdims", "v8"), ("tvm_resize_antialias", "v7")]
+)
+def test_a_live_fault_is_located(name, value, tmp_path):
+    model, feed = runpy.run_path(str(CASES / f"{name}.py"))["build"]()
+    core = openvino.Core()
+    plain = core.compile_model(core.read_model(model.SerializeToString()), "CPU", {HINT: "f32"})
+    if agree(plain(feed).to_tuple(), onnx.reference.ReferenceEvaluator(model).run(None, feed)):
+        pytest.skip("this release does not have the bug")
+    report = check(model, feed, options={"config": {HINT: "f32"}})
+    assert value in report.culprit.values and len(report.culprit.values) <= 5, report
+    assert (report.workaround.scope, report.workaround.verified) == ("operation", True), report
+    report.save_repro(tmp_path / "repro.py")
+    assert exit_status(tmp_path / "repro.py") == 1
+
+
+def test_the_report_says_that_outputs_were_added():
+    report = check(layers())
+    assert (report.verdict, report.coverage.steps > 1) == ("match", True), report
+    assert "a copy with more outputs" in str(report)
+    assert ("changed no bit" in str(report)) == report.undisturbed
+
+
+def test_a_fault_that_more_outputs_hide_is_found_by_parts():
+    with wrong_sine(lambda model: len(model.outputs) == 1):
+        report = check(layers())
+    assert (report.verdict, report.undisturbed) == ("fault", False), report
+    assert report.culprit.values == ("e",) and report.workaround.verified, report
+    assert "judged as one step" in str(report)
+
+
+def test_a_fault_of_the_copy_alone_is_not_the_programs():
+    with wrong_sine(lambda model: len(model.outputs) > 1):
+        report = check(layers())
+        assert (report.verdict, report.undisturbed) == ("match", False), report
+        with pytest.warns(UserWarning, match="more outputs. Its results differ from the real"):
+            tt.load(layers(), FEED, backend="openvino")
+
+
+def test_a_copy_that_does_not_compile_leaves_one_step():
+    with before_compiling(lambda model: len(model.outputs) > 1 and 1 / 0):
+        report = check(layers())
+    assert (report.verdict, report.coverage.steps) == ("match", 1), report
+    assert "No step was seen" in report.warnings[0]
+
+
+@pytest.fixture
+def in_bfloat16(monkeypatch):
+    """As on a processor with bfloat16 instructions: every weight and value is rounded."""
+
+    def rounded(x):
+        return opset13.convert(opset13.convert(x, openvino.Type.bf16), openvino.Type.f32)
+
+    def tamper(model):
+        for op in model.get_ordered_ops():
+            is_float = op.get_output_element_type(0) == openvino.Type.f32
+            if is_float and op.get_type_name() not in ("Parameter", "Result"):
+                follow_with(op.output(0), rounded)
+
+    monkeypatch.setattr(openvino.CompiledModel, "get_property", lambda *_: openvino.Type.bf16)
+    with before_compiling(tamper):
+        yield
+
+
+def test_a_lower_default_precision_is_benign_and_named(in_bfloat16):
+    report = check(layers())
+    assert report.verdict == "benign" and report.error > 1e-3, report
+    assert HINT in str(report) and "in bfloat16" in str(report)
+    assert not report.warnings
+
+
+def test_a_fault_is_still_found_at_the_lower_precision(in_bfloat16):
+    model = model_of("a = MatMul(x, u) e = Sin(a) y = MatMul(e, w)", FEED, **WEIGHTS)
+    with wrong_sine(lambda model: True):
+        assert check(model).culprit.values == ("e",)
+
+
+def test_float64_is_computed_in_float32_which_is_benign():
+    feed = {"x": normal(8, 8, dtype=np.float64)}
+    report = check(model_of("a = MatMul(x, x) y = Sin(a)", feed), feed)
+    assert report.verdict == "benign" and "in float32" in str(report), report
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.int64, np.bool_])
+def test_values_keep_their_dtype(dtype):
+    feed = {"x": normal(2, 3).astype(dtype)}
+    values = values_of(tt.load(model_of("y = Transpose(x)", feed), feed, backend="openvino"))
+    assert values["y"].dtype == dtype and np.array_equal(values["y"], feed["x"].T)
+
+
+def test_an_unknown_operator_is_a_crash_at_its_node():
+    with pytest.raises(tt.CompileError) as caught:
+        check(
+            model_of("a = Sin(x) b = Det(a) y = Abs(b)", {"x": normal(3, 3)}), {"x": normal(3, 3)}
+        )
+    culprit = caught.value.report.culprit
+    assert (culprit.stage, culprit.values) == ("conversion", ("b",))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "TPU"}, "'TPU'.*The devices here are: CPU"),
+        ({"config": {"SPEED": "11"}}, "SPEED"),
+        ({"config": "f32"}, "must be a mapping"),
+    ],
+)
+def test_bad_options_are_not_a_crash_of_the_model(options, message):
+    with pytest.raises(tt.Error, match=message) as caught:
+        check(layers(), options=options)
+    assert not isinstance(caught.value, tt.CompileError)
+
+
+def test_trace_and_get_say_whose_values_they_show(tmp_path):
+    onnx.save(layers(), path := tmp_path / "layers.onnx")
+    for words in (["trace", path], ["get", path, "d"]):
+        assert "a copy with more outputs" in tensortap(*words, "--backend", "openvino").out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["onnx/model.onnx", "onnx/model_quantized.onnx"])
+def test_minilm_is_cleared(file):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    tokens = tokenizer(["A debugger that lies", "is bad"], padding=True, return_tensors="np")
+    report = check(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", file), tokens)
+    assert report.verdict in ("match", "benign"), report
+    assert report.coverage.checked == report.coverage.steps and not report.warnings, report
+
+
+@pytest.mark.slow
+def test_resnet_50_from_pytorch_is_cleared():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    report = check(model.eval(), image)
+    assert report.verdict in ("match", "benign") and not report.warnings, report
