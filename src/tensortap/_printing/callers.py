@@ -17,6 +17,7 @@ class Caller:
     line: int
     name: str
     namespace: dict[str, Any]
+    first_line: int = 1
 
     @functools.cached_property
     def relay(self) -> Callable[..., Any]:

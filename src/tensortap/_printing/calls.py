@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 import torch
 
-from tensortap._printing import history, loggers, output, structure
+from tensortap._printing import breakpoints, history, loggers, output, structure
 from tensortap._printing.deferred import is_deferred, promise_of, retract_bets_in
 from tensortap._printing.emit import flush_after_control_flow
 from tensortap._printing.formatting import defer_text, defer_value, to_list
@@ -138,6 +138,8 @@ def trace_call(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, Any]) ->
             return output.none()
         callee.realize()  # guards which function this is
         return handler(tx, args, kwargs)
+    if breakpoints.is_breakpoint(function):
+        return breakpoints.trace_breakpoint(tx, callee, args, kwargs)
     if method := _bound_earlier(tx, callee):
         return method.call_function(tx, args, kwargs)
     if isinstance(callee, compat.PartialVariable):

@@ -28,8 +28,9 @@ class Uncapturable(Exception):
 class Capture:
     """Collects the leaves of the recipes that it makes. It adds nothing to the graph."""
 
-    def __init__(self, tx: Any) -> None:
+    def __init__(self, tx: Any, shows_fields: bool = False) -> None:
         self.tx = tx
+        self.shows_fields = shows_fields  # as a debugger does, and not only an object's text
         self.leaves: dict[Input, Leaf] = {}
         self.bets: set[Place] = set()
         self.runs_user_code = False
@@ -89,7 +90,7 @@ class Capture:
         raise Uncapturable(f"a value of type {variable.python_type_name()}")
 
     def _lend_if_current(self, source: Any, value: Any) -> Recipe | None:
-        in_user_code = any(
+        in_user_code = self.shows_fields or any(
             isinstance(outer, compat.ObjectVariable) and has_own_text(type(outer.value))
             for outer in self._enclosing
         )

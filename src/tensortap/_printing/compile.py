@@ -13,7 +13,7 @@ from tensortap._torch import compat
 
 
 def compile(model: Any = None, *, fallback: bool = False, **keywords: Any) -> Any:
-    """`torch.compile`, with `print`, `logging` and `warnings.warn` kept in the graph.
+    """`torch.compile`, with `print`, `logging`, `warnings.warn` and `breakpoint` kept in the graph.
 
     They happen at run time, on every call, with the text and in the order of eager PyTorch.
     With `fallback=True`, a model that fails to compile runs in eager after one warning.

@@ -22,16 +22,25 @@ def innermost_first(tx: Any) -> Iterator[Any]:
 
 def callers(tx: Any) -> tuple[Caller, ...]:
     """The call stack that eager Python would have here, innermost first."""
-    found = []
-    for frame in innermost_first(tx):
-        if frame.f_globals.get("__name__", "").startswith("torch._dynamo."):
-            continue
-        name = frame.f_code.co_name
-        while resumed := _RESUMED.fullmatch(name):
-            name = resumed[1]
-        line = getattr(frame.current_instruction.positions, "lineno", None) or frame.lineno
-        found.append(Caller(frame.f_code.co_filename, line, name, frame.f_globals))
-    return tuple(found)
+    return tuple(
+        caller(frame)
+        for frame in innermost_first(tx)
+        if not frame.f_globals.get("__name__", "").startswith("torch._dynamo.")
+    )
+
+
+def caller(frame: Any) -> Caller:
+    code = frame.f_code
+    name = code.co_name
+    while resumed := _RESUMED.fullmatch(name):
+        name = resumed[1]
+    line = getattr(frame.current_instruction.positions, "lineno", None) or frame.lineno
+    return Caller(code.co_filename, line, name, frame.f_globals, code.co_firstlineno)
+
+
+def is_resumed(frame: Any) -> bool:
+    """Whether this is the rest of a function, after a graph break."""
+    return _RESUMED.fullmatch(frame.f_code.co_name) is not None
 
 
 def can_catch(tx: Any) -> bool:

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensortap._printing import branches, calls, failures, instructions
+from tensortap._printing import branches, breakpoints, calls, failures, instructions
 from tensortap._printing.deferred import retract_bets_in
 from tensortap._printing.fallback import Fallback
 from tensortap._printing.session import Session, session_of
@@ -44,10 +44,15 @@ def install(is_ours: Callable[[Any], bool], fallback_of: Callable[[Any], Fallbac
 
     @functools.wraps(convert)
     def convert_frame(callback: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        fallback = fallback_of(callback)
-        if fallback is None:
+        if not is_ours(callback):
             return convert(callback, frame, *args, **kwargs)
-        return fallback.compile_frame(lambda: convert(callback, frame, *args, **kwargs), frame)
+
+        def compile_it() -> Any:
+            with breakpoints.refusals():
+                return convert(callback, frame, *args, **kwargs)
+
+        fallback = fallback_of(callback)
+        return compile_it() if fallback is None else fallback.compile_frame(compile_it, frame)
 
     compat.Tracer.run = run_tracer
     compat.FrameCallback.__call__ = convert_frame

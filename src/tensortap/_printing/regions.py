@@ -22,6 +22,11 @@ def _names(tracer: Any) -> list[str]:
     return names
 
 
+def enclosing(tx: Any) -> str:
+    """The operators around the current instruction, in words. Empty if there are none."""
+    return " in ".join(_names(tx.output.current_tracer))
+
+
 def in_control_flow(tx: Any) -> bool:
     return any(name in (_BRANCH, _LOOP) for name in _names(tx.output.current_tracer))
 

@@ -25,7 +25,7 @@ _NAMED = {
     # The tracer
     "Tracer": (
         "_dynamo.symbolic_convert:InstructionTranslatorBase"
-        " run step call_function _load_attr dispatch_table is_non_empty_graph"
+        " run step call_function _load_attr dispatch_table is_non_empty_graph cell_and_freevars"
     ),
     "current_tracer": "_dynamo.symbolic_convert:InstructionTranslator.current_tx",
     "SpeculationLog": "_dynamo.symbolic_convert:SpeculationLog clear",
@@ -94,6 +94,8 @@ _NAMED = {
     "ObjectVariable": "_dynamo.variables.user_defined:UserDefinedObjectVariable",
     "ExceptionVariable": "_dynamo.variables:ExceptionVariable",
     "DeletedVariable": "_dynamo.variables.misc:DeletedVariable",
+    "NullVariable": "_dynamo.variables.misc:NullVariable",
+    "CellVariable": "_dynamo.variables.misc:CellVariable",
     "GlobalVariable": "_dynamo.variables.misc:NewGlobalVariable",
     "AttributeVariable": "_dynamo.variables.misc:GetAttrVariable",
     "FormatVariable": "_dynamo.variables.misc:StringFormatVariable",
