@@ -51,12 +51,11 @@ class Counter(torch.nn.Module):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_pdb_shows_the_values_of_each_call_and_of_the_callers(backend, monkeypatch):
+def test_pdb_shows_the_values_of_each_call_and_of_the_callers(backend, monkeypatch, capsys):
     commands = "p scaled\nup\np hidden, self.count, label\ncontinue\np scaled\nnext\n"
     screen = io.StringIO()
     debugger = pdb.Pdb(stdin=io.StringIO(commands), stdout=screen, nosigint=True, readrc=False)
     monkeypatch.setattr(sys, "breakpointhook", debugger.set_trace)
-    monkeypatch.setattr(sys, "stderr", screen)
     model = tt.compile(Counter(), backend=backend, fullgraph=True)
     assert [model(torch.ones(1)).item() for _ in range(2)] == [5, 7]
     stop = f"> {__file__}({line_of(helper, 'breakpoint')})helper()\n-> breakpoint()\n"
@@ -67,12 +66,14 @@ def test_pdb_shows_the_values_of_each_call_and_of_the_callers(backend, monkeypat
         "(tensor([2.]), tensor(1.), 'unused')\n",
         stop,
         "tensor([6.])\n",
-        "tensortap: compiled code cannot be stepped, so it continues.\n",
+        "",
     ]
+    assert capsys.readouterr().err.count("compiled code cannot be stepped") == 1
 
 
 def test_the_hook_sees_what_it_would_in_eager(stops):
-    def program(x, name):
+    def program(x, name, unread=3, deleted=4):
+        del deleted
         y = x.log()
         text = f"{name}: {y.sum().item():.1f}"
         if y.isnan().any():

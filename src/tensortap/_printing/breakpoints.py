@@ -85,7 +85,7 @@ def _variables(capture: Capture, frame: Any) -> Recipe:
     if frames.is_resumed(frame):  # or a global of the same name would pass for the variable
         found = dict.fromkeys(frame.f_code.co_varnames, Literal(_LOST))
     cells, effects = frame.cell_and_freevars(), frame.output.side_effects
-    for name, variable in frame.symbolic_locals.items():
+    for name, variable in {**_arguments(frame), **frame.symbolic_locals}.items():
         if name in cells and type(variable) is compat.CellVariable:
             if not (variable.pre_existing_contents or effects.has_pending_mutation(variable)):
                 continue
@@ -93,6 +93,16 @@ def _variables(capture: Capture, frame: Any) -> Recipe:
         if not issubclass(type(variable), compat.NullVariable | compat.DeletedVariable):
             found[name] = _value(capture, variable)
     return Call(dict, (), {name: found[name] for name in found if _USERS_NAME.fullmatch(name)})
+
+
+def _arguments(frame: Any) -> dict[str, Any]:
+    """From torch 2.14, Dynamo has no variable for an argument that the function never reads."""
+    deleted = {inst.argval for inst in frame.instructions if inst.opname == "DELETE_FAST"}
+    return {
+        name: compat.Variable.build(frame, value, compat.LocalSource(name, is_input=True))
+        for name, value in frame.f_locals.items()
+        if name not in frame.symbolic_locals and name not in deleted
+    }
 
 
 def _value(capture: Capture, variable: Any) -> Recipe:

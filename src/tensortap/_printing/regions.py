@@ -24,7 +24,7 @@ def _names(tracer: Any) -> list[str]:
 
 def enclosing(tx: Any) -> str:
     """The operators around the current instruction, in words. Empty if there are none."""
-    return " in ".join(_names(tx.output.current_tracer))
+    return " in ".join(dict.fromkeys(_names(tx.output.current_tracer)))
 
 
 def in_control_flow(tx: Any) -> bool:

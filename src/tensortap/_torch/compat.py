@@ -72,6 +72,7 @@ _NAMED = {
     "Guard": "_dynamo.guards:GuardBuilder TYPE_MATCH ID_MATCH SEQUENCE_LENGTH",
     "AttrSource": "_dynamo.source:AttrSource get_value",
     "GlobalSource": "_dynamo.source:GlobalSource",
+    "LocalSource": "_dynamo.source:LocalSource",
     "ItemSource": "_dynamo.source:GetItemSource",
     "CallSource": "_dynamo.source:CallFunctionNoArgsSource",
     "is_constant_source": "_dynamo.source:is_constant_source",
