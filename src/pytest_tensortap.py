@@ -9,7 +9,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("tensortap").addoption(
         "--tensortap",
         action="store_true",
-        help="hold each call of torch.compile to eager, and fail a test where one is wrong",
+        help="compare each call of torch.compile with eager, and fail a test if one is wrong",
     )
 
 

@@ -120,7 +120,7 @@ def test_a_bound_that_cannot_be_met_says_how_near_it_came(tmp_path):
     model = model_of(body, FEEDS[0], w=FEEDS[1]["x"].T @ FEEDS[0]["x"], k=3.3)
     report = tt.compare(model, lowered(model, "dynamic", tmp_path), CALLS, max_error=1e-12)
     assert report.verdict == "diverged" and not report.workaround.verified
-    assert "comes nearest" in str(report)
+    assert "is lowest" in str(report)
     with pytest.raises(tt.Error, match="none was found"):
         report.save_repaired(tmp_path / "mixed.onnx")
 

@@ -127,4 +127,4 @@ def test_a_doubt_that_float64_has_no_memory_to_settle_is_left_open():
 
 def test_a_reference_that_does_not_repeat_blames_nothing():
     found = judge(chain(RANDOM.permutation), {"v0": np.arange(99)}, {"v1": np.arange(99)})
-    assert not found.deviations and "other numbers each time" in found.native.gaps["v1"]
+    assert not found.deviations and "different numbers each time" in found.native.gaps["v1"]

@@ -38,7 +38,7 @@ def endless(tmp_path):
         (["missing.py"], "missing.py does not exist"),
         (["-m", "missing.train"], "no module named 'missing.train'"),
         ([__file__, "--stop-after", "0"], "--stop-after must be 1 or more"),
-        ([__file__, "--backward"], "--backward is not for a script"),
+        ([__file__, "--backward"], "--backward does not apply to a script"),
         ([__file__, "--lr", "0.1"], "after --"),
         (["model.onnx", "--stop-after", "1"], "are for a script"),
     ],

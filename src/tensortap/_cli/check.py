@@ -46,8 +46,8 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "check",
         help="find the step where a script or a compiled model goes wrong",
-        description="Hold each call of torch.compile in a script, or one compiled model, to its "
-        "reference. Judge each step, and name the source line at fault.",
+        description="Compare each call of torch.compile in a script, or one compiled model, with "
+        "its reference. Judge each step, and name the source line at fault.",
         usage=_USAGE,
         epilog=_EPILOG,
     )
@@ -112,7 +112,7 @@ class _ScriptCheck:
     def __init__(self, arguments: argparse.Namespace) -> None:
         if given := [x for x in _NOT_FOR_SCRIPTS if _is_given(getattr(arguments, x))]:
             raise Error(
-                f"--{given[0].replace('_', '-')} is not for a script, which decides that itself. "
+                f"--{given[0].replace('_', '-')} does not apply to a script. "
                 f"Put the script's own arguments after --, or give {arguments.model}:FUNCTION."
             )
         if arguments.stop_after is not None and arguments.stop_after < 1:
@@ -141,7 +141,7 @@ class _ScriptCheck:
             if ending not in (0, INTERRUPTED):
                 so_far = self._checker.report()
                 raise Error(
-                    f"The script failed with exit status {ending}. Up to there: "
+                    f"The script failed with exit status {ending}. Until then: "
                     f"{counted(so_far.calls, 'call')} judged, {so_far.verdict}."
                 )
             if ending == INTERRUPTED:

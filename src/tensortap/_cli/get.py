@@ -47,7 +47,7 @@ def add_parser(subparsers: Any) -> None:
 def get(arguments: argparse.Namespace) -> int:
     output: Path | None = arguments.output
     if output and output.suffix.lower() != ".npy":
-        raise Error(f"Cannot write {output}: a value is saved as .npy. End the name with that.")
+        raise Error(f"Cannot write {output}: a value is saved as .npy. End the name with .npy.")
     require_writable(output, inputs=model.files_of(arguments))
     with terminal.stdout_diverted(), progress.shown():
         loaded = model.load(arguments)

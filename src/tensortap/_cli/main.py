@@ -25,14 +25,14 @@ _SUBCOMMANDS = (check, compare, trace, get, run, diff, view)
 
 _EPILOG = """\
 examples:
-  tensortap check train.py                is all that it compiles right, and if not, where not?
+  tensortap check train.py                is its compiled code right? If not, which line is wrong?
   tensortap check model.py:build          the same for one model
   tensortap check model.onnx              or for a model file, on generated inputs
   tensortap compare a.py:build b.onnx     where does an export, a port or an int8 copy differ?
   tensortap trace model.py:build          each step, with the statistics of its values
   tensortap get model.py:build hidden     one value from inside the compiled model
-  tensortap run --nan train.py            the line where a NaN is born, in an unmodified script
-  tensortap diff before after             the first step where two recordings part
+  tensortap run --nan train.py            the line where a NaN starts, in an unmodified script
+  tensortap diff before after             the first step where two recordings differ
 
 Here build() returns (model, inputs). `tensortap COMMAND --help` says more."""
 
@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(loads_model=False, traceback=False)
     parser.add_argument(
-        "--version", action=_ShowVersions, nargs=0, help="show our version and the compilers found"
+        "--version", action=_ShowVersions, nargs=0, help="show the version and the compilers found"
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:

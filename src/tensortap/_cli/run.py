@@ -45,7 +45,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="watch an unmodified script for NaNs and faults",
-        description="Run a script, and observe all that torch.compile runs in it.",
+        description="Run a script, and observe everything that torch.compile runs in it.",
         usage=_USAGE,
         epilog=_EPILOG,
     )
@@ -62,7 +62,7 @@ def add_parser(subparsers: Any) -> None:
     add("--check-every", type=int, metavar="N", help="judge every Nth call, from the first")
     add("--repro", type=Path, metavar="FILE", help="write a script that reproduces the first fault")
     add("--record", type=Path, metavar="DIR", help="write the statistics of each value to DIR")
-    add("--max-size", metavar="SIZE", help="the limit of the recording, such as 500MB")
+    add("--max-size", metavar="SIZE", help="the size limit of the recording, such as 500MB")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, and its arguments")
 
@@ -169,7 +169,7 @@ class _Run:
         watch, settings = self._watch, self._settings
         sentences = [f"Watched {counted(watch.calls, 'call')}, {counted(watch.steps, 'step')}."]
         if settings.nan:
-            but = ", leaving aside scaled gradients" if watch.has_met_scaler else ""
+            but = ", apart from scaled gradients" if watch.has_met_scaler else ""
             sentences.append(f"No NaN or infinity reached a result{but}.")
         if verdicts := +self._verdicts:
             tally = ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.most_common())

@@ -163,7 +163,7 @@ def _about_structure(
     elif all(weights_of(op, place.reference) for op in theirs):
         yield "Their weights hold the same numbers, so look at their order and at the settings."
     elif kinds(own) == kinds(theirs):
-        yield f"Both compute {kinds(own)}, but with other settings or from other values."
+        yield f"Both compute {kinds(own)}, but with different settings or inputs."
     else:
         yield f"The reference computes {kinds(theirs)}, and the other model {kinds(own)}."
     tests = (_condition(op.lines[0]) for op in theirs if op.lines and is_users(op.lines[0].file))

@@ -26,7 +26,7 @@ def give(call: Call, reference: Side, other: Side) -> None:
         fitted = _fitted(given, side)
         try:
             if fitted is None:
-                raise Error("They do not go by name or in order.")
+                raise Error("They match neither by name nor by position.")
             side.turn_to(fitted)
         except Error as error:
             shown = (f"{name or ''} {arrays.describe(x)}".lstrip() for name, x in given)

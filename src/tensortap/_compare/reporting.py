@@ -41,7 +41,7 @@ _QUANTIZED = (
 def report_on_call(reference: Side, other: Side, outcome: Outcome | None) -> Report:
     """Without an outcome, the other model has failed."""
     if drawing := [side.title for side in (reference, other) if side.draws()]:
-        advice = "draws random numbers. Put it in eval mode, or export it in that."
+        advice = "draws random numbers. Put it in eval mode before you compare or export it."
         return _unpaired(outcome, f"{drawing[0]} {advice}")
     if other.narrowness.quantized > reference.narrowness.quantized:
         return _unpaired(outcome, _QUANTIZED)
@@ -160,7 +160,7 @@ def _brief(found: Blame) -> str:
 
 def _unrun(walk: Walk) -> list[str]:
     return [
-        f"Nothing was checked from {op.kind} ({op.outputs[0]}) on, which fails: {first_line(error)}"
+        f"Nothing was checked after {op.kind} ({op.outputs[0]}), which fails: {first_line(error)}"
         for op, error in walk.failures
     ]
 
@@ -182,7 +182,7 @@ def _failed(report: Report, walk: Walk, said: list[str]) -> Report:
 def _without_a_place(report: Report, walk: Walk, outcome: Outcome) -> Report:
     """Each part is right but for rounding. That must also explain the results."""
     own, theirs, coarsest = walk.pairs.flow, walk.pairs.store.flow, walk.pairs.coarsest
-    sentences = [outcome.sentence(), "Every part computes the same but for rounding."]
+    sentences = [outcome.sentence(), "Every part computes the same, apart from rounding."]
     for name in outcome.differing:
         other = outcome.matched[name]
         if not (
@@ -209,7 +209,7 @@ def _doubt(walk: Walk, result: str, other_result: str, error: float) -> str | No
         expected = dict(stream(theirs.source, [name], theirs.inputs, in_float64))[name]
         actual = dict(stream(own.source, [other], own.inputs, in_float64))[other]
     except Exception as failure:
-        return f"That is much for rounding, and there is no run in float64: {first_line(failure)}"
+        return f"That is large for rounding, and the run in float64 failed: {first_line(failure)}"
     if (left := measure.relative_error(actual, expected)) > error / 4:
         return (
             f"Yet they differ by {left:.2g} in float64 too: the model magnifies tiny differences."

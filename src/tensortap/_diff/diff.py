@@ -29,7 +29,7 @@ from tensortap._report.content import (
 )
 from tensortap._report.report import Report
 
-_ACCUMULATES = "Differences accumulate here: no step is judged alone, as check would."
+_ACCUMULATES = "Differences accumulate here: unlike check, diff does not judge each step alone."
 _RANKING = "To learn where precision is lost, run tensortap compare on the two models."
 _UNRECOGNIZABLE = 0.3  # a relative difference beyond which nothing can be called the same
 _ONLY_IN = ("in A, but not aligned with B", "in B, but not aligned with A")
@@ -107,7 +107,7 @@ class _Diff:
         if comparison.first is None and self._returned:
             self._gaps.update(dict.fromkeys(self._returned.gaps()))
         elif comparison.first is None and (results := comparison.uncompared_results()):
-            self._gaps[f"Nothing in the other recording stands for {listing(results)}."] = None
+            self._gaps[f"Nothing in the other recording corresponds to {listing(results)}."] = None
 
     def report(self) -> Report:
         gaps = [*self._gaps, *_missing(self._a, self._b)]
@@ -137,7 +137,7 @@ class _Diff:
         elif min(_last_error(self._shown), self._shown.judged[-1].incoming) > _UNRECOGNIZABLE:
             report = self._drifted(report, self._shown)
         elif gaps:
-            report = _saying(report, "What could be compared agrees, but that is not everything.")
+            report = _saying(report, "The compared values agree, but some could not be compared.")
         elif self._all_same:
             report = _saying(dataclasses.replace(report, verdict="match"), "The recordings agree.")
         else:
@@ -191,7 +191,7 @@ class _Diff:
     ) -> Report:
         edits = comparison.b.revised.items()
         lines = tuple(reversed([line for line, change in edits if change.b == line]))
-        cause = "All compared values agree, so B returns another, or one that was not recorded."
+        cause = "All compared values agree, so B returns a different or an unrecorded value."
         report = with_evidence(report, findings=(f"The result {sentence}", cause), lines=lines)
         culprit = Culprit(None, None, "forward", (), (name,), lines, None)
         return dataclasses.replace(report, verdict="diverged", culprit=culprit)

@@ -106,7 +106,7 @@ def _without_edit(comparison: CallComparison, pair: Pair, is_explained: bool) ->
     former, event = comparison.a.events[pair.a], comparison.b.events[pair.b]
     in_a, in_b = comparison.regions(pair)
     if not anatomy_of(event.step).reads:
-        sentence = "It is computed from no other value: an input or a constant differs."
+        sentence = "It is not computed from any other value: an input or a constant differs."
     elif event.step.ops != former.step.ops and not event.lines:
         sentence = f"In A the step is: {former.step}"
     elif modules := _modules_only_in(comparison.b, in_b, comparison.a):

@@ -33,7 +33,7 @@ def warnings(comparison: Comparison, rerun: Callable[[Observer], object]) -> lis
     try:
         rerun(births)
     except Exception as error:
-        return [f"{told} Its birthplace was not found: {first_line(error)}"]
+        return [f"{told} Its origin was not found: {first_line(error)}"]
     return [f"{told} {_birthplace(births.trail)}"]
 
 
@@ -45,11 +45,11 @@ def _birthplace(trail: Trail | None) -> str:
         return f"It comes in with {birth.subject or 'a value from outside the graph'}."
     op = next(iter(birth.suspects), None)
     if op is None:
-        return f"It is born in step {birth.step}."
+        return f"It first appears in step {birth.step}."
     place = op.lines[0] if op.lines else listing(op.outputs, most=1)
     what = f"the gradient's {op.kind}" if birth.phase == "backward" else op.kind
     how = f", which gives {birth.kind.word} in {birth.subject}" * (birth.origin is Origin.OPERATION)
-    return f"It is born in {what} ({place}){how}."
+    return f"It first appears in {what} ({place}){how}."
 
 
 class _Births(Observer):

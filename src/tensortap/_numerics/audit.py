@@ -22,7 +22,9 @@ from tensortap._observe.live import LiveValues
 from tensortap._observe.numbering import Labels, Numbering
 
 _COVERED_LATER = "holds no value of the model; its work is judged in the steps that use it"
-_NOT_AS_WRITTEN = Mismatch("in that the graph returns other numbers for it than were computed")
+_NOT_AS_WRITTEN = Mismatch(
+    "in that the graph returns numbers for it that are not the computed ones"
+)
 
 
 class Auditor(Observer):

@@ -149,8 +149,8 @@ class Comparison:
             moved = [self.measured(x, run.get(x)) for x in results.differing(run, expected)]
             if names := [found.name for found in moved if found.excess > AS_GOOD_AS_REFERENCE]:
                 return (
-                    f"the model does not repeat: two runs of {self.reference.name} from the same "
-                    f"state differ in {listing(names, most=3)}"
+                    f"the model is not deterministic: two runs of {self.reference.name} "
+                    f"from the same state differ in {listing(names, most=3)}"
                 )
         return None
 

@@ -136,7 +136,7 @@ class _Tests:
         again = self._replay()
         for name in self._doubted(again):
             if deviation(again.values[name], self._native.values[name]).is_wrong:
-                self._leave_out(name, "its reference gives other numbers each time")
+                self._leave_out(name, "its reference gives different numbers each time")
             elif reason := _out_of_range(Source(self._operations).behind([name]), self._inputs):
                 self._leave_out(name, reason)
 

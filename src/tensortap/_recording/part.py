@@ -202,7 +202,7 @@ class Part:
             return
         for kind, data in decoding.parse(text).items():
             if kind not in layout.KINDS[name]:
-                raise Malformed("it is of no known kind")
+                raise Malformed("its kind is unknown")
             self._take_record(decoding.decode(layout.KINDS[name][kind], data))
 
     def _sample(self, text: bytes) -> Sample:

@@ -91,7 +91,7 @@ def unpack(content: bytes, dtype: str, shape: tuple[int, ...]) -> Array:
             stored = stored.view(_named(dtype))
         return stored.reshape(shape)
     except (ValueError, TypeError, RecursionError) as error:
-        raise Malformed(f"it holds no {dtype}{list(shape)}") from error
+        raise Malformed(f"it does not hold a {dtype}{list(shape)} tensor") from error
 
 
 def known_dtype(name: str) -> np.dtype[Any] | None:

@@ -204,7 +204,9 @@ class Writer:
         if isinstance(error, _Full):
             if not self._full:
                 self._full = True
-                self._announce("The recording reached its size limit, and ends before the run.")
+                self._announce(
+                    "The recording reached its size limit, so it ends before the run does."
+                )
         elif not self.failure:
             self.failure = f"Recording to {self._folder} stopped: {error.strerror}."
             self._warn(f"{self.failure} What was written before that still opens.")

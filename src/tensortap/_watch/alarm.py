@@ -22,8 +22,8 @@ _BORN = {
     Origin.UNINITIALIZED: "memory from {op} is read before it is written, and holds {word}.",
     Origin.ARGUMENT: "the {word} came in with the inputs: {subject} is {operand}.",
     Origin.GRADIENT: (
-        "the {word} came in with the inputs, as the gradient of an output: {operand}. It was "
-        "born in code that is not compiled, such as the loss."
+        "the {word} came in with the inputs, as the gradient of an output: {operand}. It comes "
+        "from code that is not compiled, such as the loss."
     ),
     Origin.SAVED: (
         "{op} reads a value that the forward pass saved: {operand}. The forward pass hid it "

@@ -14,7 +14,7 @@ from tensortap._report.report import Report
 from tensortap._watch.execution import Execution, OpenSubject
 
 _ADVICE = "`tensortap check SCRIPT` judges the call as the script makes it."
-_ON_THE_GRAPH = "All was tried on the captured graph, with the inputs of the first bad call."
+_ON_THE_GRAPH = "Everything was tried on the captured graph, with the inputs of the first bad call."
 
 
 class FirstFault:
@@ -43,7 +43,7 @@ class FirstFault:
             checker.judge(subject)
         report = checker.report()
         if report.verdict != "fault":
-            found = f"Compiled again on its own, the bad graph is not a fault but {report.verdict}"
+            found = f"Compiled again on its own, the bad graph shows no fault ({report.verdict})"
             raise Error(f"{found}. {_ADVICE}")
         return with_evidence(report, scope=(*evidence_of(report).scope, _ON_THE_GRAPH))
 

@@ -26,7 +26,7 @@ from tensortap._report.report import Report
 from tensortap._watch.execution import Execution, NoReference
 from tensortap._watch.first_fault import FirstFault
 
-_AGAINST = "The kernels were held to the captured graph, not to your Python."
+_AGAINST = "The kernels were compared with the captured graph, not with your Python code."
 _LINES_IN_EXCERPT, _MOST_LINES = 3, 20
 
 

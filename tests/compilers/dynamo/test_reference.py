@@ -42,7 +42,7 @@ def test_a_models_own_generator_is_rewound(model):
 def test_a_model_that_does_not_repeat_is_not_at_fault():
     report = check(lambda x: x * next(COUNT))
     assert (report.verdict, report.undisturbed) == ("inconclusive", None)
-    assert "does not repeat" in str(report)
+    assert "is not deterministic" in str(report)
 
 
 class Cache(nn.Module):

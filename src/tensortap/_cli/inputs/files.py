@@ -117,14 +117,16 @@ def read(argument: str) -> list[Given]:
     if not contents:
         raise Error(f"{path} holds no array.")
     if is_named and len(contents) > 1:
-        raise Error(f"{path} holds {len(contents)} arrays, so it cannot stand for {name!r} alone.")
+        raise Error(
+            f"{path} holds {len(contents)} arrays, but {name!r} takes one. Leave the name out."
+        )
     return [Given(name if is_named else key, content, path) for key, content in contents]
 
 
 def _numpy(path: Path) -> _Contents:
     with path.open("rb") as file:
         if file.read(4) not in (b"\x93NUM", b"PK\x03\x04", b"PK\x05\x06"):
-            raise ValueError("it does not begin like one")
+            raise ValueError("it has no NumPy header")
         file.seek(0)
         try:
             loaded = np.load(file, allow_pickle=False)
@@ -174,7 +176,9 @@ def _onnx_tensor(path: Path) -> _Contents:
     onnx = registry.require("onnx")
     tensor = onnx.TensorProto.FromString(path.read_bytes())
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise Error(f"{path} points to external data, which is not followed. Save it whole.")
+        raise Error(
+            f"{path} points to external data, which is not read. Save the data in the file."
+        )
     return [(tensor.name or None, onnx.numpy_helper.to_array(tensor))]
 
 

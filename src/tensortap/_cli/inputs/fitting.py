@@ -109,7 +109,9 @@ def conform(item: Given, spec: InputSpec, notes: list[str]) -> Array:
         return array.astype(str).astype(object)
     if array.dtype.name.startswith("void") and array.dtype.names is None:
         if spec.dtype.isbuiltin == 1 or array.itemsize != spec.dtype.itemsize:
-            raise Error(f"{what} has lost its dtype. Save it as float32 or as safetensors.")
+            raise Error(
+                f"{what} was saved without its dtype. Save it as float32 or as safetensors."
+            )
         array = array.view(spec.dtype)  # np.save writes bfloat16 and float8 as bare bytes
     if array.dtype.kind in "OSUMm" or array.dtype.names:
         raise Error(f"{what} must be {spec.dtype.name}, but {_offender(array)}.")

@@ -69,7 +69,7 @@ def report_on(
     if ranker.is_out_of_time:
         done = f"{len(study.effects):,} of {counted(len(study.sites), 'node')} ranked"
         done += f" on {ranker.calls_ranked:,} of {len(calls):,} calls" * (ranker.calls_ranked > 0)
-        late = f"The budget of {budget:g} s ran out, with {done}. Give a larger one."
+        late = f"The budget of {budget:g} s ran out, with {done}. Give a larger budget."
         report = dataclasses.replace(report, warnings=(late, *report.warnings))
     return report, study.as_written
 
@@ -182,13 +182,13 @@ class _Study:
         name = self._segments.node_name
         if harmless:
             listed = listing(list(map(name, harmless)), most=4)
-            yield f"Beyond their precision, these differ without effect on the results: {listed}."
+            yield f"These differ by more than their precision, but not in the results: {listed}."
         joint = [x for x in self.sites if sum(op.sums == "product" for op in x.reference) > 1]
         if joint:
             listed = listing(list(map(name, joint)), most=4)
             yield (
                 f"Each of {listed} stands for several products, since the values between them "
-                "could not be paired by name. Compare with the very file that was quantized."
+                "could not be paired by name. Compare with the same file that was quantized."
             )
 
     def _overflows(self) -> Iterator[str]:
@@ -226,11 +226,11 @@ class _Study:
         kept = f"With {len(keep):,} of {counted(len(self.sites), 'node')} kept in float"
         said = f"{kept}, the error is {repair.error:.2g}."
         if not is_met:
-            said = f"The bound was not met. {kept}, the error comes nearest, at {repair.error:.2g}."
+            said = f"The bound was not met. {kept}, the error is lowest, at {repair.error:.2g}."
         warnings = report.warnings
         if any(not segments.reference.producers[x.main.outputs[0]].name for x in repair.kept):
-            unnamed = "The reference's nodes have no names, so they go by their outputs here."
-            warnings = (*warnings, f"{unnamed} Name them so before you quantize again.")
+            unnamed = "The reference's nodes have no names, so they are named after their outputs."
+            warnings = (*warnings, f"{unnamed} Give them those names before you quantize again.")
         keyword = "nodes_to_exclude" if self._is_quantized else "node_block_list"
         names = self._to_exclude(repair.kept)
         listed = repr(names)

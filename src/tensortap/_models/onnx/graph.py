@@ -109,7 +109,7 @@ class OnnxGraph:
         """What the user should know about the answers that the reference has given so far."""
         borrowed = listing(list(self._specification.borrowed))
         note = (
-            f"The ONNX reference has no sound answer for {borrowed}. Unoptimized ONNX Runtime "
+            f"The ONNX reference has no reliable result for {borrowed}. Unoptimized ONNX Runtime "
             "stood in, so a fault in its own kernel would pass unseen."
         )
         return [note] if borrowed else []
@@ -176,7 +176,7 @@ def _evaluate(op: Operation, inputs: Sequence[Value], precise: bool) -> Sequence
         return op.evaluate(inputs, precise)
     except Exception as error:
         raise Error(
-            f"The model does not run on these inputs by {REFERENCE_NAME}: "
+            f"The model does not run on these inputs under {REFERENCE_NAME}: "
             f"{printable(op.code())} fails with {first_line(error)}"
         ) from error
 

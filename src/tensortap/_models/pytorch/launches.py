@@ -31,7 +31,7 @@ def written(node: Node) -> list[Node]:
 def replay(node: Node, values: Mapping[Node, Any], precise: bool) -> None:
     """Launch it again. It computes addresses itself, so each tensor gets its traced strides."""
     if precise:
-        raise NotImplementedError("a kernel is written for its own dtypes")
+        raise NotImplementedError("a custom kernel cannot be run in float64")
     given = dict(map_arg(node.kwargs, values.__getitem__))
     arguments, examples = given["kwargs"], _examples(node)
     symbols = {

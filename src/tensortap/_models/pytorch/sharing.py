@@ -124,5 +124,5 @@ class Replaying(_AtEachDraw):
     def on_draw(self, call: RandomCall, before: RandomState) -> None:
         kept = next(self._kept, ())
         if [x.shape for x in kept] != [x.shape for x in call.outputs]:
-            raise ValueError("it draws other random numbers than in its own dtypes")
+            raise ValueError("it draws different random numbers in float64")
         call.adopt(kept)

@@ -43,7 +43,7 @@ class Surveyed:
             may_show = survey.may_show_in(marked)
             unwritten = _unwritten(marked, run(Survey(marks=False))) if may_show else {}
         except Error as error:  # if the model is to blame, its next run says so
-            unseen = "Writes to tensors that the model does not hold were not looked for"
+            unseen = "Writes to tensors outside the model were not checked"
             return Surveyed(warnings=(f"{unseen}: {first_line(error)}",))
         has_drawn = marked.draws.start != marked.draws.end
         return Surveyed(

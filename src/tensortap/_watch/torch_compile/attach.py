@@ -65,7 +65,9 @@ def variables_of(caller: FrameType) -> dict[str, Any] | None:
     if caller.f_code.co_name != "compile_wrapper":
         return None
     if not _CALLER_VARIABLES.issubset((*caller.f_code.co_varnames, *caller.f_code.co_freevars)):
-        raise compat.unsupported("it calls a compiled function in a way that we do not know")
+        raise compat.unsupported(
+            "it calls a compiled function in a way that tensortap cannot follow"
+        )
     return caller.f_locals
 
 

@@ -97,7 +97,7 @@ class StageSearch:
             if found and (comparison.doubt or (sharing and sharing.unserved)):
                 found = [x for x in comparison.malformed() if x in found]
                 if not (found or comparison.doubt):
-                    raise Error("it draws its random numbers in another way")
+                    raise Error("it draws its random numbers differently")
             return self._explain(backend.stage, comparison, found, pool) if found else Audit()
 
     def _explain(
