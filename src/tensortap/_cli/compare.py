@@ -38,14 +38,19 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(handler=compare)
     model.add_arguments(parser, "REFERENCE")
     add = parser.add_argument
-    add("other", metavar="OTHER", help="the model to hold to it, given in the same way")
+    add("other", metavar="OTHER", help="the model to compare with it, given in the same way")
     add(
         "--max-error",
         type=float,
         metavar="REL",
         help="the largest relative error to accept; finds the nodes to keep in float for that",
     )
-    add("--repaired", type=Path, metavar="FILE.onnx", help="write the model with those in float")
+    add(
+        "--repaired",
+        type=Path,
+        metavar="FILE.onnx",
+        help="write the model with those nodes kept in float",
+    )
     check.add_report_arguments(parser, "ranking nodes and finding those to keep in float")
 
 

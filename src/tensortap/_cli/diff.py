@@ -24,13 +24,15 @@ exit status: 0 match or benign, 1 diverged, 2 bad input, 3 inconclusive"""
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "diff",
-        help="find the first step where two recordings part",
-        description="Align two recordings, and name the first step where they part.",
+        help="find the first step where two recordings differ",
+        description="Align two recordings, and name the first step where they differ.",
         epilog=_EPILOG,
     )
     parser.set_defaults(handler=diff)
     parser.add_argument("a", type=Path, metavar="DIR_A", help="the recording to compare with")
-    parser.add_argument("b", type=Path, metavar="DIR_B", help="the one whose lines are named")
+    parser.add_argument(
+        "b", type=Path, metavar="DIR_B", help="the recording whose lines the report names"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
 

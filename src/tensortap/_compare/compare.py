@@ -42,7 +42,7 @@ def compare(
 ) -> Report:
     is_number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
     if max_error is not None and not (is_number and 0 < max_error < math.inf):
-        raise Error(f"max_error must be a relative error above 0, as 0.05 is, not {max_error!r}.")
+        raise Error(f"max_error must be a relative error above 0, such as 0.05, not {max_error!r}.")
     if options is not None and not isinstance(options, Mapping):
         raise Error(f"options must be a mapping, not {type(options).__name__}.")
     budget = checked_budget(budget)

@@ -51,7 +51,9 @@ def _wrong_capture(captured: Exported, result: str, mismatch: Mismatch) -> Findi
     wrong = captured.results(values)[result]
     names = [name for name in _result_values(captured) if values[name] is wrong]
     suspects = tuple(reversed(captured.source.behind(names)))
-    text = f"{mismatch.text} (in {result}; torch.export captured something else than eager runs)"
+    text = (
+        f"{mismatch.text} (in {result}; torch.export captured something other than what eager runs)"
+    )
     return Finding("conversion", replace(mismatch, text=text), suspects, source=captured.source)
 
 

@@ -26,9 +26,11 @@ class Call:
     def of(inputs: object, kwargs: Mapping[str, object] | None) -> Call:
         """Read `inputs` as users give it: a tuple or list, a mapping by name, or one array."""
         if kwargs is not None and not isinstance(kwargs, Mapping):
-            raise Error(f"kwargs must be a mapping by name, not {type(kwargs).__name__}.")
+            raise Error(
+                f"kwargs must be a mapping from names to values, not {type(kwargs).__name__}."
+            )
         if isinstance(inputs, Calls):
-            raise Error("Calls can only be the inputs of check. Give the inputs of one call.")
+            raise Error("Only check and compare accept Calls. Give the inputs of one call.")
         if isinstance(inputs, Call):
             return inputs
         named = dict(kwargs or {})

@@ -82,7 +82,7 @@ class Checker:
         """Count a call that cannot be judged. `reason` completes "..., since"."""
         self.seen += 1
         if reason not in self._left_out and len(self._left_out) >= _MOST_REMARKS:
-            reason = "it had yet another cause"
+            reason = "there were other causes, too many to list"
         self._left_out[reason] += 1
 
     def _keep(self, report: Report, title: str) -> None:

@@ -37,7 +37,7 @@ _GROWS_BECAUSE = {
 _UNDISTURBED = {
     True: "Observing changed no bit of the result.",
     False: "Observing changed the result.",
-    None: "The program does not repeat bit for bit, even unobserved.",
+    None: "The program does not give the same bits twice, even unobserved.",
 }
 
 
@@ -62,7 +62,7 @@ def culprit_sentences(finding: Finding) -> Iterator[str]:
         yield str(finding.crash).partition("\n")[0]
         if len(finding.suspects) > 1:
             count = counted(len(finding.suspects), "operation")
-            yield f"It takes {count} to fail in this way, from {finding.suspects[0].kind} on."
+            yield f"The crash needs {count} together, starting at {finding.suspects[0].kind}."
         if finding.pass_name:
             yield f"The crash is gone without the pass {finding.pass_name}."
     if finding.cause:
@@ -96,7 +96,7 @@ def agreement(comparison: Comparison) -> str:
 def differs(comparison: Comparison, found: Difference) -> str:
     name = comparison.reference.name
     if not found.error:
-        return f"{found.name} differs from {name} only where it is zero but for rounding."
+        return f"{found.name} differs from {name} only where it is zero apart from rounding."
     return f"{found.name} differs from {name} by a relative {found.error:.2g}."
 
 

@@ -48,7 +48,7 @@ class Probing:
             return
         budget = Budget(seconds)
         for activity, experiment in [
-            ("placing the fault", self._place),
+            ("locating the fault", self._place),
             ("narrowing", self._narrow),
             ("looking for a workaround", self._work_around),
             ("narrowing", self._thin_out),
@@ -72,7 +72,7 @@ class Probing:
         self.finding = dataclasses.replace(self.finding, **changes)
 
     def _place(self, budget: Budget) -> None:
-        budget.spend_on("placing the fault")
+        budget.spend_on("locating the fault")
         self.finding = self._whole = self._subject.attributed(self.finding)
         with contextlib.suppress(Crash):  # then it does not need the earlier calls
             if (alone := self._subject.without_earlier_calls()) is not None:

@@ -39,7 +39,9 @@ class Decision:
 def decide(comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStages) -> Decision:
     """Nothing is cleared by default: each result must agree, or have its difference explained."""
     if comparison.is_empty:
-        return not_compared("the model returns and changes no tensor with a right value", kernels)
+        return not_compared(
+            "the model neither returns nor changes a tensor that can be compared", kernels
+        )
     if not comparison.differing:
         cause: Cause | None = "randomness" if comparison.reference.shares_draws else None
         return Decision("benign" if cause else "match", [explain.agreement(comparison)], cause)

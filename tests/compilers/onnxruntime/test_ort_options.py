@@ -27,8 +27,12 @@ def saturating():
         r = QuantizeLinear(p, large, zero) y = DequantizeLinear(r, large, zero)
         """,
         feed,
-        one=1.0, small=0.01, large=100.0, zero=np.uint8(0),
-        w=np.full((64, 16), 120, np.int8), signed_zero=np.int8(0),
+        one=1.0,
+        small=0.01,
+        large=100.0,
+        zero=np.uint8(0),
+        w=np.full((64, 16), 120, np.int8),
+        signed_zero=np.int8(0),
     )
     if np.array_equal(run_plainly(model, feed), run_plainly(model, feed, optimized=False)):
         pytest.skip("8-bit products do not saturate on this processor")

@@ -155,7 +155,7 @@ def _spelled(value: Any) -> str:
 def _session_config(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise Error(
-            "session_config must be a mapping, as {'session.x64quantprecision': '1'} is, "
+            "session_config must be a mapping, such as {'session.x64quantprecision': '1'}, "
             f"not {value!r}."
         )
     return {str(key): _spelled(x) if isinstance(x, bool) else str(x) for key, x in value.items()}

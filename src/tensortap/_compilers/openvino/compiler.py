@@ -53,7 +53,7 @@ class OpenVinoCompiler(Compiler):
         device, config = options.get("device", "CPU"), options.get("config") or {}
         if not isinstance(config, Mapping):
             raise Error(
-                f"config must be a mapping, as {{{_PRECISION!r}: 'f32'}} is, not {config!r}."
+                f"config must be a mapping, such as {{{_PRECISION!r}: 'f32'}}, not {config!r}."
             )
         compiler = OpenVinoCompiler(str(device), {str(k): _text(x) for k, x in config.items()})
         compiler.number_type  # noqa: B018 (a bad device or property is not a crash of the model)

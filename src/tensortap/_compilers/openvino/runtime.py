@@ -77,7 +77,7 @@ class Compiled:
     def run(self, feed: Feed) -> dict[str, Value]:
         if overridden := sorted(feed.keys() & self._graph.with_defaults({})):
             raise Error(
-                f"OpenVINO takes the default of the input {overridden[0]!r} for a constant. Leave "
+                f"OpenVINO treats the default of the input {overridden[0]!r} as a constant. Leave "
                 "it out of the inputs, or remove its initializer from the model."
             )
         with _failing("The model fails in OpenVINO"):

@@ -40,7 +40,7 @@ def _require_tensors(model: OnnxModel, feed: Feed) -> None:
     defaults = {tensor.name for tensor in model.graph.proto.graph.initializer}
     for name, value in feed.items():
         if name in defaults:
-            raise Error(f"TVM takes the default of {name!r} for a constant. Leave it out.")
+            raise Error(f"TVM treats the default of {name!r} as a constant. Leave it out.")
         if not arrays.is_array(value):
             raise Error(f"TVM takes only tensors as inputs, and {name!r} is not one.")
 

@@ -28,7 +28,9 @@ def entry_of(module: Any) -> str:
     if "main" in functions or len(exposed) == 1:
         return "main" if "main" in functions else exposed[0]
     has = f"It exposes: {listing(exposed)}." if exposed else "It exposes no Relax function."
-    raise Error(f"The module has no function named main. {has} Name the one to run main.")
+    raise Error(
+        f"The module has no function named main. {has} Rename the function to run to `main`."
+    )
 
 
 def bind(function: Any, call: Call) -> list[Value]:

@@ -41,7 +41,7 @@ class TorchAsOnnx(FromTorch):
         super().__init__(model, call)
         self._options = {key: x for key, x in options.items() if x not in (None, False)}
         if type(version := self._options.get("opset_version", 0)) is not int:
-            raise Error(f"opset_version must be a whole number, as 18 is, not {version!r}.")
+            raise Error(f"opset_version must be a whole number, such as 18, not {version!r}.")
 
     @functools.cached_property
     def _export(self) -> OnnxExport:

@@ -95,7 +95,7 @@ class Exported:
         leaves = self._flattened(call)
         if leaves is None:
             raise Error(
-                "The inputs are not like those that the model was exported with. Pass the same "
+                "The inputs do not match those that the model was exported with. Pass the same "
                 "arguments, nested alike, and the same values for those that are not tensors."
             )
         return leaves
