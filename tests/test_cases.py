@@ -5,6 +5,7 @@ where the specification is silent or the change is intended. A stage of None was
 A case with the label `script` has no builder, and is checked as it is.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -129,6 +130,35 @@ def test_case(path, tmp_path):
 def test_field_case(path):
     if report := checked(path):
         assert report.workaround.scope != "backend", report
+
+
+def in_a_package(path):
+    text = path.read_text()
+    return path.stem.startswith("inductor_") and '"backward": True' not in text
+
+
+@pytest.mark.parametrize("path", list(filter(in_a_package, CASES)), ids=lambda path: path.stem)
+@pytest.mark.long
+def test_case_as_a_package(path):
+    case = load(path)
+    given = case.CASE["options"]
+    options = {"inductor_configs": given.get("options"), "dynamic_shapes": given.get("dynamic")}
+    model, inputs = case.build()
+    with contextlib.closing(open_subject(model, Call(inputs), "aoti", options, False)) as plain:
+        try:
+            expected, actual = plain.reference(), plain.plain()
+        except Crash:
+            pytest.skip("the model cannot be made into a package")
+    shown = {name: x for name, x in actual.items() if not results.has_fact(x)}
+    is_off = any(not results.agree(x, expected.get(name)) for name, x in shown.items())
+    report = tt.check(model, inputs, backend="aoti", options=options, budget=600)
+    if case.CASE.get("disputed"):
+        assert report.verdict != "inconclusive", report
+    elif is_off and case.CASE["expect"] == "fault":
+        assert marked_lines(path) & {line.line for line in report.culprit.lines[:3]}, report
+        assert report.workaround.verified, report
+    else:
+        assert report.verdict in ("match", "benign"), report
 
 
 def numbers_printed_by(script, **variables):

@@ -77,6 +77,11 @@ class Subject(ABC):
         return None
 
     @property
+    def kernels_can_wait(self) -> bool:
+        """Whether `reference_for` and `earlier_stages` may come before an observed run."""
+        return False
+
+    @property
     def notes(self) -> Sequence[str]:
         """What the user should know about this check, such as a weakness of the reference."""
         return ()

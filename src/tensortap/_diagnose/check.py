@@ -42,6 +42,8 @@ class CallCheck:
         self._warnings: list[str] = []
         self._own: Results | None = None
         self._comparison: Comparison | None = None
+        self._stages: verdict.EarlierStages
+        self._unobserved: Results | None = None  # the plain run, while its kernels wait
         self._undisturbed: bool | None = None
         self._probing: Probing | None = None
         self._save_repro: Callable[[Path], None] | None = None
@@ -59,24 +61,40 @@ class CallCheck:
             self._decision = self._judge(plain, self._own)
 
     def _judge(self, plain: Results, own: Results) -> verdict.Decision:
+        """To observe takes a compile, which a fault in an earlier stage need not wait for."""
         subject = self._subject
+        if subject.kernels_can_wait:
+            self._compare(Comparison(plain, subject.reference_for(plain, own)))
+            assert self._comparison is not None
+            if decision := verdict.before_the_kernels(self._comparison, self._stages):
+                self._unobserved = plain
+                return decision
+        comparison = self._judge_kernels(plain, own)
+        if subject.why_uncompiled:
+            return verdict.not_compared(subject.why_uncompiled)
+        return verdict.decide(comparison, self._kernels, self._stages)
+
+    def _compare(self, comparison: Comparison) -> None:
+        stages = functools.partial(self._subject.earlier_stages, comparison.reference)
+        self._comparison, self._stages = comparison, verdict.judged_once(stages)
+
+    def _judge_kernels(self, plain: Results, own: Results) -> Comparison:
+        subject, early = self._subject, self._comparison
         observed = self._observe()
-        reference = subject.reference_for(plain if observed is None else observed, own).allowing(
-            self._kernels
+        if early and not subject.stand_in:
+            reference = early.reference.allowing(self._kernels)
+        else:
+            run = plain if observed is None else observed
+            reference = subject.reference_for(run, own).allowing(self._kernels)
+        comparison = (
+            early if early and early.reference is reference else Comparison(plain, reference)
         )
-        comparison = Comparison(plain, reference)
         if observed is not None:
             comparison = self._beside(observed, comparison)
-        self._comparison = comparison
-        if subject.why_uncompiled:
-            decision = verdict.not_compared(subject.why_uncompiled)
-        else:
-            stages = functools.partial(subject.earlier_stages, comparison.reference)
-            decision = verdict.decide(comparison, self._kernels, stages)
-        if observed is not None:
             self._warnings += shared.warnings(comparison, subject.observed)
-        self._warnings += [*comparison.warnings(), *subject.notes]
-        return decision
+        if comparison is not early:
+            self._compare(comparison)
+        return comparison
 
     def _observe(self) -> Results | None:
         """Judge the steps. None where a closed program runs and its stand-in does not."""
@@ -139,12 +157,16 @@ class CallCheck:
         self._probing = probing = Probing(self._subject, self._decision.finding, self._is_right)
         for _ in probing.experiments(budget):
             yield self.report()
+        if self._unobserved is not None:
+            yield self.report()
+            self._judge_kernels(self._unobserved, self._own)
         if probing.failure:
             self._save_repro = self._reproducer(probing.failure)
 
     def report(self) -> Report:
         probing, comparison = self._probing, self._comparison
         warnings = [*(probing.warnings if probing else ()), *self._warnings]
+        warnings += [*comparison.warnings(), *self._subject.notes] if comparison else []
         narrowed = probing.finding if probing else None
         report = report_on(self._decision, self._kernels, self._scope, warnings, narrowed)
         return dataclasses.replace(

@@ -23,7 +23,7 @@ def report_on(
     """`scope` has sentences on what was judged. `narrowed` is what probing made of the finding."""
     rows = tuple(row for audit in kernels for row in audit.rows)
     coverage, unchecked = coverage_of(rows)
-    covered = () if decision.verdict == "crash" else (explain.coverage(coverage),)
+    covered = (explain.coverage(coverage),) if kernels else ()
     evidence = Evidence(scope=(*covered, *scope), rows=rows)
     culprit = None
     if finding := narrowed or decision.finding:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -21,7 +22,7 @@ _SPRINGS = 32.0  # the factor by which a difference grows where it springs from 
 _MOST_AFTER_CURE = 32.0  # times the reference's distance from float64, for an error cut tenfold
 
 # Judges the stages before the kernels, earliest first, by the results of these names.
-EarlierStages = Callable[[Collection[str]], Iterable[Audit]]
+EarlierStages = Callable[[tuple[str, ...]], Iterable[Audit]]
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,22 @@ def decide(comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStag
         if large and comparison.doubt:
             return Decision("inconclusive", [explain.unexplained(comparison, large)])
         return _benign(comparison, kernels, ())
-    announce("checking the stages before the kernels")
-    earlier = _collected(stages, [found.name for found in doubtful])
+    earlier = list(stages(tuple(found.name for found in doubtful)))
     decision = _explained(comparison, kernels, earlier)
     if decision.finding and all(found.is_nearer for found in doubtful):
         sentences = [explain.differs(comparison, doubtful[0]), explain.NEARER_THOUGH_OFF]
         return Decision("inconclusive", sentences, earlier=earlier)
     return decision
+
+
+def before_the_kernels(comparison: Comparison, stages: EarlierStages) -> Decision | None:
+    """The fault that `decide` would find in an earlier stage, whatever the kernels do."""
+    doubtful = comparison.beyond(AS_GOOD_AS_REFERENCE)
+    if not comparison.far or all(found.is_nearer for found in doubtful):
+        return None
+    earlier = list(stages(tuple(found.name for found in doubtful)))
+    major = _first(earlier, Severity.MAJOR)
+    return Decision("fault", finding=major, earlier=earlier) if major else None
 
 
 def not_compared(reason: str, kernels: Sequence[Audit] = ()) -> Decision:
@@ -121,13 +131,20 @@ def _benign(comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[
     return Decision("benign", sentences, cause, None, growths[:1], earlier)
 
 
-def _collected(stages: EarlierStages, wrong: Collection[str]) -> list[Audit]:
-    audits: list[Audit] = []
-    try:
-        for audit in stages(wrong):
-            audits.append(audit)  # one by one, to keep those before a failure
-    except Exception as error:
-        audits.append(Audit(blind_spots=[f"the stages before the kernels: {first_line(error)}"]))
+def judged_once(stages: EarlierStages) -> EarlierStages:
+    """The same stages, for `decide`. A failure is a blind spot."""
+
+    @functools.cache
+    def audits(wrong: tuple[str, ...]) -> list[Audit]:
+        announce("checking the stages before the kernels")
+        found: list[Audit] = []
+        try:
+            for audit in stages(wrong):
+                found.append(audit)  # one by one, to keep those before a failure
+        except Exception as error:
+            found.append(Audit(blind_spots=[f"the stages before the kernels: {first_line(error)}"]))
+        return found
+
     return audits
 
 

@@ -106,7 +106,7 @@ class Judging:
         if comparison.is_empty:  # another graph of the call may have results
             return None
         stages = functools.partial(execution.earlier_stages, reference)
-        decision = verdict.decide(comparison, kernels, stages)
+        decision = verdict.decide(comparison, kernels, verdict.judged_once(stages))
         self._warnings += [*shared.warnings(comparison, execution.rerun), *comparison.warnings()]
         self._errors += [] if comparison.largest_error is None else [comparison.largest_error]
         return decision

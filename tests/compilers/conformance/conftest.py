@@ -10,6 +10,7 @@ eager PyTorch and the back end's own reference stay right:
 
 import contextlib
 import importlib
+import re
 
 import pytest
 from compilers.conformance.models import Net, net_inputs
@@ -21,6 +22,17 @@ from tensortap._core import registry
 
 # Each package takes a C++ compiler ten seconds.
 BACKENDS = [pytest.param(x, marks=[pytest.mark.slow] * (x == "aoti")) for x in registry.COMPILERS]
+
+
+_OF_AOTI_IN_CI = re.compile("looking_inside|healthy_model|planted_fault")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_of_aoti = "conformance" in item.nodeid and "aoti" in item.name
+        if is_of_aoti and not _OF_AOTI_IN_CI.search(item.nodeid):
+            item.add_marker("long")
 
 
 @pytest.fixture(scope="module", params=[*BACKENDS, "toy"])

@@ -46,6 +46,7 @@ class AotiSubject(InductorSubject):
     """The plain program is a package. The same model under `torch.compile` stands in for it."""
 
     name = "AOTInductor"
+    kernels_can_wait = False  # its stages are the stand-in's, which may not show the fault
 
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         if backward:

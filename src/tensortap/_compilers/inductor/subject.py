@@ -58,6 +58,10 @@ class InductorSubject(DynamoSubject):
         return ObservedInductor(in_python, self.observer.get, lambda: self.model.function)
 
     @property
+    def kernels_can_wait(self) -> bool:
+        return not self.model.surveyed.draws
+
+    @property
     def stand_in(self) -> str | None:
         return f"a compile without {' and '.join(self._wrappers)}" if self._wrappers else None
 

@@ -34,6 +34,7 @@ from tensortap._numerics.judge import judge
 
 _CANDIDATES = 3
 _MOST_UNMATCHED_DEPTH = 8
+_GROSS = 0.05  # a relative error
 
 
 @dataclass(eq=False)
@@ -52,6 +53,7 @@ class Entry:
     # Dynamo turns NumPy code into operators, but in eager it runs none that we could follow.
     reads_numpy: bool = False
     is_noise: bool = False  # made of random numbers or fresh memory alone
+    is_astray: bool = False  # it is computed from a value that the stage contradicts
     depth: int = 0  # operators without a match in a row, whose rounding has built up
     follows: int = -1  # the latest of the stage's values that matches one of its ancestors
     children: list[Entry] = field(default_factory=list)
@@ -95,6 +97,8 @@ class Alignment:
         for position, tensor in enumerate(executed.results):
             entry = Entry(executed.kind, executed.place, parents, arrays.is_inexact(tensor))
             entry.is_noise = is_noise
+            lost = (p for p in parents if p.match is None)
+            entry.is_astray = any(p.contradiction or p.is_astray for p in lost)
             entry.reads_numpy = any(map(self._is_from_numpy, executed.operands))
             entry.depth = max((p.depth + 1 for p in parents if p.match is None), default=0)
             latest = (p.match.index if p.match else p.follows for p in parents)
@@ -124,7 +128,12 @@ class Alignment:
             if (
                 is_same
                 or _is_near(theirs, ours, executed.operands, entry.depth)
-                or (rank == 0 and position is not None and _is_rounding(theirs, executed, position))
+                or (
+                    rank == 0
+                    and position is not None
+                    and not (entry.is_astray and measure.relative_error(theirs, ours) > _GROSS)
+                    and _is_rounding(theirs, executed, position)
+                )
             ):
                 entry.match, candidate.claimed = candidate, True
                 if not is_same:
