@@ -19,6 +19,7 @@ BENCHMARKS = [
     ("scaling:steps",),
     ("scaling:iterations",),
     ("locating:against_bisector",),
+    ("locating:minifier",),
 ]
 
 

@@ -1,4 +1,4 @@
-"""The time to the faulty line of each Inductor case, against PyTorch's CompilerBisector."""
+"""The time to the faulty line of each Inductor case, beside PyTorch's bisector and minifier."""
 
 import importlib.util
 import io
@@ -27,6 +27,39 @@ def against_bisector():
     remark = f"{sum(located for _, located in ours)} of {len(paths)} located"
     ratio = sum(time for time, _ in ours) / theirs
     return [Row("inductor: check against the bisector", "the cases", ratio, 1, remark)]
+
+
+def minifier():
+    """It shrinks only a graph that fails its own test of accuracy, so that is the most it finds."""
+    paths = [path for path in sorted(CASES.glob("inductor_*.py")) if _is_fault(path)]
+    noticed = sum(in_new_process(_is_noticed, path) for path in paths)
+    remark = f"{noticed} of {len(paths)}"
+    return [
+        Row(
+            "peer: faults that the minifier notices",
+            "the cases",
+            noticed / len(paths),
+            remark=remark,
+        )
+    ]
+
+
+def _is_noticed(path):
+    case = _load(path)
+    for stage in ("aot", "dynamo"):
+        torch._dynamo.reset()
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"repro_after": stage, "repro_level": 4, "debug_dir_root": folder}
+            try:
+                with (
+                    torch._dynamo.config.patch(settings),
+                    torch._inductor.config.patch(fx_graph_cache=False),
+                ):
+                    _compiled_results(case)
+            except Exception as error:
+                if "Bad accuracy" in str(error):
+                    return True
+    return False
 
 
 def _is_fault(path):
@@ -63,26 +96,31 @@ def _check(path):
 def _bisect(path):
     case = _load(path)
 
-    def results(wrap):
-        model, inputs = case.build()
-        with torch.set_grad_enabled(case.CASE["backward"]):
-            outputs = pytree.tree_leaves(wrap(model)(*inputs))
-        state = model.state_dict(keep_vars=True) if isinstance(model, torch.nn.Module) else {}
-        tensors = [x for x in (*inputs, *state.values()) if isinstance(x, torch.Tensor)]
-        if case.CASE["backward"]:
-            torch.manual_seed(0)
-            roots = [x for x in outputs if x.requires_grad]
-            torch.autograd.backward(roots, [torch.randn_like(x) for x in roots])
-        return outputs, tensors, [x.grad for x in tensors]
-
     def agrees():
         torch._dynamo.reset()
         try:
-            actual = results(lambda model: torch.compile(model, **case.CASE["options"]))
-            torch.testing.assert_close(actual, results(lambda model: model), equal_nan=True)
+            actual = _compiled_results(case)
+            torch.testing.assert_close(actual, _results(case, lambda model: model), equal_nan=True)
         except Exception:
             return False
         return True
 
     sys.stdout = io.StringIO()  # for good, since it prints as the process ends too
     return seconds(lambda: CompilerBisector.do_bisect(agrees))
+
+
+def _results(case, wrap):
+    model, inputs = case.build()
+    with torch.set_grad_enabled(case.CASE["backward"]):
+        outputs = pytree.tree_leaves(wrap(model)(*inputs))
+    state = model.state_dict(keep_vars=True) if isinstance(model, torch.nn.Module) else {}
+    tensors = [x for x in (*inputs, *state.values()) if isinstance(x, torch.Tensor)]
+    if case.CASE["backward"]:
+        torch.manual_seed(0)
+        roots = [x for x in outputs if x.requires_grad]
+        torch.autograd.backward(roots, [torch.randn_like(x) for x in roots])
+    return outputs, tensors, [x.grad for x in tensors]
+
+
+def _compiled_results(case):
+    return _results(case, lambda model: torch.compile(model, **case.CASE["options"]))
