@@ -12,6 +12,7 @@ from tensortap._core.subject import Call, calls_of
 from tensortap._diagnose.checker import Checker
 from tensortap._pipeline.choice import open_subject
 from tensortap._program import Program
+from tensortap._report import about
 from tensortap._report.report import CompileError, Report
 
 
@@ -36,6 +37,7 @@ def check(
     checker, (first, *later) = Checker(budget), calls_of(inputs, kwargs)
     with progress.shown_on_terminal():
         subject = open_subject(model, first, backend, options, backward)
+        checker.about = {"Model": about.title_of(model), **about.compiler_of(subject, options)}
         with contextlib.closing(subject):
             checker.judge_calls(subject, later)
     report = checker.report()

@@ -22,6 +22,7 @@ from tensortap._core.progress import DEFAULT_BUDGET
 from tensortap._core.text import counted
 from tensortap._diagnose import checker
 from tensortap._report import html
+from tensortap._report.content import evidence_of, with_about
 from tensortap._report.report import CompileError, Report
 from tensortap._watch import api
 from tensortap._watch.script import INTERRUPTED, Script, Stopped, stop
@@ -192,5 +193,8 @@ def conclude(report: Report, arguments: argparse.Namespace) -> int:
     terminal.show_report(report, arguments.json)
     crashes.leave_behind("", status.OF_VERDICT[report.verdict])
     if arguments.html:
-        save_page(html.of_report(report), arguments.html)
+        given = (Path(x).name for x in (arguments.model, getattr(arguments, "other", "")) if x)
+        untold = (name for name in given if name not in evidence_of(report).about.values())
+        named = with_about(report, {"From": " and ".join(untold)})
+        save_page(html.of_report(named), arguments.html)
     return status.OF_VERDICT[report.verdict]

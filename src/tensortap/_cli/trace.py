@@ -20,7 +20,7 @@ from tensortap._observe.stream import Stream
 from tensortap._observe.timing import Timing
 from tensortap._program import Program, internals_of
 from tensortap._recording.writer import Writer, require_unused
-from tensortap._report import html
+from tensortap._report import about, html
 from tensortap._report.trace import TraceRow, TraceTable, render
 
 _TIMED_RUNS = 5
@@ -71,13 +71,15 @@ def trace(arguments: argparse.Namespace) -> int:
         subject, catalog = internals_of(program)
         if selection:
             selection.require_match(catalog.candidates)
-        title = f"{Path(arguments.model).name} on {subject.name}"
+        ran = {"Model": Path(arguments.model).name, **about.compiler_of(subject, loaded.options)}
+        title = f"{ran['Model']} on {subject.name}"
+        title += "" if ran["Options"] == about.NO_OPTIONS else f" with {ran['Options']}"
         seconds = _time_steps(subject) if arguments.time else []
         tracer = _Tracer(program, title, loaded.notes, arguments.html is not None)
         tracer.run(selection, arguments.include_fused, arguments.record)
     result = TraceTable(title, _timed(tracer.rows, seconds), tuple(tracer.notes))
     if arguments.html:
-        save_page(html.of_trace(result), arguments.html)
+        save_page(html.of_trace(result, ran), arguments.html)
     terminal.show(render(result, terminal.width()))
     if arguments.record:
         terminal.remark(f"Wrote the recording {arguments.record}.")

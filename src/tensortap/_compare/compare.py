@@ -23,7 +23,8 @@ from tensortap._core.text import counted
 from tensortap._diagnose.checker import Checker, checked_budget, rank
 from tensortap._numerics import matching
 from tensortap._pipeline.choice import format_of, open_subject
-from tensortap._report.content import evidence_of, with_evidence
+from tensortap._report import about
+from tensortap._report.content import evidence_of, with_about, with_evidence
 from tensortap._report.report import CompileError, Report
 
 _Run: TypeAlias = Callable[[], Results]
@@ -86,7 +87,10 @@ class Comparer(contextlib.ExitStack):
         calls_made = f"Compared {counted(len(self._errors), 'call')}." * (len(self._errors) > 1)
         scope = tuple(filter(None, (calls_made, *evidence.scope)))
         report = with_evidence(
-            report, scope=scope, inputs=files, models=(reference.title, other.title)
+            self._with_about(report),
+            scope=scope,
+            inputs=files,
+            models=(reference.title, other.title),
         )
         notes = [*report.warnings, *self._warnings, *reference.notes, *other.notes]
         return dataclasses.replace(
@@ -95,6 +99,12 @@ class Comparer(contextlib.ExitStack):
             calls=max(len(self._errors), 1),
             error=error,
         )
+
+    def _with_about(self, report: Report) -> Report:
+        unopened = "none, eager PyTorch" if self._is_eager else self._backend or "ONNX Runtime"
+        compiler = about.compiler(self._subject.name if self._subject else unopened, self._options)
+        titles = {"Reference": self._reference.title, "Other model": self._other.title}
+        return with_about(report, {**titles, **compiler})
 
     def _on_each(self, calls: Sequence[Call]) -> Report:
         worst: Report | None = None
@@ -192,7 +202,7 @@ class Comparer(contextlib.ExitStack):
         what = "is at fault" if checked.culprit else "may be at fault"
         checked = saying(checked, f"{as_written} {self._subject.name} {what}.")
         if checked.verdict == "crash":
-            raise CompileError(checked) from checker.crash
+            raise CompileError(self._with_about(checked)) from checker.crash
         return dataclasses.replace(checked, losses=report.losses)
 
 

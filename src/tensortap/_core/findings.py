@@ -75,6 +75,7 @@ class Picture:
     error_map: tuple[tuple[float, ...], ...] = ()
     # How many of the sample the histogram leaves out, by their kind.
     left_out: tuple[tuple[str, int], ...] = ()
+    is_sample: bool = False  # or else all of the elements
 
 
 @dataclass(frozen=True)

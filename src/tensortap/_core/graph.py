@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from tensortap._core import lines
 from tensortap._core.precision import ReducedPrecision
-from tensortap._core.records import Line, Phase, Value
+from tensortap._core.records import Generated, Line, Phase, Value
 
 Evaluate: TypeAlias = Callable[[Sequence[Value], bool], Sequence[Value]]
 Nature: TypeAlias = Literal["random", "opaque", "quantizes", "pinned", "unrounded", "saturates"]
@@ -78,6 +78,8 @@ class Kernel:
     describe: Callable[[], str] | None = None
     # The operation that it computes a part of, which lends it its lines and module.
     part_of: Operation | None = None
+    # What the compiler wrote for it. Only a page asks.
+    generated: Callable[[], Iterable[Generated]] | None = None
 
     @cached_property
     def holds(self) -> tuple[str, ...]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 # A NumPy array or a torch tensor. Between the operations of a replay, also a plain number.
 Value: TypeAlias = Any
@@ -26,6 +26,13 @@ class Line:
         return f"{Path(self.file).name}:{self.line}"
 
 
+class Generated(NamedTuple):
+    """A piece of the code that a compiler wrote for a step."""
+
+    title: str
+    text: str
+
+
 @dataclass(frozen=True)
 class Anatomy:
     """How a step is wired into its graph, and what it is made of."""
@@ -33,6 +40,7 @@ class Anatomy:
     reads: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()  # what it holds for later steps, beside its values
     operations: tuple[tuple[str, Line | None], ...] = ()  # the code and the line of each
+    generated: Callable[[], Iterable[Generated]] | None = None
 
 
 @dataclass(frozen=True)

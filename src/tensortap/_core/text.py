@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def printable_code(code: str) -> str:
+    """Like `printable`, but lines and tabs stay."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in code.split("\n"))
+
+
 def listing(items: Sequence[str], most: int = 8) -> str:
     shown = ", ".join(printable(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

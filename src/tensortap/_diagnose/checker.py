@@ -12,9 +12,10 @@ from tensortap._core import progress
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.subject import Call, Subject
-from tensortap._core.text import counted
+from tensortap._core.text import counted, listing
 from tensortap._diagnose.check import CallCheck
 from tensortap._report import text
+from tensortap._report.about import About
 from tensortap._report.content import BEST_FIRST, Evidence, evidence_of, with_evidence
 from tensortap._report.report import Report
 
@@ -33,6 +34,8 @@ class Checker:
         self.calls = 0  # that were judged
         self.seen = 0
         self.crash: Crash | None = None
+        self.about: About = {}  # of the next call
+        self._functions: dict[str | None, None] = {}
         self._budget = checked_budget(budget)
         self._worst: Report | None = None
         self._worst_title = ""
@@ -59,6 +62,7 @@ class Checker:
         """Judge the subject's example as the next call."""
         title = f"call {self.seen}, of {function}" if function else f"call {self.seen}"
         check = CallCheck(subject)
+        self._functions[function] = None
         report, self.crash = check.report(), check.crash
         self.seen, self.calls = self.seen + 1, self.calls + 1
         if report.error is not None:
@@ -89,12 +93,13 @@ class Checker:
         if len(self._warnings) < _MOST_REMARKS:
             self._warnings.update(dict.fromkeys(report.warnings))
         if self._worst is None or rank(report) > rank(self._worst):
-            self._worst, self._worst_title = report, title
+            self._worst, self._worst_title = with_evidence(report, about=self.about), title
 
     def _blame(self, report: Report, title: str) -> None:
         assert report.culprit is not None
         culprit = dataclasses.replace(report.culprit, call=self.seen - 1)
-        self._worst, self._worst_title = dataclasses.replace(report, culprit=culprit), title
+        report = with_evidence(dataclasses.replace(report, culprit=culprit), about=self.about)
+        self._worst, self._worst_title = report, title
 
     def report(self) -> Report:
         gaps = [
@@ -118,8 +123,11 @@ class Checker:
         if gaps and not report.culprit:
             findings = (*gaps, f"Of the others: {' '.join(findings)}")
             report = dataclasses.replace(report, verdict="inconclusive", cause=None)
+        caption = [f"The steps below are those of {self._worst_title}."] * (self.calls > 1)
+        if len(self._functions) > 1:
+            caption.append(f"Calls of these were judged: {listing([*map(str, self._functions)])}.")
         return dataclasses.replace(
-            with_evidence(report, findings=findings, scope=scope),
+            with_evidence(report, findings=findings, scope=scope, caption=tuple(caption)),
             warnings=tuple(dict.fromkeys([*report.warnings, *warnings])),
             calls=self.calls,
             error=self._error,

@@ -16,10 +16,11 @@ from tensortap._diff import difference
 from tensortap._diff.divergence import CallComparison, CarriedError, Judged
 from tensortap._diff.edits import find_edit
 from tensortap._diff.flow import Flow
-from tensortap._diff.returned import Returned
+from tensortap._diff.returned import MOST_ERROR, Returned, capped
 from tensortap._diff.revision import Revision
 from tensortap._numerics.picture import picture
 from tensortap._recording.reader import Recording, first_part, parts_of
+from tensortap._report.about import About, versions
 from tensortap._report.content import (
     Coverage,
     Culprit,
@@ -121,7 +122,9 @@ class _Diff:
             scope=(self._coverage(), _ACCUMULATES),
             rows=_rows(self._shown) if self._shown else (),
             source=(self._shown.b.part if self._shown else first_part(self._b)).source,
-            recordings=(str(self._a.path), str(self._b.path)),
+            about=_about(self._a, self._b),
+            caption=tuple(self._caption(self._shown)) if self._shown else (),
+            is_diff=True,
         )
         report = with_evidence(report, evidence)
         if self._shown is None or not checked:
@@ -149,6 +152,16 @@ class _Diff:
         calls = f" over {counted(self._calls, 'call')}" if self._calls > 1 else ""
         unseen = "" if self._returned else " Which of them are returned was not recorded."
         return f"{values} compared{calls}, {len(self._unchecked):,} not aligned.{unseen}"
+
+    def _caption(self, shown: CallComparison) -> Iterator[str]:
+        if self._returned:
+            yield self._returned.sentence()
+        peak = max(shown.judged, key=lambda judged: judged.found.error)
+        if error := peak.found.error:
+            yield f"The difference peaks at {capped(error)}, in {self._where(shown, peak)}."
+        is_one_of_many = len(self._b.calls) > 1 or len(self._b.ranks) > 1
+        moment = f", in call {shown.b.call} on rank {shown.b.part.rank}" * is_one_of_many
+        yield f"The code, names and histograms are those of B{moment}."
 
     def _remarks(self) -> Iterator[str]:
         if by_statistics := sum(not by_value for by_value in self._compared.values()):
@@ -227,6 +240,16 @@ class _Diff:
         return dataclasses.replace(report, cause=cause if benign else None)
 
 
+def _about(a: Recording, b: Recording) -> About:
+    about, used = {}, {}
+    for label, recording in (("A", a), ("B", b)):
+        manifest = first_part(recording).manifest
+        about[label] = ", of ".join(filter(None, [str(recording.path), manifest.title]))
+        used[f"Versions of {label}"] = versions(manifest.libraries)
+    first, second = used.values()
+    return about | ({"Versions": first} if first == second else used)
+
+
 def _saying(report: Report, sentence: str) -> Report:
     return with_evidence(report, findings=(sentence,))
 
@@ -285,7 +308,7 @@ def _rows(comparison: CallComparison) -> tuple[Row, ...]:
         if judged is None:
             rows.append(Row(step, reads, unchecked=_ONLY_IN[1]))
         else:
-            error, wrong = min(judged.found.error, 1e3), judged.parts
+            error, wrong = min(judged.found.error, MOST_ERROR), judged.parts
             drawn = _picture(comparison, judged) if judged.found.by_value else None
             # An allowance that follows a difference from its birth says nothing any more.
             allowance = None if position > divergence and error and not wrong else judged.allowance

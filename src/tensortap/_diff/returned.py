@@ -11,6 +11,12 @@ from tensortap._numerics import matching, measure
 from tensortap._numerics.difference import most_rounding
 from tensortap._recording.part import Part
 
+MOST_ERROR = 1e3
+
+
+def capped(error: float) -> str:
+    return f"{error:.2g}" if error < MOST_ERROR else f"{MOST_ERROR:g} or more"
+
 
 @dataclass(frozen=True)
 class Returned:
@@ -38,6 +44,16 @@ class Returned:
         }
         return [f"Only {side} returns {listing(x, most=4)}." for side, x in alone.items() if x]
 
+    def sentence(self) -> str:
+        pairs = ((other, self.a[name], self.b[other]) for name, other in self.matched.items())
+        errors = {name: measure.relative_error(b, a, MOST_ERROR) for name, a, b in pairs}
+        if not any(errors.values()):
+            return "The results that both return are equal." if errors else "No results pair up."
+        worst = max(errors, key=errors.__getitem__)
+        which = f", {worst}," if len(errors) > 1 else ""
+        subject = f"The {'worst ' * bool(which)}result{which}"
+        return f"{subject} differs by a relative {capped(errors[worst])}."
+
     def beyond(self, allowance: float) -> tuple[str, str] | None:
         """The first of B's results that differs by more, and a sentence on it."""
         for name, other in self.matched.items():
@@ -45,6 +61,6 @@ class Returned:
             if a.shape != b.shape:
                 return other, f"{other} has shape {list(a.shape)} in A and {list(b.shape)} in B."
             rounding = max(most_rounding(measure.roundoff(x.dtype)) for x in (a, b))
-            if (error := measure.relative_error(b, a, 1e3)) > max(allowance, rounding):
+            if (error := measure.relative_error(b, a, MOST_ERROR)) > max(allowance, rounding):
                 return other, f"{other} differs by a relative {error:.2g}."
         return None

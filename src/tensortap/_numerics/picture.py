@@ -21,14 +21,15 @@ def picture(value: Value, reference: Value | None = None) -> Picture | None:
     if array.size == 0 or not measure.is_numeric(array):
         return None
     # An odd stride does not fall into step with the axes, whose lengths are mostly even.
-    sample = measure.as_real(array.flat[:: array.size // _SAMPLE | 1]).ravel()
+    stride = array.size // _SAMPLE | 1
+    sample = measure.as_real(array.flat[::stride]).ravel()
     is_drawn = (measure.special_class(sample, array.dtype) == 0) & (np.abs(sample) < 1e300)
     left_out, sample = _kinds(sample[~is_drawn]), sample[is_drawn]
     low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 0.0)
     bins = ((sample - low) / (high - low or 1.0) * _BINS).astype(np.int64)
-    counts = np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
+    counts = tuple(np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS).tolist())
     errors = () if reference is None else _error_map(array, arrays.on_device(reference))
-    return Picture(arrays.describe(array), low, high, tuple(counts.tolist()), errors, left_out)
+    return Picture(arrays.describe(array), low, high, counts, errors, left_out, stride > 1)
 
 
 def _kinds(numbers: Array) -> tuple[tuple[str, int], ...]:

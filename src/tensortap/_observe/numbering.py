@@ -72,4 +72,5 @@ def _anatomy(kernel: Kernel, renamed: Mapping[str, str]) -> Anatomy:
         tuple(renamed.get(name, name) for name in kernel.reads),
         tuple(renamed.get(name, name) for name in kernel.hidden),
         tuple(dict.fromkeys(operations)),  # the pieces of a decomposition share their code
+        kernel.generated,
     )

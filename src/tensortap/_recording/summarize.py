@@ -11,7 +11,8 @@ from tensortap._core.text import counted
 from tensortap._numerics.picture import picture
 from tensortap._observe.statistics import Statistics
 from tensortap._recording.part import RecordedEvent
-from tensortap._recording.reader import Recording, findings_in, first_part, parts_of
+from tensortap._recording.reader import Recording, findings_in, parts_of
+from tensortap._report.about import versions
 from tensortap._report.summary import Period, Summary
 from tensortap._report.trace import TraceRow, TraceTable
 
@@ -47,6 +48,8 @@ def summarize(recording: Recording, with_pictures: bool) -> Summary:
     first_calls = {period: call for call, period in reversed(period_of.items())}
     return Summary(
         TraceTable(str(recording.path), rows, notes, parts[0].source),
+        parts[0].manifest.title,
+        versions(parts[0].manifest.libraries),
         tuple(_facts(recording, len(rows))),
         tuple(findings_in(recording)),
         tuple(dict.fromkeys(damage)),
@@ -92,9 +95,6 @@ def _picture(event: RecordedEvent, damage: list[str]) -> Picture | None:
 
 def _facts(recording: Recording, values: int) -> Iterator[str]:
     parts = parts_of(recording).values()
-    manifest = first_part(recording).manifest
-    if manifest.title:
-        yield manifest.title
     calls, ranks = len(recording.calls), len(recording.ranks)
     events, kept = sum(x.events_in_all for x in parts), sum(x.events_kept for x in parts)
     yield (
@@ -104,5 +104,3 @@ def _facts(recording: Recording, values: int) -> Iterator[str]:
     )
     if calls > 1 or ranks > 1:
         yield "The statistics in the table are over all calls and ranks."
-    versions = ", ".join(f"{name} {version}" for name, version in manifest.libraries.items())
-    yield f"Recorded with {versions}."

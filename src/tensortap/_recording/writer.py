@@ -5,19 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-import importlib.metadata
 import json
 import linecache
 import math
 import os
-import platform
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from tensortap._core import arrays, registry
+from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.lines import source_text
 from tensortap._core.records import Event, Line, Step, Value, anatomy_of
@@ -25,11 +23,11 @@ from tensortap._core.results import Results
 from tensortap._observe.statistics import Statistics, statistics
 from tensortap._recording import decoding, layout, tensors
 from tensortap._recording.definitions import Definitions
+from tensortap._report.about import libraries
 from tensortap._report.content import evidence_of
 from tensortap._report.report import Report
 
 SMALLEST_LIMIT = 4096  # bytes for each rank
-_LIBRARIES = ("numpy", *registry.extras(), "transformers")
 # Under a size limit values stop first, then statistics, so that a finding always has room.
 _SHARE_FOR_VALUES = 0.75
 _MOST_ROOM_FOR_FINDINGS = 1 << 16
@@ -105,7 +103,7 @@ class Writer:
         self._files_kept = self._size = 0
         self._results: tuple[layout.ResultRecord, ...] | None = None
         self._full = self._dropped_values = self._closed = False
-        manifest = layout.Manifest(layout.FORMAT, layout.VERSION, rank, ranks, title, _versions())
+        manifest = layout.Manifest(layout.FORMAT, layout.VERSION, rank, ranks, title, libraries())
         try:
             self._part.mkdir(parents=True)
             self._create(layout.MANIFEST, _line(dataclasses.asdict(manifest)))
@@ -323,12 +321,3 @@ class _Full(Exception):
 
 def _line(record: dict[str, Any]) -> bytes:
     return f"{_encode(record)}\n".encode()
-
-
-def _versions() -> dict[str, str]:
-    loaded = (name for name in _LIBRARIES if name in sys.modules)
-    return {
-        "python": platform.python_version(),
-        "tensortap": importlib.metadata.version("tensortap"),
-        **{name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded},
-    }

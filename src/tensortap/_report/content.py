@@ -12,6 +12,7 @@ from tensortap._core.experiments import Scope
 from tensortap._core.findings import Cause, Row
 from tensortap._core.lines import source_text
 from tensortap._core.records import Line, Phase, Stage
+from tensortap._report.about import About
 
 Verdict: TypeAlias = Literal["match", "benign", "fault", "crash", "diverged", "inconclusive"]
 BEST_FIRST: tuple[Verdict, ...] = ("match", "benign", "inconclusive", "diverged", "crash", "fault")
@@ -97,7 +98,9 @@ class Evidence:
     headline: str | None = None  # in place of the verdict
     # The code on a line. A recording brings its own, since the files that it names are not read.
     source: Callable[[Line], str] = source_text
-    recordings: tuple[str, ...] = ()  # the two that were compared, under `diff`
+    about: About = field(default_factory=dict)
+    caption: tuple[str, ...] = ()  # sentences on the rows, which only a page shows
+    is_diff: bool = False
     models: tuple[str, ...] = ()  # the reference and the other, under `compare`
     counterpart: Counterpart | None = None
     inputs: tuple[Path, ...] = ()  # the files that no output may replace
@@ -138,6 +141,10 @@ def with_evidence(report: _Content, evidence: Evidence | None = None, **changes:
     """A copy of the report with other evidence, or with changes to its own."""
     changed = dataclasses.replace(evidence or report._evidence, **changes)
     return dataclasses.replace(report, _evidence=changed)
+
+
+def with_about(report: _Content, first: About) -> _Content:
+    return with_evidence(report, about={**first, **report._evidence.about})
 
 
 def coverage_of(rows: tuple[Row, ...]) -> tuple[Coverage, tuple[Unchecked, ...]]:

@@ -53,6 +53,8 @@ class Period:
 @dataclass(frozen=True)
 class Summary:
     trace: TraceTable  # each value, with its statistics over the whole recording
+    title: str  # of the run
+    versions: str
     facts: tuple[str, ...]
     findings: tuple[RecordedFinding, ...]  # the earliest first
     damage: tuple[str, ...]
@@ -75,7 +77,8 @@ class Summary:
 
 def render(summary: Summary, width: int | None = None) -> Iterator[Text]:
     yield Text.assemble(("RECORDING", "bold"), f"  {printable(summary.trace.title)}")
-    yield from (Text(printable(fact)) for fact in (*summary.facts, *summary.cleared))
+    facts = (summary.title, *summary.facts, f"Recorded with {summary.versions}.", *summary.cleared)
+    yield from (Text(printable(fact)) for fact in facts if fact)
     yield from trace.notes(summary.damage[:_MOST_DAMAGE], "Damage")
     if len(summary.damage) > _MOST_DAMAGE:
         yield Text(f"And {len(summary.damage) - _MOST_DAMAGE:,} more, which --html lists.")

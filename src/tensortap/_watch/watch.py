@@ -20,6 +20,7 @@ from tensortap._core.text import counted
 from tensortap._observe.log import logged, logger
 from tensortap._observe.select import Catalog, Selection
 from tensortap._observe.stream import Subscription
+from tensortap._report.content import with_about
 from tensortap._report.report import Report
 from tensortap._watch.call import WatchedCall
 from tensortap._watch.first_fault import FirstFault
@@ -129,7 +130,7 @@ class Watch:
         """Report on a judged call. It is not final while a backward pass may follow."""
         if call.judging is None:
             return
-        earlier, call.report = call.report, call.judging.report()
+        earlier, call.report = call.report, _of_call(call.judging.report(), call)
         report = call.report
         is_news = earlier is None or earlier.verdict != "fault"
         if self._recorder and is_news and (is_final or report.verdict == "fault"):
@@ -138,7 +139,7 @@ class Watch:
             self._listener.judged(call.moment, report, earlier)
 
     def stop(self, call: WatchedCall, report: Report, warnings: Sequence[str]) -> NoReturn:
-        report = dataclasses.replace(report, warnings=tuple(warnings))
+        report = _of_call(dataclasses.replace(report, warnings=tuple(warnings)), call)
         if self._recorder:
             self._recorder.add_finding(report, call.moment)
         self._listener.stop(call.moment, report)
@@ -175,6 +176,11 @@ class Watch:
         if selection := self._subscription.selection:
             gaps.extend(_unmatched(selection, list(self._outlines)))
         return gaps
+
+
+def _of_call(report: Report, call: WatchedCall) -> Report:
+    about = {"Model": call.moment.function, "Compiler": "inductor", "Options": "not recorded"}
+    return with_about(report, about)
 
 
 def _unmatched(selection: Selection, outlines: Sequence[Outline]) -> list[str]:

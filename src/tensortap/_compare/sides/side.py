@@ -14,6 +14,7 @@ from tensortap._core.dataflow import Dataflow
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
 from tensortap._pipeline.choice import format_of
+from tensortap._report.about import title_of
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,7 @@ class Side(ABC):
     def __init__(self, model: object) -> None:
         self.model = model
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
-        self.title = (
-            self.path.name if self.path else str(getattr(model, "__name__", type(model).__name__))
-        )
+        self.title = title_of(model)
         self.notes: dict[str, None] = {}
 
     @staticmethod

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch._inductor import ir
 
 from tensortap._compilers.inductor import buffers
 from tensortap._compilers.inductor.buffers import HeldValue, LoweredValues
+from tensortap._compilers.inductor.generated import WrapperCode
 from tensortap._core.graph import Graph, Kernel, Operation
 from tensortap._core.records import Phase
 from tensortap._models.pytorch import flags
@@ -76,6 +79,13 @@ class Steps:
                 kernel = self.kernels[at]
                 extra = tuple(op for op in views if op not in kernel.operations)
                 self.kernels[at] = dataclasses.replace(kernel, operations=kernel.operations + extra)
+        # Read now, since Inductor may have written it to a cache that does not last.
+        if path := getattr(self._lowering, "cache_path", None):
+            code = WrapperCode(Path(path).read_text(encoding="utf-8"))
+            self.kernels = [
+                dataclasses.replace(kernel, generated=functools.partial(code.of_step, at))
+                for at, kernel in enumerate(self.kernels)
+            ]
         phase: Phase = "backward" if self._lowering.is_backward else "forward"
         return Graph(tuple(self.kernels), phase, overwritten, flags.precision, frozenset(returned))
 

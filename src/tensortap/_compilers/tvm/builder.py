@@ -46,6 +46,8 @@ class Built:
     snapshots: tuple[Any, ...]
     # The Relax passes that changed it, in the order in which they started.
     passes: tuple[str, ...]
+    # The PrimFuncs by name, as the last of those passes left them.
+    kernels: Mapping[str, Any]
 
 
 class BuildCrash(Crash):
@@ -114,7 +116,7 @@ class Builder:
             told = BuildCrash(str(crash), crash.reason)
             told.passes = recorder.changing()
             raise told from crash.__cause__
-        return Built(executable, tuple(recorder.snapshots), recorder.changing())
+        return Built(executable, tuple(recorder.snapshots), recorder.changing(), recorder.kernels)
 
     def run(self, module: Any, arguments: Iterable[Value]) -> Value:
         """Compile a module and call its `main` once."""
@@ -215,6 +217,7 @@ class _Recorder:
 
     def __init__(self, module: Any, entry: str, disabled: tuple[str, ...]) -> None:
         self.snapshots = [module]
+        self.kernels: dict[str, Any] = {}
         self.lowering = False
         self._entry = entry
         self._disabled = disabled
@@ -236,6 +239,10 @@ class _Recorder:
         if info.name == _FIRST_LOWERING:
             self._snapshot(module)
             self.lowering = True
+            functions = module.functions.items()
+            self.kernels = {
+                x.name_hint: f for x, f in functions if isinstance(f, tvm.tirx.PrimFunc)
+            }
         self._started.append(_Run(str(info.name), module.clone()))
         self._running.append(self._started[-1])
 

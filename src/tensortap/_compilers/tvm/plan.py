@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import relax
@@ -13,7 +13,7 @@ from tvm import relax
 from tensortap._compilers.tvm.trace import Bound, Ref, Trace, flat, leaf_types
 from tensortap._core.graph import Graph, Kernel, Operation, Source, UnusedNames
 from tensortap._core.precision import HALF_ACCUMULATION, ReducedPrecision
-from tensortap._core.records import Value
+from tensortap._core.records import Generated, Value
 from tensortap._numerics.pairing import Pairing
 
 CLOSURE_CALL = "vm.builtin.invoke_closure"
@@ -68,7 +68,7 @@ class _Call:
     written: Sequence[int] | None
 
 
-def plan(origins: Origins, first: Trace, last: Trace) -> Plan:
+def plan(origins: Origins, first: Trace, last: Trace, prim_funcs: Mapping[str, Any]) -> Plan:
     """The traces are those of the module as it was given, and just before the lowering."""
     calls = [call for bound in last.bindings if bound.computes and (call := _vm_call(bound))]
     names = _names_by_ref(origins, last)
@@ -91,6 +91,9 @@ def plan(origins: Origins, first: Trace, last: Trace) -> Plan:
             held = {namer.unused(stem): i for i in tensors}
             code = functools.partial(_part_code, tuple(held), label, owner)
             kernel = Kernel(tuple(held), (), label=label, describe=code, part_of=owner)
+        if call.symbol in prim_funcs:
+            tir = functools.partial(_tir, call.symbol, prim_funcs[call.symbol])
+            kernel = replace(kernel, generated=tir)
         launches.append(Launch(call.symbol, kernel, call.written, held))
 
     unpaired = origins.source.producers.keys() - pairing.paired
@@ -100,6 +103,10 @@ def plan(origins: Origins, first: Trace, last: Trace) -> Plan:
         returned = Launch("", pairing.kernel(list(left), "return"), None, left)
     kernels = tuple(launch.kernel for launch in [*launches, returned] if launch)
     return Plan(Graph(kernels, precision=in_own_dtype), launches, returned, origins.weights)
+
+
+def _tir(symbol: str, function: Any) -> list[Generated]:
+    return [Generated(f"{symbol}, as TIR before its lowering", function.script(name=symbol))]
 
 
 def _names_by_ref(origins: Origins, trace: Trace) -> Mapping[str, list[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import relax
 
 from tensortap._compilers.tvm import support, tensors
-from tensortap._compilers.tvm.builder import Builder
+from tensortap._compilers.tvm.builder import Builder, Built
 from tensortap._compilers.tvm.imported import Imported
 from tensortap._compilers.tvm.plan import CLOSURE_CALL, Launch, Origins, Plan, plan
 from tensortap._compilers.tvm.trace import Path, Trace, follow
@@ -32,7 +32,7 @@ class VmRunner:
         # A VM serves one run at a time, and cannot be rid of its instrument.
         self._idle: dict[bool, list[Any]] = {True: [], False: []}
         self._plan = functools.lru_cache(_PLANS_KEPT)(
-            functools.partial(_plan, imported, self.built.snapshots)
+            functools.partial(_plan, imported, self.built)
         )
         self._branches = _has_branches(self.built.snapshots[-1])
 
@@ -96,12 +96,12 @@ class VmRunner:
 
 def _plan(
     imported: Imported,
-    snapshots: Sequence[Any],
+    built: Built,
     path: Path,
     origins: Callable[[Trace], Origins] | None,
 ) -> Plan:
-    first, last = follow([*imported.earlier, *snapshots], imported.entry, path)
-    return plan((origins or imported.origins)(first), first, last)
+    first, last = follow([*imported.earlier, *built.snapshots], imported.entry, path)
+    return plan((origins or imported.origins)(first), first, last, built.kernels)
 
 
 def _has_branches(module: Any) -> bool:

@@ -136,16 +136,18 @@ class Plot {
     values.forEach((value, index) => value !== undefined && this.dot("own", index, value));
     const flagged = rows.flatMap((row, index) => (row.bad ? [index] : []));
     for (const index of flagged) {
-      const [x, y] = [this.x(index), this.y(values[index] ?? 0)];
-      if (flagged.length < 50) this.box("bad", 0.7, x - 0.75, y, 1.5, this.y(0) - y);
-      this.dot("bad", index, values[index] ?? 0, flagged.length < 50 ? 5 : 2.5);
+      const [value, areFew] = [values[index], flagged.length < 50];
+      const y = value === undefined ? MARGIN.top : this.y(value); // then it is only a line
+      if (areFew || value === undefined) this.box("bad", 0.7, this.x(index) - 0.75, y, 1.5, this.y(0) - y);
+      if (value !== undefined) this.dot("bad", index, value, areFew ? 5 : 2.5);
     }
   }
 
   cursor(index) {
     const width = clamp(this.slot, 3, 36);
     const top = MARGIN.top - 4;
-    this.box("ink", 0.08, this.x(index) - width / 2, top, width, this.floor - top + 2);
+    this.box("ink", 0.12, this.x(index) - width / 2, top, width, this.floor - top + 2);
+    for (const y of [top - 2, this.floor + 1]) this.box("ink", 1, this.x(index) - width / 2 - 2, y, width + 4, 2);
   }
 
   callout(index, words) {
@@ -231,18 +233,18 @@ function addErrorChart() {
   const [errors, allowances, accumulated] = ["error", "allowance", "accumulated"].map((key) =>
     rows.map((row) => row[key]),
   );
-  const isDiff = data.kind === "diff";
   const keys = [
     [isDiff ? "difference" : "own error", "own"],
-    ["beyond rounding", "bad"],
-    ["allowance", "own", "area"],
-  ];
+    rows.some((row) => row.bad) && ["beyond rounding", "bad"],
+    allowances.some(Boolean) && ["allowance", "own", "area"],
+    accumulated.some((error) => error !== undefined) && ["accumulated error", "accumulated", "stroke"],
+  ].filter(Boolean);
   addStepChart({
     title: isDiff ? "Relative difference of each value" : "Relative error of each step",
-    keys: isDiff || isComparison ? keys : [...keys, ["accumulated error", "accumulated", "stroke"]],
+    keys,
     scale: logScale([...errors, ...allowances, ...accumulated], "exact"),
     figures: (row) =>
-      row.unchecked ?? `${keys[0][0]} ${figure(row.error)}, allowance ${figure(row.allowance)}`,
+      row.unchecked ?? `${keys[0][0]} ${errorFigure(row.error)}, allowance ${figure(row.allowance)}`,
     draw(plot) {
       plot.band("own", 0.13, null, allowances);
       plot.line("accumulated", accumulated);
@@ -253,12 +255,13 @@ function addErrorChart() {
 }
 
 function addMagnitudeChart() {
-  const sizes = rows.map(({ statistics }) =>
-    statistics ? Math.max(statistics[0] < MASK_BELOW ? 0 : Math.abs(statistics[0]), Math.abs(statistics[1])) : undefined,
-  );
+  const sizes = rows.map(({ statistics }) => {
+    const ends = (statistics ?? []).slice(0, 2).filter((end) => end !== null && end >= MASK_BELOW);
+    return ends.length ? Math.max(...ends.map(Math.abs)) : undefined;
+  });
   addStepChart({
     title: "Largest finite magnitude in each value, leaving out a mask's minimum",
-    keys: [["value", "own"], ["has a NaN", "bad"]],
+    keys: [["value", "own"], [rows.some((row) => row.blamed) ? "at fault, or has a NaN" : "has a NaN", "bad"]],
     low: true,
     scale: logScale(sizes, "0"),
     figures: ({ statistics: found }) =>
@@ -321,7 +324,8 @@ function addCharts() {
     addChart({
       keys: [["mean", "own", "stroke"], ["range", "own", "area"], ["NaN or infinity", "bad", "area"]],
       low: true,
-      content: () => historyOf(rows[choice.index]),
+      // A value that was not recorded is followed by one of its step that was.
+      content: () => historyOf(rows[choice.index + !rows[choice.index].history]),
     });
   }
 }

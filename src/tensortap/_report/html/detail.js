@@ -6,7 +6,7 @@ rows.forEach((row, index) => row.reads.forEach((read) => readers[read].push(inde
 
 function status(row) {
   const tag = (tone, words) => element("span", `tag ${tone}`, words);
-  if (row.bad) return tag("bad", isJudged ? "beyond rounding" : "has a NaN");
+  if (row.bad) return tag("bad", isJudged ? "beyond rounding" : row.blamed ? "at fault" : "has a NaN");
   if (row.unchecked) return tag("unsure", "unchecked");
   if (row.recomputed) return tag("", "recomputed");
   if (isComparison && row.allowance === undefined) return row.error > 0 && tag("", "less precise");
@@ -16,10 +16,11 @@ function status(row) {
 
 function figures(row) {
   const [low, high, mean, nans, infinities] = row.statistics ?? [];
+  const error = (value) => value && errorFigure(value);
   const entries = [
-    [data.kind === "diff" ? "Difference" : "Own error", row.error, row.bad],
+    [isDiff ? "Difference" : "Own error", error(row.error), row.bad],
     ["Allowance", row.allowance],
-    ["Accumulated", row.accumulated],
+    ["Accumulated", error(row.accumulated)],
     ["Min", low],
     ["Max", high],
     ["Mean", mean],
@@ -65,7 +66,7 @@ function neighbours(title, indices) {
     return button;
   });
   const more = indices.length - buttons.length;
-  const remark = indices.length ? more && `and ${more} more` : "no other step";
+  const remark = indices.length ? more && `and ${more} more` : "none that is known";
   const ending = remark ? element("p", "muted", remark) : null;
   return element("div", "", element("h3", "", title), ...buttons, ending);
 }
@@ -74,14 +75,19 @@ function ends(left, right) {
   return element("div", "ends", element("span", "", left), element("span", "", right));
 }
 
-function histogram({ bins, low, high, type, leftOut }) {
+function histogram({ bins, low, high, type, leftOut, isSample }) {
   const tallest = Math.max(...bins);
   const size = [...bins, ...leftOut.map(([, number]) => number)].reduce((a, b) => a + b);
-  const others = leftOut.map(([kind, number]) => element("p", "", `Not drawn: ${number} of ${size} ${kind}.`));
+  const total = size.toLocaleString("en");
+  const others = leftOut.map(([kind, number]) =>
+    element("p", "", `Not drawn: ${number.toLocaleString("en")} of ${total} ${kind}.`),
+  );
   const heading = element("h3", "", "Histogram");
-  const caption = element("p", "muted", `A sample of ${data.kind === "check" ? "the step's result, " : ""}${type}`);
+  const what = `${data.kind === "check" ? "the step's result, " : ""}${type}`;
+  const when = data.kind === "recording" ? ", as first recorded" : "";
+  const caption = element("p", "muted", `${isSample ? `A sample of ${total} from` : "All of"} ${what}${when}`);
   if (!tallest) return [heading, caption, ...others];
-  const same = element("p", "", `All ${others.length ? "others " : ""}are ${figure(low)}.`);
+  const same = element("p", "", `All ${others.length ? "others " : ""}${isSample ? "in the sample " : ""}are ${figure(low)}.`);
   if (low === high) return [heading, caption, ...others, same];
   const bars = bins.map((number) => {
     const bar = element("span");
@@ -115,22 +121,41 @@ function errorMap({ map, largest }, isBad) {
 function showDetail(index) {
   const row = rows[index];
   const facts = [`Step ${row.number}`, row.backward && "backward", !row.picture && row.type, row.module];
+  const isUnrecorded = !isJudged && row.blamed && !row.statistics;
+  const isFusedAway = isUnrecorded || row.recomputed;
   const heading = element("h2", "", row.name, status(row));
   heading.tabIndex = -1;
   const parts = [
     heading,
     element("p", "muted", facts.filter(Boolean).join(" · ")),
     row.unchecked && element("p", "", `Not checked: ${row.unchecked}.`),
+    isUnrecorded && element("p", "", "Its value was not recorded."),
     figures(row),
-    element("div", "neighbours", neighbours("Reads", row.reads), neighbours("Read by", readers[index])),
+    element("div", "neighbours", neighbours("The step reads", row.reads), !isFusedAway && neighbours("Read by", readers[index])),
   ];
   const { picture } = row;
   const pictures = picture ? [...histogram(picture), ...errorMap(picture, row.bad)] : [];
   const panel = document.getElementById("detail");
   const code = row.counterpart
-    ? [operations(row.counterpart, " of the reference"), operations(row, " of the other model")]
-    : [operations(row)];
-  panel.replaceChildren(...[parts, ...code, pictures].map((x) => element("div", "", ...x)));
+    ? [...operations(row.counterpart, " of the reference"), ...operations(row, " of the other model")]
+    : operations(row, isDiff ? " of B" : "");
+  panel.replaceChildren(...[parts, code, pictures].map((x) => element("div", "", ...x)));
   const blamed = panel.querySelector(".blamed");
   if (blamed) blamed.parentElement.scrollTop = blamed.offsetTop - 48;
+}
+
+function showGenerated(index) {
+  const { generated, number } = rows[index];
+  const panel = document.getElementById("generated");
+  panel.hidden = !rows.some((row) => row.generated);
+  const listings = (generated ?? []).map(([title, position, cut]) => {
+    const text = data.texts[position];
+    const code = element("pre", !text.includes("\n") && "brief", highlighted(text));
+    code.tabIndex = 0;
+    const heading = element("h3", "", title, element("button", "copy", "Copy"));
+    return element("div", "listing", heading, code, cut && element("p", "", cut));
+  });
+  const why = generated ? "Left out, to keep the page small." : "There is none for this step.";
+  const content = listings.length ? listings : [element("p", "muted", why)];
+  panel.replaceChildren(element("h2", "", `The generated code of step ${number}`), ...content);
 }

@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from tensortap._core import files
-from tensortap._core.text import printable
+from tensortap._core.text import printable, printable_code
 from tensortap._report.html.pages import Page
 
 _SCRIPTS = ("shared.js", "charts.js", "table.js", "detail.js", "main.js")
@@ -36,7 +36,7 @@ def _render(page: Page) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["printable"] = printable
+    environment.filters.update(printable=printable, code=printable_code)
     script = "\n".join(map(_asset, _SCRIPTS))
     data = json.dumps(page.data, separators=(",", ":"), allow_nan=False)
     return environment.from_string(_asset("page.html")).render(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tensortap._core.findings import Picture, Row
 from tensortap._core.records import Line, Step, anatomy_of
 from tensortap._core.text import printable
 from tensortap._report.content import Culprit
+from tensortap._report.html.generated import GeneratedCode
 from tensortap._report.summary import Period
 from tensortap._report.trace import TraceRow, own_code
 
@@ -22,20 +23,26 @@ class Encoder:
     """Collects the rows of one page, and each source line once."""
 
     def __init__(self, source: Callable[[Line], str]) -> None:
-        self.rows: list[dict[str, Any]] = []
+        self._rows: list[dict[str, Any]] = []
+        self._steps: list[Step] = []
         self._source = source
         self._lines: dict[Line, int] = {}
         self._holders: dict[str, int] = {}
 
-    @property
-    def lines(self) -> list[tuple[str, str]]:
-        return [(printable(str(line)), printable(self._source(line))) for line in self._lines]
+    def data(self, kind: str, focus: int | None) -> dict[str, Any]:
+        rows, code = self._rows, GeneratedCode()
+        # If there is not room for all code, that of the steps in question comes first.
+        for at in sorted(range(len(rows)), key=lambda at: (at != focus, "bad" not in rows[at])):
+            if (entries := code.of(self._steps[at])) is not None:
+                rows[at]["generated"] = entries
+        lines = [(printable(str(line)), printable(self._source(line))) for line in self._lines]
+        return {"kind": kind, "rows": rows, "lines": lines, "texts": [*code.texts], "focus": focus}
 
     def add_judged(self, row: Row, culprit: Culprit | None) -> None:
         """A fused step that holds the `culprit` goes by that name and line, not by its last."""
         step = row.step
         names = culprit.values if culprit else ()
-        blamed = [name for name in names if _is_made_by(step, name)][-1:]
+        blamed = made_by(step, names)[-1:]
         is_fused_away = any(name not in step.values for name in blamed)
         lines = culprit.lines[:1] if culprit and blamed else ()
         self._add(
@@ -55,7 +62,9 @@ class Encoder:
             picture=_picture(row.picture),
         )
 
-    def add_traced(self, row: TraceRow, history: dict[int, Period] | None = None) -> None:
+    def add_traced(
+        self, row: TraceRow, history: dict[int, Period] | None = None, blamed: Sequence[str] = ()
+    ) -> None:
         anatomy, found = anatomy_of(row.step), row.statistics
         figures = found and [found.low, found.high, found.mean, found.nans, found.infinities]
         self._add(
@@ -66,11 +75,12 @@ class Encoder:
             module=row.module,
             type=found and f"{found.dtype}{list(found.shape)}",
             statistics=figures and [_number(figure) for figure in figures],
-            bad=row.has_nans,
+            bad=row.has_nans or bool(blamed),
+            blamed=[printable(name) for name in blamed] or None,
             recomputed=row.recomputed,
             seconds=_number(row.seconds),
             picture=_picture(row.picture),
-            history=history and [_period(*entry) for entry in sorted(history.items())],
+            history=[_period(*entry) for entry in sorted(history.items())] if history else None,
         )
 
     def _add(
@@ -90,8 +100,9 @@ class Encoder:
             "backward": step.phase == "backward",
             **more,
         }
-        self._holders.update(dict.fromkeys(names, len(self.rows)))
-        self.rows.append(
+        self._holders.update(dict.fromkeys(names, len(self._rows)))
+        self._steps.append(step)
+        self._rows.append(
             {
                 key: printable(value) if isinstance(value, str) else value
                 for key, value in row.items()
@@ -114,9 +125,10 @@ class Encoder:
         return self._lines.setdefault(line, len(self._lines))
 
 
-def _is_made_by(step: Step, name: str) -> bool:
+def made_by(step: Step, names: Iterable[str]) -> list[str]:
     targets = (code.partition(" = ")[0].split(", ") for code, _ in anatomy_of(step).operations)
-    return name in step.values or any(name in names for names in targets)
+    made = {*step.values, *(name for some in targets for name in some)}
+    return [name for name in names if name in made]
 
 
 def _number(value: float | None) -> float | None:
@@ -149,6 +161,7 @@ def _picture(picture: Picture | None) -> dict[str, Any] | None:
         "high": _number(picture.high),
         "bins": picture.histogram,
         "leftOut": picture.left_out,
+        "isSample": picture.is_sample,
         "map": ["".join(map(shade, row)) for row in picture.error_map],
         "largest": _number(largest),
     }

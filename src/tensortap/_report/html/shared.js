@@ -3,12 +3,13 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const rows = data.rows;
-const isJudged = data.kind !== "trace";
+const isJudged = data.kind !== "trace" && data.kind !== "recording";
+const isDiff = data.kind === "diff";
 const isComparison = data.kind === "compare";
 const TOKENS = new RegExp(
   [
     /(?<comment>#.*)/,
-    /(?<literal>"[^"]*"|'[^']*'|(?<![\w./@])\d[\d.]*(?:e[+-]?\d+)?(?![\w/])|\b(?:True|False|None)\b)/,
+    /(?<literal>"[^"\n]*"|'[^'\n]*'|(?<![\w./@])\d[\d.]*(?:e[+-]?\d+)?(?![\w/])|\b(?:True|False|None)\b)/,
     /(?<keyword>\b(?:and|as|class|def|elif|else|for|from|if|import|in|is|lambda|not|or|return|while|with)\b)/,
     /(?<call>\b[A-Za-z_]\w*(?=\())/,
   ].map((pattern) => pattern.source).join("|"),
@@ -37,9 +38,15 @@ function highlighted(text) {
 function figure(value, digits = 3) {
   if (value === undefined || value === null) return "–";
   const size = Math.abs(value);
+  if (size === 1e308) return value > 0 ? "≥ 1e308" : "≤ -1e308";
   if (Number.isInteger(value) && size < 1e7) return String(value);
   if (size >= 1e5 || size < 1e-3) return value.toExponential(digits - 1).replace("e+", "e");
   return String(Number(value.toPrecision(digits)));
+}
+
+// An error is measured only up to a limit.
+function errorFigure(value) {
+  return `${value === (isDiff ? 1000 : 1) ? "≥ " : ""}${figure(value, 2)}`;
 }
 
 function duration(seconds) {

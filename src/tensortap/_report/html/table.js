@@ -28,6 +28,10 @@ function meter(row) {
   return element("div", "meter", bar);
 }
 
+function errorCell(row) {
+  return row.unchecked && row.error === undefined ? "unchecked" : errorFigure(row.error);
+}
+
 // An exporter's names, like `/encoder/layer.3/output/Add`, differ at their ends.
 function codeCell(row) {
   const code = highlighted(row.code.replace(/(?<![\w.])\/[^\s,()]*(?=\/[^\s,()/]+\/)/g, "…"));
@@ -44,7 +48,7 @@ function columnsFor(hasModules) {
   const statistic = (position) => numeric((row) => row.statistics?.[position]);
   const special = numeric(({ statistics: found }) => found && found[3] + found[4]);
   const judged = [
-    [data.kind === "diff" ? "Difference" : "Own error", "figure error", ...numeric((row) => row.error, (x) => figure(x, 2))],
+    [isDiff ? "Difference" : "Own error", "figure error", errorCell, (row) => row.error],
     rows.some((row) => row.allowance !== undefined) && ["Allowance", "gauge", meter],
   ];
   const traced = [
@@ -56,13 +60,18 @@ function columnsFor(hasModules) {
   ];
   return [
     hasModules && ["Module", "module", (_, group) => group],
-    ["Step", "index", ...numeric((row) => row.number, String)],
+    ["Step", "index", (row) => `${row.recomputed ? "~" : ""}${row.number}`, (row) => row.number],
     isComparison && ["The reference", "code", (row) => codeCell(row.counterpart)],
-    [isComparison ? "The other model" : "Code", "code", codeCell],
+    [isComparison ? "The other model" : isDiff ? "Code of B" : "Code", "code", codeCell],
     data.lines.length && !isComparison && ["Line", "place", placeOf],
-    ["Value", "type", (row) => row.type],
+    rows.some((row) => row.type) && ["Value", "type", (row) => row.type],
     ...(isJudged ? judged : traced),
   ].filter(Boolean);
+}
+
+// After two recordings part, no allowance is left to exceed.
+function isFlagged(row) {
+  return row.bad || row.unchecked || row === rows[data.focus] || (isDiff && row.error > 0);
 }
 
 function searchText(row) {
@@ -94,7 +103,7 @@ class Table {
     this.fitColumn("module", this.groups);
     this.fitColumn("place", rows.map(placeOf));
     this.fitColumn("type", rows.map((row) => row.type ?? ""));
-    this.fitColumn("index", [String(rows.at(-1).number)]);
+    this.fitColumn("index", [`~${rows.at(-1).number}`]);
     this.steps.addEventListener("scroll", () => this.draw());
     this.search.addEventListener("input", () => this.filter());
     this.flagged.addEventListener("change", () => this.filter());
@@ -113,7 +122,7 @@ class Table {
 
   fitColumn(kind, texts) {
     const longest = texts.reduce((most, text) => Math.max(most, text.length), 0);
-    const width = clamp(longest, kind === "index" ? 4 : 6, 22) * 7 + 2;
+    const width = clamp(longest, kind === "index" ? 5 : 7, 22) * 7 + 2;
     this.steps.parentElement.style.setProperty(`--${kind}-width`, `${width}px`);
   }
 
@@ -134,7 +143,7 @@ class Table {
     this.texts ??= rows.map(searchText);
     this.shown = this.ordered.filter(
       (index) =>
-        (!this.flagged.checked || rows[index].bad || rows[index].unchecked) &&
+        (!this.flagged.checked || isFlagged(rows[index])) &&
         words.every((word) => this.texts[index].includes(word)),
     );
     if (!this.shown.length) return this.draw();
@@ -194,7 +203,9 @@ class Table {
     const cells = this.columns.map(([, kind, content]) => {
       const inside = content(row, opens || position === top ? group : "");
       const fitted = kind === "module" || kind === "place" ? tail(inside, 22) : inside;
-      return element("span", kind, ...[fitted].flat());
+      const cell = element("span", kind, ...[fitted].flat());
+      if (fitted !== inside || kind === "type") cell.title = inside ?? "";
+      return cell;
     });
     const node = element("div", `row ${opens ? "opens" : ""} ${row.bad ? "flagged" : ""}`, ...cells);
     Object.assign(node, { id: `row-${index}`, role: "option", ariaSelected: index === choice.index });

@@ -24,6 +24,7 @@ from tensortap._core.errors import Error, first_line
 from tensortap._core.subject import Call
 from tensortap._diagnose.checker import Checker
 from tensortap._models.pytorch.model import TorchModel, one_at_a_time
+from tensortap._report import about
 from tensortap._torch import compat
 from tensortap._watch.torch_compile import collectives
 from tensortap._watch.torch_compile.attach import variables_of
@@ -99,6 +100,8 @@ class LiveCheck:
                 model = TorchModel(function, call, torch.is_grad_enabled(), True, "script")
                 subject = self._subject_for(model, context)
                 subject.follow(model, _function_of(caller))
+                compiler = about.compiler(_backend_name(context), subject.keywords)
+                self._checker.about = {"Model": name, **compiler}
                 self._judge(subject, name)
                 subject.note_compiles()
         except collectives.Met:
@@ -125,7 +128,7 @@ class LiveCheck:
         """One for all functions that share their compiled code, like the layers of one class."""
         backend, keywords = redirect.backend_in(context), redirect.keywords_in(context)
         function = getattr(model.function, "__func__", model.function)
-        label = str(getattr(backend, "compiler_name", type(backend).__name__))
+        label = _backend_name(context)
         key = getattr(function, "__code__", type(function)), label, repr(keywords)
         if key not in self._subjects:
             is_inductor = redirect.is_inductor(backend)
@@ -137,6 +140,11 @@ class LiveCheck:
                     "steps are those of the captured graph, not its own."
                 )
         return self._subjects[key]
+
+
+def _backend_name(context: Any) -> str:
+    backend = redirect.backend_in(context)
+    return str(getattr(backend, "compiler_name", type(backend).__name__))
 
 
 def _is_the_programs(function: Any, context: Any) -> bool:
