@@ -11,6 +11,7 @@ from torch._inductor.utils import run_and_get_code
 from watch.support import alarm_of
 
 import tensortap as tt
+from tensortap._core.records import anatomy_of
 
 pytestmark = needs_triton
 
@@ -20,6 +21,13 @@ SINE = line_of(Block, "torch.sin")
 def test_the_kernels_are_tritons():
     (wrapper,) = run_and_get_code(torch.compile(torch.cos), normal(8))[1]
     assert "@triton.jit" in wrapper and "cpp_fused" not in wrapper
+
+
+def test_a_step_has_its_triton_source():
+    (step,) = tt.load(lambda x: x.cos(), normal(8)).steps
+    kernel, call = anatomy_of(step).generated()
+    assert f"@triton.jit\ndef {kernel.title}(" in kernel.text and ".cos(" in kernel.text
+    assert call.text.startswith(f"{kernel.title}.run(") and "\n" not in call.text
 
 
 @pytest.mark.parametrize("stage", ["dynamo", "autograd", "decomposition", "graph-pass", "codegen"])

@@ -1,67 +1,21 @@
 """The HTML report, driven in a real browser."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
-from cli.command import MLP, save_onnx, tensortap
+from cli.command import MLP, save_onnx
 from compare.nets import Net, tokens
 from compare.test_compare_precision import CALLS, chain, lowered
 from recording.recorded import event, record, write
+from report.browsing import CHOSEN, html_of
 
 import tensortap as tt
 from tensortap._core.findings import Row
 from tensortap._core.records import Anatomy
 from tensortap._report.content import Evidence
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
+expect = pytest.importorskip("playwright.sync_api").expect
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
-
-CASES = Path(__file__).parents[1] / "cases"
-CHOSEN = "[role=option][aria-selected=true]"
 PIXELS = "canvas => canvas.toDataURL()"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file. Any console message, script error or request fails the test."""
-    page = browser.new_page(viewport={"width": 1280, "height": 900})
-    trouble, opened = [], []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", trouble.append)
-    page.on("dialog", trouble.append)
-    page.on("request", lambda request: request.url in opened or trouble.append(request.url))
-
-    def open_file(path):
-        opened.append(path.as_uri())
-        page.goto(opened[-1])
-        return page
-
-    yield open_file
-    page.close()
-    assert trouble == []
-
-
-def html_of(folder, *words):
-    path = folder / "report.html"
-    assert tensortap(*words, "--html", path).status in (0, 1)
-    return path
-
-
-@pytest.fixture(scope="module")
-def fault(tmp_path_factory):
-    model = f"{CASES / 'ort_rms_norm_without_keepdims.py'}:build"
-    return html_of(tmp_path_factory.mktemp("fault"), "check", model)
 
 
 def test_a_fault_opens_at_its_culprit(visit, fault):
@@ -72,6 +26,7 @@ def test_a_fault_opens_at_its_culprit(visit, fault):
     expect(page.locator("#detail")).to_contain_text("beyond rounding")
     expect(page.locator("#detail .histogram")).to_be_visible()
     expect(page.locator("#detail .map")).to_be_visible()
+    expect(page.locator("#generated")).to_be_hidden()
 
 
 def test_a_fused_step_goes_by_its_culprit(visit, tmp_path):
@@ -132,8 +87,11 @@ def test_a_diff_marks_the_changed_line(visit, tmp_path):
     page = visit(html_of(tmp_path, "diff", before, after))
     expect(page.locator("h1")).to_contain_text("DIVERGED")
     expect(page.locator(".culprit")).to_contain_text("hidden = torch.tanh(hidden)")
+    expect(page.locator(".listing h2")).to_have_text("B, model.py:13")
+    expect(page.locator(".caption")).to_contain_text("peaks at 0.6, in hidden_2")
     page.locator("#flagged").check()
     expect(page.get_by_role("option").first).to_contain_text("tanh")
+    expect(page.get_by_role("option").last).to_contain_text("softmax")
 
 
 def test_a_recording_shows_each_value_over_the_calls(visit, tmp_path):
@@ -162,6 +120,7 @@ def test_names_stay_text_in_a_file_and_in_a_notebook(visit, tmp_path):
     notebook.write_text(tt.check(model, np.ones(2, "f4"))._repr_html_() * 2, "utf-8-sig")
     for frame in visit(notebook).locator("iframe").all():
         expect(frame.content_frame.locator("#detail h2")).to_contain_text(name)
+        frame.content_frame.get_by_role("option").click()
 
 
 def test_a_report_without_steps(visit, tmp_path):
@@ -195,6 +154,7 @@ def test_two_models_stand_side_by_side(visit, tmp_path):
     expect(page.locator("#columns")).to_contain_text("The referenceThe other model")
     expect(page.locator(f"{CHOSEN}.flagged")).to_contain_text("mul")
     expect(page.locator("#detail")).to_contain_text("of the reference")
+    expect(page.locator(".about")).to_contain_text("Other model Net Compiler none, eager PyTorch")
 
 
 def test_the_ranking_is_a_chart(visit, tmp_path):
@@ -226,6 +186,14 @@ def test_a_histogram_says_what_it_leaves_out(visit, special):
     page.locator("#search").fill("masked neg")
     for words in ("1 of 8 NaN", "2 of 8 infinite", "1 of 8 at the end", "All others are 0"):
         expect(page.locator("#detail")).to_contain_text(words)
+    expect(page.locator("#detail")).to_contain_text("All of float32[8]")
+    figures = ["-3.400e38", "0", "-6.800e37", "1", "2"]
+    expect(page.locator(".figures dd")).to_have_text(figures)
+    page.locator("#search").fill("large exp")
+    expect(page.locator("#detail")).to_contain_text("3 of 8 NaN")
+    low, high, _, nans, infinities = map(float, page.locator(".figures dd").all_inner_texts())
+    ends = map(float, page.locator(".ends span").all_inner_texts())
+    assert [*ends, nans, infinities] == pytest.approx([low, high, 3, 0], rel=0.01)
 
 
 def test_the_table_sorts_both_ways(visit, special):
@@ -244,3 +212,42 @@ def test_the_keys_go_on_after_a_click_in_the_chart_and_the_details_stay_in_view(
     expect(page.locator(f"{CHOSEN} .index")).to_have_text("1")
     expect(page.locator(CHOSEN)).to_be_in_viewport()
     expect(page.locator("#detail h2")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") == 800
+    cut = "cells => cells.filter(x => x.scrollWidth > x.clientWidth).map(x => x.textContent)"
+    assert page.locator("#columns > *").evaluate_all(cut) == []
+
+
+def test_a_reload_keeps_the_chosen_step(visit, special):
+    page = visit(special)
+    page.get_by_role("option").filter(has_text="s3 = ").click()
+    page.wait_for_url("**#*-s3")
+    page.reload()
+    expect(page.locator("#detail h2")).to_contain_text("s3")
+
+
+# The texts whose contrast with what is painted behind them is below 4.5, as WCAG reckons it.
+FAINT = """() => {
+  const pen = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const painted = (colour) => {
+    pen.fillStyle = colour;
+    pen.fillRect(0, 0, 1, 1);
+    const linear = (x) => (x <= 0.04045 ? x / 12.92 : ((x + 0.055) / 1.055) ** 2.4);
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((x) => linear(x / 255));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = (x) =>
+    x && (behind(x.parentElement), painted(getComputedStyle(x).backgroundColor));
+  const hasText = (x) => [...x.childNodes].some((child) => child.data?.trim());
+  return [...document.querySelectorAll("main *")].filter(hasText).filter((x) => {
+    const ratio = behind(x) / painted(getComputedStyle(x).color);
+    return Math.max(ratio, 1 / ratio) < 4.5;
+  }).map((x) => x.textContent);
+}"""
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_all_text_has_contrast(visit, fault, special, theme):
+    for path in (fault, special):
+        page = visit(path)
+        page.emulate_media(color_scheme=theme)
+        assert page.evaluate(FAINT) == []

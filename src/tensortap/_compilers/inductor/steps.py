@@ -80,7 +80,7 @@ class Steps:
                 extra = tuple(op for op in views if op not in kernel.operations)
                 self.kernels[at] = dataclasses.replace(kernel, operations=kernel.operations + extra)
         # Read now, since Inductor may have written it to a cache that does not last.
-        if path := getattr(self._lowering, "cache_path", None):
+        if (path := getattr(self._lowering, "cache_path", None) or "").endswith(".py"):
             code = WrapperCode(Path(path).read_text(encoding="utf-8"))
             self.kernels = [
                 dataclasses.replace(kernel, generated=functools.partial(code.of_step, at))

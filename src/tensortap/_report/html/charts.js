@@ -226,7 +226,7 @@ function addStepChart({ title, keys, low, scale, draw, figures }) {
 
 function markFocus(plot) {
   const row = rows[data.focus];
-  if (row) plot.callout(data.focus, `step ${row.number}: ${row.name.slice(0, 60)}`);
+  if (row) plot.callout(data.focus, `step ${row.number}: ${tail(row.name, 60)}`);
 }
 
 function addErrorChart() {

@@ -10,7 +10,7 @@ function status(row) {
   if (row.unchecked) return tag("unsure", "unchecked");
   if (row.recomputed) return tag("", "recomputed");
   if (isComparison && row.allowance === undefined) return row.error > 0 && tag("", "less precise");
-  if (isJudged && row.allowance === undefined) return tag("", "after the divergence");
+  if (isJudged && row.allowance === undefined) return tag("", isDiff ? "after the divergence" : "judged with a later step");
   return isJudged && tag("good", row.error ? "within rounding" : "exact");
 }
 

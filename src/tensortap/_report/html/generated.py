@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tensortap._core.records import Step, anatomy_of
+from tensortap._core.errors import first_line
+from tensortap._core.records import Generated, Step, anatomy_of
 from tensortap._core.text import counted, printable, printable_code
 
 _LONGEST = 60_000  # characters of one text
@@ -22,8 +23,12 @@ class GeneratedCode:
             return None
         if self._room <= 0:
             return []
+        try:
+            pieces = list(generated())
+        except Exception as error:  # the rest of the page is still worth having
+            pieces = [Generated("It cannot be shown", first_line(error))]
         entries = []
-        for title, whole in generated():
+        for title, whole in pieces:
             text = whole if len(whole) <= _LONGEST else whole[:_LONGEST].rpartition("\n")[0]
             lost = len(whole.splitlines()) - len(text.splitlines())
             text = printable_code(text)

@@ -32,8 +32,13 @@ function rememberChoice(index) {
 }
 
 function chooseByAddress() {
-  const named = rows.findIndex((row) => anchorOf(row) === location.hash);
-  choice.set(named >= 0 ? named : rows[data.focus] ? data.focus : rows.findIndex((row) => row.bad));
+  const wishes = [
+    (row) => anchorOf(row) === location.hash,
+    (row) => row === rows[data.focus],
+    (row) => row.lines.some((line) => data.lines[line][0] === data.place),
+    (row) => row.bad,
+  ];
+  choice.set(wishes.map((wish) => rows.findIndex(wish)).find((index) => index >= 0) ?? 0);
 }
 
 if (rows.length) {

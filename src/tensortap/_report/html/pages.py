@@ -49,7 +49,7 @@ def of_report(report: ReportContent) -> Page:
         _verdict(report),
         about=evidence.about if evidence.is_diff else _run_here(evidence.about),
         caption=evidence.caption if evidence.rows else not_kept,
-        data=encoder.data(kind, evidence.step),
+        data=encoder.data(kind, evidence.step) | {"place": "".join(map(str, evidence.lines[:1]))},
     )
 
 

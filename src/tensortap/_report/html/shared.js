@@ -63,6 +63,11 @@ function placeOf(row) {
   return row.lines.length ? data.lines[row.lines[0]][0] : "";
 }
 
+// Keeps the end, which tells `layers.10` from `layers.11` and has the number of a line.
+function tail(text, most) {
+  return text.length > most ? `…${text.slice(1 - most)}` : text;
+}
+
 function clamp(value, low, high) {
   return Math.max(low, Math.min(high, value));
 }

@@ -32,9 +32,13 @@ function errorCell(row) {
   return row.unchecked && row.error === undefined ? "unchecked" : errorFigure(row.error);
 }
 
-// An exporter's names, like `/encoder/layer.3/output/Add`, differ at their ends.
+// Long names, like `/encoder/layer.3/output/Add` or `attention.grad.mm`, differ at their ends.
 function codeCell(row) {
-  const code = highlighted(row.code.replace(/(?<![\w.])\/[^\s,()]*(?=\/[^\s,()/]+\/)/g, "…"));
+  const short = row.code
+    .replace(/(?<![\w.])\/[^\s,()]*(?=\/[^\s,()/]+\/)/g, "…")
+    .replace(/^\w[\w.]*(?= =)/, (name) => tail(name, 24))
+    .replaceAll("torch.ops.", "");
+  const code = highlighted(short);
   code.title = row.code;
   if (!row.recomputed && row.size === 1) return code;
   const tag = element("span", "tag", row.recomputed ? "recomputed" : `+${row.size - 1}`);
@@ -79,11 +83,6 @@ function searchText(row) {
   const codes = [...row.operations, ...(row.counterpart?.operations ?? [])].map(([code]) => code);
   const phase = row.backward ? "backward" : "";
   return [row.number, row.name, row.module, row.type, phase, ...codes, ...places].join("\n").toLowerCase();
-}
-
-// Keeps the end, which tells `layers.10` from `layers.11` and has the number of a line.
-function tail(text, most) {
-  return text.length > most ? `…${text.slice(1 - most)}` : text;
 }
 
 class Table {
