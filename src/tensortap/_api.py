@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from tensortap._compare.compare import Comparer
+from tensortap._compare import compare as comparing
 from tensortap._core import progress
 from tensortap._core.subject import Call, calls_of
 from tensortap._diagnose.checker import Checker
 from tensortap._pipeline.choice import open_subject
-from tensortap._program import Program
+from tensortap._program import Program, caveat_on
 from tensortap._report import about
 from tensortap._report.report import CompileError, Report
 
@@ -61,17 +62,15 @@ def compare(
 
     Each is any model that `check` takes. `backend` and `options` say how `other` runs: by default
     eager for PyTorch, and ONNX Runtime for ONNX. Inputs are matched by name, else in order.
+    `other` may also be an AOTInductor package, loaded or as a file.
 
     With `max_error`, a larger relative error is `diverged`, and for a quantized or half-precision
     ONNX model the report has few nodes to keep in float. `budget` is the seconds that may go to
     ranking the nodes and to that search.
     """
     calls = calls_of(inputs, kwargs)
-    with (
-        progress.shown_on_terminal(),
-        Comparer(reference, other, backend, options, max_error, budget) as comparer,
-    ):
-        return comparer.report(calls)
+    with progress.shown_on_terminal():
+        return comparing.compare(reference, other, calls, backend, options, max_error, budget)
 
 
 def load(
@@ -83,7 +82,16 @@ def load(
     options: Mapping[str, Any] | None = None,
 ) -> Program:
     """Compile `model` for the example `inputs`, in such a way that its steps can be observed."""
+    program = open_program(model, Call.of(inputs, kwargs), backend, options)
+    if caveat := caveat_on(program, unless_identical=True):
+        warnings.warn(caveat, stacklevel=2)
+    return program
+
+
+def open_program(
+    model: Any, call: Call, backend: str | None, options: Mapping[str, Any] | None
+) -> Program:
     with progress.shown_on_terminal():
-        subject = open_subject(model, Call.of(inputs, kwargs), backend, options, backward=False)
+        subject = open_subject(model, call, backend, options, backward=False)
         progress.announce(f"compiling and running with {subject.name}")
         return Program(subject)

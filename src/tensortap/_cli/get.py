@@ -20,7 +20,7 @@ from tensortap._core.errors import Error
 from tensortap._core.lines import source_text
 from tensortap._core.text import printable
 from tensortap._observe.statistics import statistics
-from tensortap._program import Program, internals_of, name_of
+from tensortap._program import Program, caveat_on, internals_of, name_of
 from tensortap._report import trace
 
 _INDEX = re.compile(r"-?[0-9]{1,18}")
@@ -47,13 +47,14 @@ def add_parser(subparsers: Any) -> None:
 def get(arguments: argparse.Namespace) -> int:
     output: Path | None = arguments.output
     if output and output.suffix.lower() != ".npy":
-        raise Error(f"Cannot write {output}: a value is saved as .npy. End the name with that.")
+        raise Error(f"Cannot write {output}: a value is saved as .npy. End the name with .npy.")
     require_writable(output, inputs=model.files_of(arguments))
     with terminal.stdout_diverted(), progress.shown():
         loaded = model.load(arguments)
         notes = list(loaded.notes)
         program = loaded.program()
         name = _name(program, arguments.value, notes)
+        notes += filter(None, [caveat_on(program)])
         progress.announce(f"running as far as {name}")
         array = arrays.to_numpy(program.get_output(name))
     if not any(name in step.values for step in program.steps):

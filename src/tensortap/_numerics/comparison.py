@@ -33,7 +33,8 @@ class Comparison:
         self.differing = results.differing(self.actual, self.expected)
 
     def written(self, found: Results) -> Results:
-        """With zeros for the elements that have no right value."""
+        """Without those that are hidden, and with zeros for elements that have no right value."""
+        found = {name: x for name, x in found.items() if not self.reference.is_hidden(name, x)}
         blanked = {}
         for name, unwritten in self.reference.unwritten.items():
             if arrays.is_array(found.get(name)) and found[name].shape == unwritten.shape:
@@ -148,8 +149,8 @@ class Comparison:
             moved = [self.measured(x, run.get(x)) for x in results.differing(run, expected)]
             if names := [found.name for found in moved if found.excess > AS_GOOD_AS_REFERENCE]:
                 return (
-                    f"the model does not repeat: two runs of {self.reference.name} from the same "
-                    f"state differ in {listing(names, most=3)}"
+                    f"the model is not deterministic: two runs of {self.reference.name} "
+                    f"from the same state differ in {listing(names, most=3)}"
                 )
         return None
 
