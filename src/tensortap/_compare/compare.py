@@ -56,6 +56,7 @@ def compare(
             )
         on_package = registry.load("tensortap._compare.package:report_on")
         report: Report = on_package(reference, other, calls, options or {}, budget)
+        report = with_about(report, about.two_models(reference, other, "AOTInductor", options))
     else:
         with _Comparer(reference, other, backend, options, max_error, budget) as comparer:
             report = comparer.report(calls)
@@ -125,9 +126,9 @@ class _Comparer(contextlib.ExitStack):
 
     def _with_about(self, report: Report) -> Report:
         unopened = "none, eager PyTorch" if self._is_eager else self._backend or "ONNX Runtime"
-        compiler = about.compiler(self._subject.name if self._subject else unopened, self._options)
-        titles = {"Reference": self._reference.title, "Other model": self._other.title}
-        return with_about(report, {**titles, **compiler})
+        name = self._subject.name if self._subject else unopened
+        models = self._reference.model, self._other.model
+        return with_about(report, about.two_models(*models, name, self._options))
 
     def _on_each(self, calls: Sequence[Call]) -> Report:
         worst: Report | None = None

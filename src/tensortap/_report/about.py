@@ -36,7 +36,15 @@ def compiler(name: str, options: Mapping[str, object] | None) -> About:
 
 def compiler_of(subject: Subject, options: Mapping[str, object] | None) -> About:
     """A model that came compiled has brought keywords of its own."""
-    return compiler(subject.name, options or getattr(subject, "keywords", None))
+    own = {key: x for key, x in getattr(subject, "keywords", {}).items() if x != {}}
+    return compiler(subject.name, options or own)
+
+
+def two_models(
+    reference: object, other: object, name: str, options: Mapping[str, object] | None
+) -> About:
+    titles = {"Reference": title_of(reference), "Other model": title_of(other)}
+    return {**titles, **compiler(name, options)}
 
 
 def _shown(value: object) -> str:
