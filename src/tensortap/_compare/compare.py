@@ -23,7 +23,8 @@ from tensortap._core.text import counted
 from tensortap._diagnose.checker import Checker, checked_budget, rank
 from tensortap._numerics import matching
 from tensortap._pipeline.choice import format_of, is_package, open_subject, refuse_package
-from tensortap._report.content import evidence_of, with_evidence
+from tensortap._report import about
+from tensortap._report.content import evidence_of, with_about, with_evidence
 from tensortap._report.report import CompileError, Report
 
 _Run: TypeAlias = Callable[[], Results]
@@ -55,6 +56,7 @@ def compare(
             )
         on_package = registry.load("tensortap._compare.package:report_on")
         report: Report = on_package(reference, other, calls, options or {}, budget)
+        report = with_about(report, about.two_models(reference, other, "AOTInductor", options))
     else:
         with _Comparer(reference, other, backend, options, max_error, budget) as comparer:
             report = comparer.report(calls)
@@ -109,7 +111,10 @@ class _Comparer(contextlib.ExitStack):
         calls_made = f"Compared {counted(len(self._errors), 'call')}." * (len(self._errors) > 1)
         scope = tuple(filter(None, (calls_made, *evidence.scope)))
         report = with_evidence(
-            report, scope=scope, inputs=files, models=(reference.title, other.title)
+            self._with_about(report),
+            scope=scope,
+            inputs=files,
+            models=(reference.title, other.title),
         )
         notes = [*report.warnings, *self._warnings, *reference.notes, *other.notes]
         return dataclasses.replace(
@@ -118,6 +123,12 @@ class _Comparer(contextlib.ExitStack):
             calls=max(len(self._errors), 1),
             error=error,
         )
+
+    def _with_about(self, report: Report) -> Report:
+        unopened = "none, eager PyTorch" if self._is_eager else self._backend or "ONNX Runtime"
+        name = self._subject.name if self._subject else unopened
+        models = self._reference.model, self._other.model
+        return with_about(report, about.two_models(*models, name, self._options))
 
     def _on_each(self, calls: Sequence[Call]) -> Report:
         worst: Report | None = None
@@ -215,7 +226,7 @@ class _Comparer(contextlib.ExitStack):
         what = "is at fault" if checked.culprit else "may be at fault"
         checked = saying(checked, f"{as_written} {self._subject.name} {what}.")
         if checked.verdict == "crash":
-            raise CompileError(checked) from checker.crash
+            raise CompileError(self._with_about(checked)) from checker.crash
         return dataclasses.replace(checked, losses=report.losses)
 
 
