@@ -71,7 +71,7 @@ class Summary:
     def cleared(self) -> list[str]:
         undecided = sum(finding.report.verdict == "inconclusive" for finding in self.findings)
         number = undecided + sum(not finding.is_alarm for finding in self.findings)
-        but = f", but {undecided:,} of them could not clear the call" if undecided else ""
+        but = f", but {undecided:,} of them were inconclusive" if undecided else ""
         return [f"{counted(number, 'check')} found nothing wrong{but}."] if number else []
 
 

@@ -54,10 +54,12 @@ class Instrumentation:
 
     def graph(self) -> Graph:
         if self._lowering is None:
-            raise compat.unsupported("it generated code without passing our hooks")
+            raise compat.unsupported("it generated code without going through tensortap's hooks")
         if self._steps is None or self._launched:
             if self._launched or self._lowering.scheduler.nodes:
-                raise compat.unsupported("it launches kernels without passing our hooks")
+                raise compat.unsupported(
+                    "it launches kernels without going through tensortap's hooks"
+                )
             return Graph(())
         originals = self._lowering.graph_inputs_original
         overwritten = frozenset(
