@@ -1,27 +1,43 @@
 """The node tests of the onnx package: where a compiler passes one, check must clear it."""
 
+import functools
+import multiprocessing
 import warnings
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
-import openvino
 import pytest
 from compilers.onnxruntime.graphs import run_plainly
+from compilers.openvino.plainly import IN_FLOAT32, run_in_openvino
 
 import tensortap as tt
 
-IN_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
+
+@functools.cache
+def node_tests():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # some cases overflow on purpose
+        return collect_testcases(None)
 
 
-def run_in_openvino(model, feed):
-    core = openvino.Core()
-    compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", IN_FLOAT32)
-    return compiled({port: feed[port.any_name] for port in compiled.inputs}).to_tuple()
+def outputs_of_each(run, calls):
+    """None where it fails. They run in another process, which some of them crash."""
+    while calls:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            while calls:
+                outcome = pool.submit(run, *calls.pop(0))
+                yield None if outcome.exception() else outcome.result()
+                if isinstance(outcome.exception(), BrokenProcessPool):
+                    break
 
 
-def passes_plainly(run, case, feed):
+def passes(case, outputs):
     try:
-        for got, want in zip(run(case.model, feed), case.data_sets[0][1], strict=True):
+        for got, want in zip(outputs, case.data_sets[0][1], strict=True):
             assert got.shape == want.shape
             if want.dtype.kind in "OU":
                 np.testing.assert_array_equal(got, want)
@@ -33,18 +49,14 @@ def passes_plainly(run, case, feed):
 
 
 def healthy_cases(run):
-    from onnx.backend.test.case.node import collect_testcases
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # some cases overflow on purpose
-        cases = collect_testcases(None)
-    for case in cases:
+    feeds = []
+    for case in node_tests():
         inputs = case.data_sets[0][0]
         if all(isinstance(x, np.ndarray | np.generic) for x in inputs):
             names = (value.name for value in case.model.graph.input)
-            feed = dict(zip(names, map(np.asarray, inputs), strict=True))
-            if passes_plainly(run, case, feed):
-                yield case, feed
+            feeds.append((case, dict(zip(names, map(np.asarray, inputs), strict=True))))
+    outputs = outputs_of_each(run, [(case.model, feed) for case, feed in feeds])
+    return [(case, feed) for (case, feed), x in zip(feeds, outputs, strict=True) if passes(case, x)]
 
 
 @pytest.mark.slow
@@ -52,7 +64,9 @@ def healthy_cases(run):
     ("backend", "options", "run", "fewest"),
     [
         ("onnxruntime", {}, run_plainly, 1400),
-        ("openvino", {"config": IN_FLOAT32}, run_in_openvino, 1000),
+        pytest.param(
+            "openvino", {"config": IN_FLOAT32}, run_in_openvino, 1400, marks=pytest.mark.long
+        ),
     ],
     ids=["onnxruntime", "openvino"],
 )

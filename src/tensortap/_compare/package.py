@@ -23,8 +23,9 @@ from tensortap._report.report import Report
 
 _MOST_WEIGHTS = 4
 _NOT_THIS_MODEL = (
-    "A new package of the reference is right, so this one comes from other code, options or "
-    "another release of torch. Give its inductor_configs and dynamic_shapes as options."
+    "A new package of the reference is right, so this one comes from other code, other options, "
+    "another release of torch, or other weights that were built into its kernels. Give its "
+    "inductor_configs and dynamic_shapes as options."
 )
 
 

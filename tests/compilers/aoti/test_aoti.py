@@ -120,9 +120,9 @@ def test_a_given_package_is_cleared(package):
 
 def test_a_given_package_with_other_weights_diverges_at_them(package):
     net = Net()
-    net.block.fc.bias.data += 1
+    net.block.fc.weight.data += 1
     report = tt.compare(net, package, net_inputs())
-    assert (report.verdict, report.culprit.values) == ("diverged", ("block.fc.bias",)), report
+    assert (report.verdict, report.culprit.values) == ("diverged", ("block.fc.weight",)), report
     assert report.culprit.module == "block.fc" and "it is right" in str(report)
 
 

@@ -14,7 +14,7 @@ import re
 
 import pytest
 from compilers.conformance.models import Net, net_inputs
-from compilers.openvino.precision import in_float32
+from compilers.openvino.plainly import in_float32
 from compilers.toy.compiler import REGISTRATION
 
 import tensortap as tt

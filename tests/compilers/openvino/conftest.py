@@ -1,5 +1,5 @@
 import pytest
-from compilers.openvino.precision import in_float32
+from compilers.openvino.plainly import in_float32
 
 
 @pytest.fixture(autouse=True)

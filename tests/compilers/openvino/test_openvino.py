@@ -12,7 +12,7 @@ import transformers
 from cli.command import tensortap
 from compilers.conformance.plant_openvino import before_compiling, follow_with, of_type
 from compilers.onnxruntime.graphs import agree, exit_status, model_of, normal, values_of
-from compilers.openvino.precision import HINT
+from compilers.openvino.plainly import HINT, IN_FLOAT32, run_in_openvino
 from openvino import opset13
 
 import tensortap as tt
@@ -49,11 +49,11 @@ def wrong_sine(where):
 )
 def test_a_live_fault_is_located(name, value, tmp_path):
     model, feed = runpy.run_path(str(CASES / f"{name}.py"))["build"]()
-    core = openvino.Core()
-    plain = core.compile_model(core.read_model(model.SerializeToString()), "CPU", {HINT: "f32"})
-    if agree(plain(feed).to_tuple(), onnx.reference.ReferenceEvaluator(model).run(None, feed)):
+    if agree(
+        run_in_openvino(model, feed), onnx.reference.ReferenceEvaluator(model).run(None, feed)
+    ):
         pytest.skip("this release does not have the bug")
-    report = check(model, feed, options={"config": {HINT: "f32"}})
+    report = check(model, feed, options={"config": IN_FLOAT32})
     assert value in report.culprit.values and len(report.culprit.values) <= 5, report
     assert (report.workaround.scope, report.workaround.verified) == ("operation", True), report
     report.save_repro(tmp_path / "repro.py")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tensortap._compilers.aoti import parts
+from tensortap._compilers.aoti import parts, workarounds
 from tensortap._compilers.aoti.package import Options, Package, compile_and_run, hidden_in_package
 from tensortap._compilers.inductor.subject import InductorSubject
 from tensortap._convert.export_stages import audit_export
@@ -30,16 +31,10 @@ from tensortap._models.exported.program import Exported
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._numerics.pairing import Boundaries
 
-_MOST_LINES = 3
 _OTHER_STRIDES = (
     "The package was compiled for other strides than {name} has in this call, and does not check "
     "them. Lay it out as in the first call."
 )
-_LEFT_TO_ATEN = """\
-# Before aoti_compile_and_package, to leave {line} to PyTorch's own kernels:
-for node in program.graph.nodes:
-    if node.name in {names}:
-        node.meta["custom"] = {{"fallback_to_eager": True}}"""
 
 
 class AotiSubject(InductorSubject):
@@ -141,8 +136,10 @@ class AotiSubject(InductorSubject):
             yield from super().earlier_stages(reference, wrong)
 
     def stage_of(self, crash: Crash) -> Stage | None:
-        stage = crash.stage or super().stage_of(crash)
-        return None if stage == "dynamo" else stage
+        self._is_fault_its_own = True
+        with contextlib.suppress(Crash):
+            self._is_fault_its_own = bool(crash.stage) or not crash.recurs_in(super().plain)
+        return crash.stage if self._is_fault_its_own else super().stage_of(crash)
 
     def attributed(self, finding: Finding) -> Finding:
         if finding.suspects or finding.lines or finding.crash:
@@ -159,17 +156,17 @@ class AotiSubject(InductorSubject):
             return
         fields = vars(self.runner_for(finding))
         as_package = parts.PackageRunner(**fields, options=self.options)
-        if not (self._is_fault_its_own or finding.crash):
+        if not self._is_fault_its_own:
             runner = parts.StandInRunner(**fields, as_package=as_package)
             yield from self.fragments_under(runner, finding)
         yield from self.fragments_under(as_package, finding)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
-        if not finding.needs_earlier_calls:  # a new package would be right without any
+        # Without the earlier calls, any new package would be right.
+        if not (finding.needs_earlier_calls or finding.cause or finding.stage == "conversion"):
             yield from self.settings_to_try(finding)
-            yield from self._leaving_to_aten(finding)
-            lite = self._setting(torch._inductor.list_mode_options("lite"))
-            yield dataclasses.replace(lite, scope="backend")
+            for text in workarounds.edits(self.exported, finding):
+                yield UntriedWorkaround("operation", text, functools.partial(self._edited, text))
         yield UntriedWorkaround("backend", "# Run the model in eager PyTorch.", self.reference)
 
     def _setting(self, changes: Mapping[str, Any]) -> UntriedWorkaround:
@@ -179,21 +176,9 @@ class AotiSubject(InductorSubject):
             "pass", f"inductor_configs={shown}", lambda: self._compiled(options)
         )
 
-    def _leaving_to_aten(self, finding: Finding) -> Iterator[UntriedWorkaround]:
-        if finding.stage == "conversion":
-            return
-
-        def run(text: str) -> Results:
-            program = execute(text, program=copy.deepcopy(self.exported.program))["program"]
-            return self._compiled(self.options, program)
-
-        for line in finding.all_lines[:_MOST_LINES]:
-            nodes = self.exported.nodes
-            if names := list(
-                dict.fromkeys(x.name for op, x in nodes.items() if op.lines[:1] == (line,))
-            ):
-                text = _LEFT_TO_ATEN.format(line=line, names=names)
-                yield UntriedWorkaround("operation", text, functools.partial(run, text))
+    def _edited(self, text: str) -> Results:
+        names = execute(text, program=copy.deepcopy(self.exported.program))
+        return self._compiled(self.options, names["program"])
 
 
 def _with_other_strides(exported: Exported, call: Call) -> str | None:

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 from tensortap._core import arrays
+from tensortap._core.crashes import native
 from tensortap._core.model import Compiler, Executable, Feed, Outputs
 from tensortap._core.observer import Observer
 from tensortap._models.onnx.model import OnnxModel
@@ -47,7 +48,7 @@ class ClosedExecutable(Executable):
         return self.with_outputs(self._added) if self._added else self.plain
 
     def observed(self, feed: Feed, observer: Observer) -> Outputs:
-        values, graph = self._run_copy(feed), self.model.graph
+        values, graph = native.run(lambda: self._run_copy(feed)), self.model.graph
         self._boundaries = self._boundaries or self._between(self._steps, values)
         self._boundaries.report(graph.with_defaults(feed), values, observer)
         return {name: values[name] for name in graph.output_names}
