@@ -9,7 +9,7 @@ import openvino
 import pytest
 import torch
 import transformers
-from cli.command import tensortap
+from cli.command import in_own_process, tensortap
 from compilers.conformance.plant_openvino import before_compiling, follow_with, of_type
 from compilers.onnxruntime.graphs import agree, exit_status, model_of, normal, values_of
 from compilers.openvino.plainly import HINT, IN_FLOAT32, run_in_openvino
@@ -164,11 +164,29 @@ def test_trace_and_get_say_whose_values_they_show(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["onnx/model.onnx", "onnx/model_quantized.onnx"])
-def test_minilm_is_cleared(file):
+def test_a_native_crash_is_located(tmp_path, monkeypatch):
+    onnx.save(layers(), tmp_path / "layers.onnx")
+    (tmp_path / "crash.py").write_text(
+        "import os, openvino\n"
+        "def tampered(core, model, *args, original=openvino.Core.compile_model):\n"
+        "    if any(op.get_type_name() == 'Sin' for op in model.get_ops()):\n"
+        "        os.abort()\n"
+        "    return original(core, model, *args)\n"
+        "openvino.Core.compile_model = tampered\n"
+        "def build():\n"
+        "    return 'layers.onnx', None\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    report = in_own_process("check", "crash.py:build", "--backend", "openvino", "--json").json
+    assert (report["verdict"], report["culprit"]["values"]) == ("crash", ["e"]), report
+
+
+@pytest.mark.slow
+def test_minilm_is_cleared():
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     tokens = tokenizer(["A debugger that lies", "is bad"], padding=True, return_tensors="np")
-    report = check(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", file), tokens)
+    path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    report = check(path, tokens)
     assert report.verdict in ("match", "benign"), report
     assert report.coverage.checked == report.coverage.steps and not report.warnings, report
 

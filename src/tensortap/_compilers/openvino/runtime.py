@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import openvino
 
-from tensortap._core.crashes import Crash
+from tensortap._core.crashes import Crash, native
 from tensortap._core.errors import Error, reworded
 from tensortap._core.model import Feed
 from tensortap._core.records import Stage, Value
@@ -36,9 +36,12 @@ _NOT_IN_NUMPY = {
 }
 
 
-@functools.cache
+_shared_core = functools.cache(openvino.Core)
+
+
 def core() -> Any:
-    return openvino.Core()
+    """A core keeps idle threads for its next model, which a fork would wait for in vain."""
+    return openvino.Core() if native.rehearses else _shared_core()
 
 
 class Compiled:
@@ -47,10 +50,11 @@ class Compiled:
     def __init__(
         self, graph: OnnxGraph, device: str, config: Mapping[str, Any], added: Sequence[str] = ()
     ) -> None:
+        own_core = core()
         with saving.loadable(graph.as_given) as given:
             with _failing("OpenVINO cannot read the model", "conversion"):
                 source = given if isinstance(given, Path) else io.BytesIO(given.SerializeToString())
-                model = core().read_model(source)
+                model = own_core.read_model(source)
                 self._ports: dict[str, int | str] = {x: i for i, x in enumerate(graph.output_names)}
                 self._ports.update((name, name) for name in added)
                 model.add_outputs(list(added))
@@ -59,12 +63,12 @@ class Compiled:
                 for op in model.get_ops()
             }
             with _failing("OpenVINO cannot compile the model"):
-                self.native = core().compile_model(model, device, dict(config))
+                self._compiled = own_core.compile_model(model, device, dict(config))
         self._graph = graph
 
     def kernels(self) -> Iterator[list[list[str]]]:
         """For each kernel, the values of each ONNX node that it is known to cover."""
-        for op in self.native.get_runtime_model().get_ops():
+        for op in self._compiled.get_runtime_model().get_ops():
             notes = op.get_rt_info()
             if notes["layerType"].astype(str) != "Const":
                 covered = notes["originalLayersNames"].astype(str).split(",")
@@ -81,13 +85,13 @@ class Compiled:
                 "it out of the inputs, or remove its initializer from the model."
             )
         with _failing("The model fails in OpenVINO"):
-            request = self.native.create_infer_request()
-            for port in self.native.inputs:
+            request = self._compiled.create_infer_request()
+            for port in self._compiled.inputs:
                 name = next(name for name in feed if name in port.get_names())
                 request.set_tensor(port, _to_runtime(feed[name], port.get_element_type()))
             request.infer()
             tensors = {
-                x: request.get_tensor(self.native.output(at)) for x, at in self._ports.items()
+                x: request.get_tensor(self._compiled.output(at)) for x, at in self._ports.items()
             }
             return {name: _to_numpy(tensor) for name, tensor in tensors.items()}
 
