@@ -115,8 +115,8 @@ def caveat_on(program: Program, unless_identical: bool = False) -> str | None:
     if subject.stand_in is None:
         return None
     progress.announce(f"holding {subject.stand_in} to the real program")
-    real, observed = subject.plain(), subject.observed(Observer())
-    observed = {name: x for name, x in observed.items() if name in real}
+    real = {name: x for name, x in subject.plain().items() if arrays.is_array(x)}
+    observed = {name: x for name, x in subject.observed(Observer()).items() if name in real}
     if not results.identical(real, observed):
         how = (
             "differ from"

@@ -6,7 +6,7 @@ import dataclasses
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from tensortap._core.crashes import Crash
 from tensortap._core.findings import Mismatch
@@ -121,6 +121,9 @@ class UntriedWorkaround:
     may_cure: Callable[[Failure], bool] = lambda failure: True
     # For a setting that does one thing to the kernels: what is wrong with them, if it cures.
     cause: str | None = None
+    # For a setting: the `Compiler` with it, and what opens the model under that as a `Subject`.
+    compiler: Any = None
+    subject: Callable[[], Any] | None = None
 
     def then(self, convert: Callable[[Results], Results]) -> UntriedWorkaround:
         return dataclasses.replace(self, run=lambda: convert(self.run()))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensortap._core.crashes import native
-from tensortap._core.experiments import Code, UntriedWorkaround
+from tensortap._core.experiments import Code, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
 from tensortap._core.observer import Observer
@@ -145,6 +145,12 @@ class Compiler(ABC):
     def own_model(self, model: object, call: Call) -> Model:
         """The `Model` for a model in a format that is this compiler's alone, if it has one."""
         raise NotImplementedError
+
+    def as_workaround(
+        self, scope: Scope, text: str, model: Model, cause: str | None = None
+    ) -> UntriedWorkaround:
+        """`text` spells the options in which this compiler differs from the user's."""
+        return UntriedWorkaround(scope, text, lambda: self.run(model), cause=cause, compiler=self)
 
     def run(self, model: Model) -> Outputs:
         """Compile a model, and run it once on its example inputs."""

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Generator
 from pathlib import Path
 
+from tensortap._core import progress
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error, first_line
 from tensortap._core.experiments import Failure, WrongResult
@@ -143,10 +144,17 @@ class CallCheck:
             return True
         return False if all(is_as_before(self._subject.plain()) for _ in range(_REPEATS)) else None
 
-    def _is_right(self, actual: Results) -> bool:
+    def _is_right(self, actual: Results, subject: Callable[[], Subject] | None) -> bool:
         assert self._own is not None
         reference = self._subject.reference_for(actual, self._own).allowing(self._kernels)
-        return verdict.is_cure(Comparison(actual, reference), self._comparison)
+        fixed, faulty = Comparison(actual, reference), self._comparison
+        if verdict.is_cure(fixed, faulty):
+            return True
+        if not (subject and faulty and (fixed.largest_error or 1) < (faulty.largest_error or 1)):
+            return False
+        # What is left may be ties, as between the levels of a quantized model. The steps tell.
+        with progress.hidden(), contextlib.closing(subject()) as changed:
+            return CallCheck(changed).report().verdict in ("match", "benign")
 
     def probed(self, budget: float) -> Generator[Report, None, None]:
         """Probe the fault. Before each experiment, this gives the report so far."""

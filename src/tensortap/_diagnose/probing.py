@@ -21,15 +21,16 @@ from tensortap._diagnose import passes
 from tensortap._diagnose.narrow import Narrowing, likeliest_first, origin_first
 from tensortap._report.content import Workaround
 
+# Tells whether some results are right. It may check the subject that gave them, if there is one.
+IsRight = Callable[[Results, Callable[[], Subject] | None], bool]
+
 _MOST_TO_BLAME = 12  # a larger failing fragment says less than the step did
 
 
 class Probing:
     """The experiments on one finding. What was learned stays when one fails or time runs out."""
 
-    def __init__(
-        self, subject: Subject, finding: Finding, is_right: Callable[[Results], bool]
-    ) -> None:
+    def __init__(self, subject: Subject, finding: Finding, is_right: IsRight) -> None:
         self.finding = finding
         self.failure: Failure | None = None
         self.workaround: Workaround | None = None
@@ -76,7 +77,7 @@ class Probing:
         self.finding = self._whole = self._subject.attributed(self.finding)
         with contextlib.suppress(Crash):  # then it does not need the earlier calls
             if (alone := self._subject.without_earlier_calls()) is not None:
-                self._change(needs_earlier_calls=self._is_right(alone))
+                self._change(needs_earlier_calls=self._is_right(alone, None))
         if not self.finding.needs_earlier_calls:
             self._subject.forget_earlier_calls()
         if crash := self.finding.crash:
@@ -179,7 +180,7 @@ class Probing:
             except Exception as error:
                 self._last_failure = f" One could not run: {first_line(error)}"
                 continue
-            if self._is_right(results):
+            if self._is_right(results, untried.subject):
                 self.workaround = Workaround(untried.scope, untried.text, verified=True)
                 if untried.cause:
                     self._change(stage="codegen", cause=untried.cause)

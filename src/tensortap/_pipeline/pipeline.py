@@ -29,7 +29,7 @@ class Pipeline(Subject):
     """A model on its way through a conversion and a compiler. No run changes it or its inputs."""
 
     def __init__(self, model: object, call: Call, compiler: Compiler, opener: OpenModel) -> None:
-        self._given, self._compiler, self._open = model, compiler, opener
+        self._given, self._call, self._compiler, self._open = model, call, compiler, opener
         self._model = opener(model, call)
         self.name, self.reference_name = compiler.name, self._model.reference_name
         # For calls that the example's does not fit. One that is pushed out removes its own files.
@@ -71,6 +71,7 @@ class Pipeline(Subject):
 
     def turn_to(self, call: Call) -> None:
         self._faults.clear()
+        self._call = call
         if not (self._model.turn_to(call) and self._executable.fits(self._model.feed)):
             self.close()
             self._model = self._open(self._given, call)
@@ -139,10 +140,14 @@ class Pipeline(Subject):
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
         own = self._executable.workarounds([finding, *self._faults])
         return heapq.merge(
-            (untried.then(self._model.results) for untried in own),
+            (self._with_subject(untried.then(self._model.results)) for untried in own),
             self._model.workarounds(finding, self._executable),
             key=lambda untried: typing.get_args(Scope).index(untried.scope),
         )
+
+    def _with_subject(self, untried: UntriedWorkaround) -> UntriedWorkaround:
+        opening = functools.partial(Pipeline, self._given, self._call, untried.compiler, self._open)
+        return dataclasses.replace(untried, subject=opening) if untried.compiler else untried
 
     def close(self) -> None:
         others = (part for pair in self._others for part in pair)

@@ -1,6 +1,7 @@
 """The runtime and the exporter as people configure them."""
 
 import numpy as np
+import onnx.reference
 import onnxruntime
 import pytest
 import torch
@@ -17,16 +18,22 @@ def check(model, inputs, **options):
     return tt.check(model, inputs, backend="onnxruntime", options=options)
 
 
-@pytest.fixture
-def saturating():
+FORMS = {
+    "QDQ": """
+        a = DequantizeLinear(q, one, zero) b = DequantizeLinear(w, small, signed_zero)
+        p = MatMul(a, b) r = QuantizeLinear(p, large, zero) y = DequantizeLinear(r, large, zero)
+    """,
+    "integer": "p = MatMulInteger(q, w, zero, signed_zero) y = Cast<to=1>(p)",
+}
+
+
+@pytest.fixture(params=FORMS)
+def saturating(request):
     feed = {"x": np.full((4, 64), 250, np.float32)}
     model = model_of(
-        """
-        q = QuantizeLinear(x, one, zero) a = DequantizeLinear(q, one, zero)
-        b = DequantizeLinear(w, small, signed_zero) p = MatMul(a, b)
-        r = QuantizeLinear(p, large, zero) y = DequantizeLinear(r, large, zero)
-        """,
+        f"q = QuantizeLinear(x, one, zero) {FORMS[request.param]}",
         feed,
+        opset=19,
         one=1.0,
         small=0.01,
         large=100.0,
@@ -34,7 +41,9 @@ def saturating():
         w=np.full((64, 16), 120, np.int8),
         signed_zero=np.int8(0),
     )
-    if np.array_equal(run_plainly(model, feed), run_plainly(model, feed, optimized=False)):
+    if np.array_equal(
+        run_plainly(model, feed), onnx.reference.ReferenceEvaluator(model).run(None, feed)
+    ):
         pytest.skip("8-bit products do not saturate on this processor")
     return model, feed
 

@@ -197,3 +197,27 @@ def test_resnet_50_from_pytorch_is_cleared():
     image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
     report = check(model.eval(), image)
     assert report.verdict in ("match", "benign") and not report.warnings, report
+
+
+def test_a_setting_is_verified_though_ties_between_levels_remain():
+    feed = {"x": np.abs(normal(32, 256))}
+    weights = {
+        x: np.random.default_rng(len(x)).integers(-127, 127, (256, 256), np.int8)
+        for x in ("u", "vv")
+    }
+    model = model_of(
+        """
+        q = QuantizeLinear(x, fine, zero) a = DequantizeLinear(q, fine, zero)
+        du = DequantizeLinear(u, tiny) p = MatMul(a, du)
+        r = QuantizeLinear(p, fine, middle) b = DequantizeLinear(r, fine, middle)
+        dv = DequantizeLinear(vv, tiny) y = MatMul(b, dv)
+        """,
+        feed,
+        opset=19,
+        **{"fine": 0.01, "tiny": 0.0005, "zero": np.uint8(0), "middle": np.uint8(128), **weights},
+    )
+    right = onnx.reference.ReferenceEvaluator(model).run(None, feed)
+    if agree(run_in_openvino(model, feed), right, 0.01):
+        pytest.skip("8-bit products do not saturate on this processor")
+    report = check(model, feed)
+    assert report.workaround.text == "config={'LP_TRANSFORMS_MODE': 'NO'}", report

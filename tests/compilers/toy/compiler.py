@@ -5,7 +5,7 @@ from compilers.toy import toy_numpy
 from tensortap import Error
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import reworded
-from tensortap._core.experiments import Code, UntriedWorkaround
+from tensortap._core.experiments import Code
 from tensortap._core.graph import Graph
 from tensortap._core.model import Compiler, Executable
 from tensortap._core.registry import Registration
@@ -62,9 +62,7 @@ class ToyExecutable(Executable):
     def workarounds(self, faults):
         if faults[0].passes:
             other = self.compiler.without(faults[0].passes)
-            yield UntriedWorkaround(
-                "pass", f"disabled={other.disabled}", lambda: other.run(self.model)
-            )
+            yield other.as_workaround("pass", f"disabled={other.disabled}", self.model)
 
     def code(self):
         compiling = [f"program = toy_numpy.Program(model, {self.compiler.disabled})"]

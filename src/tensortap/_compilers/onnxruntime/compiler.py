@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tensortap._compilers.onnxruntime import narrow_products, partitions, sessions
@@ -15,7 +16,7 @@ from tensortap._compilers.onnxruntime.options import (
     entry_code,
     family,
 )
-from tensortap._core.crashes import Crash
+from tensortap._core.crashes import Crash, native
 from tensortap._core.experiments import Code, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
@@ -28,6 +29,7 @@ from tensortap._models.onnx.closed import ClosedExecutable
 from tensortap._models.onnx.model import OnnxModel
 from tensortap._numerics.pairing import audit_pairs
 
+_PRODUCT = re.compile("MatMul|Gemm|Conv|Attention|LSTM")
 _WITHOUT_SATURATION = "session.x64quantprecision", "1"
 _SATURATES = (
     "Its 8-bit products saturate: without VNNI, an x86 processor adds each pair of them in 16 "
@@ -85,10 +87,10 @@ class _Sessions(Executable):
         def setting(
             scope: Scope, text: str, options: Options, cause: str | None = None
         ) -> UntriedWorkaround:
-            run = functools.partial(run_plainly, self._graph, options, self.model.feed)
-            return UntriedWorkaround(scope, text, run, cause=cause)
+            return OrtCompiler(options).as_workaround(scope, text, self.model, cause)
 
-        if any(map(traits.is_quantized, self._graph.nodes)):
+        has_product = any(_PRODUCT.search(op.kind) for op in faults[0].suspects)
+        if has_product and any(map(traits.is_quantized, self._graph.nodes)):
             wider = self._options.with_entry(*_WITHOUT_SATURATION)
             yield setting("pass", entry_code(*_WITHOUT_SATURATION), wider, _SATURATES)
         if faults[0].passes:
@@ -126,7 +128,7 @@ class _Executable(_Sessions):
     def opens(self) -> bool:
         """A graph with the nodes of a provider that compiles cannot be saved."""
         try:
-            return bool(self._optimized)
+            return bool(native.run(lambda: self._optimized))
         except Crash:
             return False
 

@@ -31,10 +31,10 @@ _CURES = {
     ("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"): (
         "OpenVINO quantizes the activations of products with compressed weights to 8 bits."
     ),
-    (
-        "SNIPPETS_MODE",
-        "DISABLE",
-    ): "The fault lies in the kernels that OpenVINO generates (Snippets).",
+    ("LP_TRANSFORMS_MODE", "NO"): (
+        "The fault lies in its 8-bit kernels, whose products can saturate on x86 without VNNI."
+    ),
+    ("SNIPPETS_MODE", "DISABLE"): "The fault lies in a kernel that it generates (Snippets).",
 }
 
 
@@ -130,8 +130,7 @@ class _Executable(ClosedExecutable):
         for (key, value), cause in _CURES.items():
             config = {**self.compiler.config, key: value}
             other = dataclasses.replace(self.compiler, config=config)
-            run = functools.partial(other.run, self.model)
-            yield UntriedWorkaround("pass", f"config={config!r}", run, cause=cause)
+            yield other.as_workaround("pass", f"config={config!r}", self.model, cause)
 
     def code(self) -> tuple[Code, Code]:
         arguments = f"{self.compiler.device!r}, {dict(self.compiler.config)!r}"

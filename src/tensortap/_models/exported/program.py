@@ -115,10 +115,9 @@ class Exported:
         ]
         bound = {size: given for size, given in sizes if size.is_Symbol}
         ranges = self.program.range_constraints
-        # The exporter reasons as if sizes were at least 2, and promises 1 too.
+        # The exporter reasons as if sizes were at least 2, and promises smaller ones too.
         return all(
-            size.subs(bound) == given
-            and (size not in ranges or (given > 0 and max(given, 2) in ranges[size]))
+            size.subs(bound) == given and (size not in ranges or max(given, 2) in ranges[size])
             for size, given in sizes
         )
 
