@@ -1,5 +1,6 @@
 """The time to the faulty line of each Inductor case, beside PyTorch's bisector and minifier."""
 
+import contextlib
 import importlib.util
 import io
 import sys
@@ -48,7 +49,7 @@ def _is_noticed(path):
     case = _load(path)
     for stage in ("aot", "dynamo"):
         torch._dynamo.reset()
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             settings = {"repro_after": stage, "repro_level": 4, "debug_dir_root": folder}
             try:
                 with (
