@@ -54,6 +54,17 @@ def test_a_fault_beside_dropout_does_not_pass_for_randomness():
         assert tt.check(model, torch.randn(64), budget=0).verdict == "fault"
 
 
+def test_a_fragment_gets_its_input_as_it_was_before_a_later_write():
+    def model(x):
+        y = x.clone()
+        return torch.sin(y) + y.zero_().exp()
+
+    with planted("codegen", "sin"):
+        report = tt.check(model, torch.randn(64))
+    assert report.culprit.ops == ("sin",), report
+    assert not any("did not show" in warning for warning in report.warnings), report
+
+
 def test_a_write_through_an_overlapping_view_does_not_pass_for_rounding():
     def model(x):
         y = x.clone()

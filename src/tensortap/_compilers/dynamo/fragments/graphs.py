@@ -32,10 +32,11 @@ from tensortap._core.observer import Stop
 from tensortap._models.pytorch import code
 from tensortap._models.pytorch.evaluation import example_of
 from tensortap._models.pytorch.failures import explained
-from tensortap._models.pytorch.interpreter import interpret
+from tensortap._models.pytorch.interpreter import OnNode, interpret
 from tensortap._models.pytorch.state import Copier, RandomState
 from tensortap._models.pytorch.translation import Translation
 
+_MOST_TO_KEEP = 32  # suspects, whose inputs stay in memory during the search
 _OPERATORS = {
     operator.add: "{} + {}",
     operator.sub: "{} - {}",
@@ -108,9 +109,11 @@ class GraphFragments(PythonFragments):
             for source in node.all_input_nodes:
                 if source not in chosen:
                     first_reader.setdefault(source, node)
+        copier = Copier()
+        if first_reader.keys() <= self._read_by_suspects.keys():
+            return {source: copier.tree(self._read_by_suspects[source]) for source in first_reader}
         live: dict[Node, Any] = {}
         values: dict[Node, Any] = {}
-        copier = Copier()
 
         def on_node(node: Node, value: Any) -> None:
             if node in first_reader:
@@ -121,12 +124,38 @@ class GraphFragments(PythonFragments):
             if len(values) == len(first_reader):
                 raise Stop
 
+        self._run(on_node)
+        return values
+
+    @functools.cached_property
+    def _read_by_suspects(self) -> dict[Node, Any]:
+        """What most fragments read, from one run. Empty if that run may have written to it."""
+        readers = {self._nodes[op] for op in self.suspects[:_MOST_TO_KEEP]}
+        sources = {source for node in readers for source in node.all_input_nodes}
+        values: dict[Node, Any] = {}
+        versions: list[tuple[torch.Tensor, int | None]] = []
+
+        def on_node(node: Node, value: Any) -> None:
+            if node in sources:
+                values[node] = value
+                tensors = (x for x in pytree.tree_leaves(value) if isinstance(x, torch.Tensor))
+                versions.extend((x, None if x.is_inference() else x._version) for x in tensors)
+            readers.discard(node.next)
+            if not readers:
+                raise Stop
+
+        self._run(on_node)
+        if any(version is None or version != x._version for x, version in versions):
+            return {}
+        copier = Copier()
+        return {node: copier.tree(value) for node, value in values.items()}
+
+    def _run(self, on_node: OnNode) -> None:
         random_state = RandomState()
         with contextlib.suppress(Stop), explained("fails"), contextlib.ExitStack() as stack:
             stack.callback(random_state.restore)
             stack.enter_context(torch.set_grad_enabled(self._runner.backward))
             interpret(self._captured.module.graph, self._arguments(), on_node)
-        return values
 
 
 def of_finding(
