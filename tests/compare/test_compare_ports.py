@@ -115,6 +115,13 @@ def test_channels_last():
     assert_only(tt.compare(model, other, x), "1.0")
 
 
+def test_a_model_of_pytorchs_layers_alone_gets_their_lines():
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU())
+    text = str(tt.compare(model, model[0], torch.randn(2, 8)))
+    assert text.splitlines()[0].endswith(", in module 1")
+    assert "F.gelu(" in text and "F.linear(" in text
+
+
 def test_the_other_model_runs_on_its_back_end():
     assert_cleared(tt.compare(Net(), Net(), tokens(), backend="fx"))
     assert_only(tt.compare(Net("scale"), Net(), tokens(), backend="fx"), "blocks.1")

@@ -43,7 +43,8 @@ def place(report: ReportContent) -> str:
     if not parts and report.culprit:
         parts.append(listing(report.culprit.values, most=3 if evidence.models else 8))
     if evidence.module:
-        parts.append(f"in {evidence.module}")
+        # The layers of a `Sequential` are numbered, and "in 1" would read as a count.
+        parts.append(f"in {'module ' * evidence.module[0].isdigit()}{evidence.module}")
     return ", ".join(filter(None, parts))
 
 

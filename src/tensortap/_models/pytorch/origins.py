@@ -95,7 +95,9 @@ def here(paths: ModulePaths) -> Place:
     if (node := running_node.get()) is not None:
         return Place(lines_of(node), paths.of(node))
     frames = list(_model_frames())
-    stack = lines.from_stack(Line(frame.f_code.co_filename, frame.f_lineno) for frame in frames)
+    # PyTorch's private modules wrap our own look at the operator. Its layers are public.
+    public = (x for x in frames if not str(x.f_globals.get("__name__")).startswith("torch._"))
+    stack = lines.from_stack(Line(frame.f_code.co_filename, frame.f_lineno) for frame in public)
     calls = (frame for frame in frames if frame.f_code.co_name == "_call_impl")
     module = next((frame.f_locals.get("self") for frame in calls), None)
     return Place(stack, paths.of_module(module))
