@@ -63,6 +63,8 @@ def decide(comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStag
 
 def before_the_kernels(comparison: Comparison, stages: EarlierStages) -> Decision | None:
     """The fault that `decide` would find in an earlier stage, whatever the kernels do."""
+    if not comparison.is_gross:  # the float64 results would take memory beside the observed run
+        return None
     doubtful = comparison.beyond(AS_GOOD_AS_REFERENCE)
     if not comparison.far or all(found.is_nearer for found in doubtful):
         return None

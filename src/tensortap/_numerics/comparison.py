@@ -73,6 +73,12 @@ class Comparison:
         ]
         return float(max(errors, default=0.0)) if all(map(math.isfinite, errors)) else None
 
+    @property
+    def is_gross(self) -> bool:
+        """Whether a result has lost half of its digits, which takes no float64 run to tell."""
+        roundoff = max((self.roundoff(Difference(name)) for name in self.differing), default=0.0)
+        return self.largest_error is None or self.largest_error > math.sqrt(roundoff)
+
     def measured(self, name: str, value: Value | None) -> Difference:
         """How `value` differs from the reference's result of that name."""
         native = self.expected.get(name)
