@@ -131,7 +131,7 @@ class Alignment:
                 or (
                     rank == 0
                     and position is not None
-                    and not (entry.is_astray and measure.relative_error(theirs, ours) > _GROSS)
+                    and not _follows_a_fault(entry, theirs, ours)
                     and _is_rounding(theirs, executed, position)
                 )
             ):
@@ -161,6 +161,12 @@ def _is_near(theirs: Array, ours: Array, operands: Sequence[torch.Tensor], depth
     share = 2 * margin_for(roundoff) * roundoff * math.sqrt(1 + min(depth, _MOST_UNMATCHED_DEPTH))
     # With no distance at all, only the signs of zeros differ, and that is not rounding.
     return 0 < relative_distance(theirs, ours) <= share
+
+
+def _follows_a_fault(entry: Entry, theirs: Array, ours: Array) -> bool:
+    """Then the stage had other operands, and the dear test for rounding has nothing to go by."""
+    is_long_lost = entry.depth > _MOST_UNMATCHED_DEPTH
+    return entry.is_astray and (is_long_lost or measure.relative_error(theirs, ours) > _GROSS)
 
 
 def _is_rounding(theirs: Array, executed: Executed, position: int) -> bool:
