@@ -115,7 +115,7 @@ class _Tests:
         rejudge()
         self._flipped = first_flip(operations, native, exact.values)
         rounding = noise.rounding_operations(operations, native, exact.values)
-        rounding |= {op for op, reduced in self._declared.items() if reduced.operand_roundoff}
+        rounding |= noise.cutting_operations(self._declared, native)
         while self._doubted(exact) and rounding and self._trials < _MOST_TRIALS:
             before = self._wrong_elements()
             for trial in range(self._trials, self._trials + _TRIALS_AT_A_TIME):
@@ -190,7 +190,10 @@ def first_flip(
             return True
         if not (measure.is_numeric(a) and noise.is_whole(a) and noise.is_whole(b)):
             return False
-        return bool((np.abs(measure.as_real(a) - measure.as_real(b)) >= 1).any())
+        x, y = measure.as_real(a), measure.as_real(b)
+        # A float as large as a mask's is whole whatever noise it has.
+        is_discrete = np.minimum(np.abs(x), np.abs(y)) * measure.roundoff(a.dtype) < 0.25
+        return bool((is_discrete & (np.abs(x - y) >= 1)).any())
 
     with np.errstate(all="ignore"):
         return next((op for op in operations if any(map(flips, op.outputs))), None)

@@ -76,7 +76,7 @@ class Noisy(Precise):
             value if name in op.settings else shake(value, name, math.sqrt(terms))
             for value, name in zip(inputs, op.inputs, strict=True)
         ]
-        outputs = zip(super().__call__(op, shaken), op.outputs, strict=True)
+        outputs = zip(self._in_domain(op, shaken, inputs), op.outputs, strict=True)
         results = [shake(value, name, terms * _BIASED_SHARE) for value, name in outputs]
         if op.nature != "saturates":
             return results
@@ -86,6 +86,16 @@ class Noisy(Precise):
         sizes = (np.full(_shape(x), measure.rms(arrays.on_device(x))) for x in results)
         triples = zip(results, map(arrays.like, sizes, results), op.outputs, strict=True)
         return [x + (shake(size, name, 0) - size) for x, size, name in triples]
+
+    def _in_domain(
+        self, op: Operation, shaken: Sequence[Value], inputs: Sequence[Value]
+    ) -> Sequence[Value]:
+        """Noise can make a NaN, as in the exponent of a square. It would hide all later noise."""
+        outputs = super().__call__(op, shaken)
+        if not any(map(_has_nan, outputs)):
+            return outputs
+        unshaken = map(_without_nan, outputs, super().__call__(op, inputs))
+        return list(map(_without_nan, unshaken, map(self.native.get, op.outputs)))
 
     def _shake(self, reduced: ReducedPrecision, value: Value, name: str, roundings: float) -> Value:
         if not (arrays.is_inexact(value) and arrays.is_inexact(self.native[name])):
@@ -121,6 +131,28 @@ def rounding_operations(
     )
 
 
+def cutting_operations(
+    declared: Mapping[Operation, ReducedPrecision], native: Mapping[str, Value]
+) -> frozenset[Operation]:
+    """Those with numbers that their narrower type does not hold. It does hold a mask's 0 and 1."""
+
+    def is_cut(value: Value, roundoff: float) -> bool:
+        pieces = measure.chunks(arrays.on_device(value)) if arrays.is_inexact(value) else ()
+        # Splitting a number as Veltkamp does leaves its leading bits.
+        scaled = ((x, x * (roundoff * 2.0**52 + 1)) for (x,) in pieces)
+        return any((np.isfinite(x) & (big - (big - x) != x)).any() for x, big in scaled)
+
+    with np.errstate(all="ignore"):
+        return frozenset(
+            op
+            for op, reduced in declared.items()
+            if reduced.operand_roundoff
+            and any(
+                is_cut(native.get(x), reduced.operand_roundoff) for x in (*op.inputs, *op.outputs)
+            )
+        )
+
+
 def is_whole(array: arrays.Array) -> bool:
     """Whether a value is discrete: integers, truth values, or floats without a fraction."""
     if arrays.float_info(array.dtype) is None:
@@ -128,6 +160,17 @@ def is_whole(array: arrays.Array) -> bool:
     sample = measure.as_real(array.flat[:: max(1, array.size // 1024)])
     small = np.abs(sample) * measure.roundoff(array.dtype) < 0.25  # large floats are all whole
     return bool(small.any() and np.array_equal(sample, np.rint(sample), equal_nan=True))
+
+
+def _has_nan(value: Value) -> bool:
+    return arrays.is_inexact(value) and bool(np.isnan(arrays.on_device(value)).any())
+
+
+def _without_nan(value: Value, other: Value) -> Value:
+    if not _has_nan(value) or _shape(value) != _shape(other):
+        return value
+    own, instead = arrays.on_device(value), arrays.on_device(arrays.widen(other))
+    return arrays.like(np.where(np.isnan(own), instead, own), value)
 
 
 def _shape(value: Value) -> tuple[int, ...]:
