@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from tensortap._core import arrays
-from tensortap._core.findings import Audit, Severity
+from tensortap._core.findings import Audit, Drift, Severity
 from tensortap._core.progress import announce
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
 from tensortap._numerics import measure, results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import AS_GOOD_AS_REFERENCE, Comparison
+from tensortap._numerics.difference import Difference
 
 _SAME_SHARE = 0.1  # of a result's difference, which the stand-in need not show
+_LIKE_SIZE = 3.0  # the most that one program's rounding error is of another's
+_TOO_COARSE = (
+    "The program errs far more than its stand-in. In a half type, one step cannot tell whether "
+    "that is rounding. Check it in float32."
+)
 
 
 def audit_whole(subject: Subject) -> Audit:
@@ -23,7 +30,15 @@ def audit_whole(subject: Subject) -> Audit:
     subject.as_one_step(auditor)
     audit = auditor.audit
     findings = [dataclasses.replace(x, suspects=(), result="a result") for x in audit.findings]
-    return dataclasses.replace(audit, findings=findings)
+    return dataclasses.replace(audit, findings=findings, drifts=list(map(_unplaced, audit.drifts)))
+
+
+def _unplaced(drift: Drift) -> Drift:
+    growths = (
+        dataclasses.replace(x, operation=None) if x.cause == "rounding" else x
+        for x in drift.growths
+    )
+    return dataclasses.replace(drift, growths=tuple(growths))
 
 
 def audit_that_counts(
@@ -31,17 +46,26 @@ def audit_that_counts(
 ) -> Audit:
     """`steps` are the stand-in's. They neither clear nor blame a program that errs otherwise."""
     observed = comparison.written(observed)
-    doubtful = [found.name for found in comparison.beyond(AS_GOOD_AS_REFERENCE)]
-    if all(_shows(name, observed, comparison) for name in doubtful):
+    doubtful = comparison.beyond(AS_GOOD_AS_REFERENCE)
+    is_blamed = any(x.mismatch.severity is Severity.MAJOR for x in steps.findings)
+    if all(
+        _shows(found.name, observed, comparison)
+        or _rounds_alike(found, observed, comparison, is_blamed)
+        for found in doubtful
+    ):
         return steps
     whole = audit_whole(subject)
     if not whole.rows:
         return steps
     # A kernel that reads stray memory is wrong in both, by other amounts.
-    if whole.findings and any(x.mismatch.severity is Severity.MAJOR for x in steps.findings):
+    if whole.findings and is_blamed:
         far = {found.name for found in Comparison(observed, comparison.reference).far}
-        if far.intersection(doubtful):
+        if any(found.name in far for found in doubtful):
             return steps
+    # Noise of a half type in every operation of a deep model would excuse nearly anything.
+    if not whole.findings and any(_errs_far_more(x, observed, comparison) for x in doubtful):
+        whole.blind_spots.append(_TOO_COARSE)
+        whole.warnings.append(_TOO_COARSE)
     return whole
 
 
@@ -50,3 +74,28 @@ def _shows(name: str, observed: Results, comparison: Comparison) -> bool:
     if not all(map(arrays.is_array, (seen, real, right))):
         return seen is real or (results.has_fact(seen, real) and results.agree(seen, real))
     return measure.relative_error(seen, real) <= _SAME_SHARE * measure.relative_error(real, right)
+
+
+def _rounds_alike(
+    found: Difference, observed: Results, comparison: Comparison, is_blamed: bool
+) -> bool:
+    """In a half type, two programs round at other places. Only the size of their errors agrees."""
+    values = [x.get(found.name) for x in (observed, comparison.actual, comparison.expected)]
+    is_coarse = comparison.roundoff(found) > measure.FLOAT32_ROUNDOFF
+    if not (is_coarse and all(map(arrays.is_inexact, values))):
+        return False
+    seen, real, right = map(arrays.on_device, values)
+    if len({(x.shape, x.dtype) for x in (seen, real, right)}) > 1:
+        return False
+    pairs = zip(*(measure.distance(x, right, right.dtype) for x in (seen, real)), strict=True)
+    # A stand-in that errs by more may still clear the program, but its faults are its own.
+    return all(
+        error <= _LIKE_SIZE * shown < math.inf and not (is_blamed and shown > _LIKE_SIZE * error)
+        for shown, error in pairs
+    )
+
+
+def _errs_far_more(found: Difference, observed: Results, comparison: Comparison) -> bool:
+    roundoff = comparison.roundoff(found)
+    shown = comparison.measured(found.name, observed.get(found.name)).error
+    return roundoff > measure.FLOAT32_ROUNDOFF and found.error > _LIKE_SIZE * max(shown, roundoff)

@@ -4,6 +4,7 @@ import numpy as np
 import openvino
 import pytest
 from compilers.conformance.models import out_of_sines
+from compilers.openvino.plainly import IN_FLOAT32
 from openvino import opset13
 
 
@@ -18,7 +19,7 @@ def before_compiling(tamper):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(openvino.Core, "compile_model", tampered)
-        yield {}
+        yield {"config": IN_FLOAT32}
 
 
 def of_type(model, name):

@@ -2,18 +2,23 @@
 
 import contextlib
 
+import pytest
+
 HINT = "INFERENCE_PRECISION_HINT"
 IN_FLOAT32 = {HINT: "f32"}
 
 
 @contextlib.contextmanager
 def in_float32():
-    from tensortap._compilers.openvino.runtime import core
+    """For every core, since a workaround makes its own."""
+    import openvino
 
-    before = core().get_property("CPU", HINT)
-    core().set_property("CPU", IN_FLOAT32)
-    yield
-    core().set_property("CPU", {HINT: before})
+    def compile_model(core, model, device, config, original=openvino.Core.compile_model):
+        return original(core, model, device, {**IN_FLOAT32, **config})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(openvino.Core, "compile_model", compile_model)
+        yield
 
 
 def run_in_openvino(model, feed):

@@ -1,3 +1,4 @@
+import functools
 import runpy
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import huggingface_hub
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx.reference
 import openvino
 import pytest
 import torch
@@ -90,35 +92,94 @@ def test_a_copy_that_does_not_compile_leaves_one_step():
     assert "No step was seen" in report.warnings[0]
 
 
-@pytest.fixture
-def in_bfloat16(monkeypatch):
-    """As on a processor with bfloat16 instructions: every weight and value is rounded."""
+HAS_BFLOAT16 = openvino.Core().get_property("CPU", HINT) == openvino.Type.bf16
+IN_BFLOAT16 = {"config": {HINT: "bf16"}}
+on_bfloat16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="no bfloat16 instructions")
+in_each_precision = pytest.mark.parametrize(
+    "options", [{}, pytest.param(IN_BFLOAT16, marks=on_bfloat16)], ids=["float32", "bfloat16"]
+)
+
+
+@pytest.fixture(params=["imitated", pytest.param("real", marks=on_bfloat16)])
+def check_in_bfloat16(request, monkeypatch):
+    """The imitation rounds every weight and every value that is not an output."""
 
     def rounded(x):
         return opset13.convert(opset13.convert(x, openvino.Type.bf16), openvino.Type.f32)
 
     def tamper(model):
+        outputs = {name for port in model.outputs for name in port.get_names()}
         for op in model.get_ordered_ops():
             is_float = op.get_output_element_type(0) == openvino.Type.f32
-            if is_float and op.get_type_name() not in ("Parameter", "Result"):
+            is_inner = op.get_type_name() not in ("Parameter", "Result")
+            if is_float and is_inner and not outputs & op.output(0).get_names():
                 follow_with(op.output(0), rounded)
 
+    if request.param == "real":
+        yield functools.partial(check, options=IN_BFLOAT16)
+        return
     monkeypatch.setattr(openvino.CompiledModel, "get_property", lambda *_: openvino.Type.bf16)
     with before_compiling(tamper):
-        yield
+        yield check
 
 
-def test_a_lower_default_precision_is_benign_and_named(in_bfloat16):
-    report = check(layers())
+def test_a_lower_default_precision_is_benign_and_named(check_in_bfloat16):
+    report = check_in_bfloat16(layers())
     assert report.verdict == "benign" and report.error > 1e-3, report
     assert HINT in str(report) and "in bfloat16" in str(report)
     assert not report.warnings
 
 
-def test_a_fault_is_still_found_at_the_lower_precision(in_bfloat16):
+def test_the_steps_count_though_the_copy_rounds_at_other_places(check_in_bfloat16):
+    model = model_of(
+        "a = MatMul(x, u) b = Sin(a) c = MatMul(b, v) d = Cos(c) y = MatMul(d, w)", FEED, **WEIGHTS
+    )
+    report = check_in_bfloat16(model)
+    assert (report.verdict, report.coverage.steps > 1) == ("benign", True), report
+
+
+def test_a_fault_is_still_found_at_the_lower_precision(check_in_bfloat16):
     model = model_of("a = MatMul(x, u) e = Sin(a) y = MatMul(e, w)", FEED, **WEIGHTS)
     with wrong_sine(lambda model: True):
-        assert check(model).culprit.values == ("e",)
+        assert check_in_bfloat16(model).culprit.values == ("e",)
+    with wrong_sine(lambda model: len(model.outputs) == 1):
+        assert check_in_bfloat16(model).culprit.values == ("e",)
+    with wrong_sine(lambda model: len(model.outputs) > 1):
+        report = check_in_bfloat16(model)
+    assert report.verdict == "benign" and "judged as one step" in str(report), report
+    assert "MatMul" not in str(report)
+
+
+@pytest.mark.parametrize("last", ["y = Pow(d, two)", "r = Pow(d, two) y = MatMul(r, w)"])
+def test_noise_gets_past_the_square_of_a_negative_number(check_in_bfloat16, last):
+    body = f"a = MatMul(x, u) big = Add(a, shift) t = Abs(big) d = Sub(t, shift) {last}"
+    model = model_of(body, FEED, shift=100.0, two=2.0, **WEIGHTS)
+    with before_compiling(lambda model: len(model.outputs) > 1 and 1 / 0):
+        report = check_in_bfloat16(model, budget=0)
+    assert report.verdict in ("match", "benign"), report
+
+
+def test_noise_does_not_clear_a_program_that_errs_far_more_than_its_copy(check_in_bfloat16):
+    body = (
+        "z = Mul(x, zero) a = Add(z, big) b = Sub(a, big) c = MatMul(x, u) e = Sin(c) y = Add(e, b)"
+    )
+    model = model_of(body, FEED, zero=0.0, big=100.1, **WEIGHTS)
+    with wrong_sine(lambda model: len(model.outputs) == 1):
+        report = check_in_bfloat16(model, budget=0)
+    assert report.verdict == "inconclusive" and "in float32" in report.warnings[0], report
+
+
+def test_noise_in_a_mask_does_not_excuse_a_fault(check_in_bfloat16):
+    feed = {**FEED, "kept": np.tile(np.float32([1, 1, 1, 0]), (16, 16))}
+    body = """
+        dropped = Sub(one, kept) mask = Mul(dropped, lowest) a = MatMul(x, u) b = Add(a, mask)
+        p = Softmax(b) y = Sin(p)
+    """
+    model = model_of(body, feed, one=1.0, lowest=-1e30, **WEIGHTS)
+    with before_compiling(lambda model: len(model.outputs) > 1 and 1 / 0):
+        assert check_in_bfloat16(model, feed, budget=0).cause == "rounding"
+        with wrong_sine(lambda model: True):
+            assert check_in_bfloat16(model, feed, budget=0).verdict == "fault"
 
 
 def test_float64_is_computed_in_float32_which_is_benign():
@@ -182,20 +243,22 @@ def test_a_native_crash_is_located(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_minilm_is_cleared():
+@in_each_precision
+def test_minilm_is_cleared(options):
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     tokens = tokenizer(["A debugger that lies", "is bad"], padding=True, return_tensors="np")
     path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    report = check(path, tokens)
+    report = check(path, tokens, options=options)
     assert report.verdict in ("match", "benign"), report
-    assert report.coverage.checked == report.coverage.steps and not report.warnings, report
+    assert report.coverage.checked == report.coverage.steps > 1 and not report.warnings, report
 
 
 @pytest.mark.slow
-def test_resnet_50_from_pytorch_is_cleared():
+@in_each_precision
+def test_resnet_50_from_pytorch_is_cleared(options):
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    report = check(model.eval(), image)
+    report = check(model.eval(), image, options=options)
     assert report.verdict in ("match", "benign") and not report.warnings, report
 
 
