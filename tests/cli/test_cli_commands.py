@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cli.command import MLP, command, in_own_process, line_of, save_onnx, tensortap
+from cli.command import MLP, SCALED, command, in_own_process, line_of, save_onnx, tensortap
 
 from tensortap._cli import terminal
 
@@ -172,6 +172,22 @@ def test_colour_follows_the_terminal(setting, coloured):
 def test_a_native_crash_is_reported_with_its_stage():
     Path("crash.py").write_text("import ctypes\ndef build():\n    ctypes.string_at(0)\n")
     in_own_process("check", "crash.py:build").refused("loading crash.py", "Segmentation fault")
+
+
+@pytest.mark.slow
+def test_a_native_crash_of_a_runtime_is_diagnosed_though_a_fork_hangs():
+    save_onnx("crash.onnx", SCALED)
+    Path("crash.py").write_text(
+        "import os, threading, onnxruntime\n"
+        "from tensortap._core.crashes import native\n"
+        "from tensortap._diagnose import passes\n"
+        "onnxruntime.InferenceSession.run = lambda *_: os.abort()\n"
+        "passes.blame = lambda *_: native.run(threading.Event().wait)\n"
+        "def build():\n"
+        "    return 'crash.onnx', None\n"
+    )
+    report = in_own_process("check", "crash.py:build", "--json").json
+    assert report["verdict"] == "crash" and "hangs" in " ".join(report["warnings"]), report
 
 
 @pytest.mark.slow

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import select
 import signal
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from tensortap._core.errors import Error
@@ -18,6 +20,7 @@ _T = TypeVar("_T")
 # Names and sizes differ between a model and a part of it that fails for the same cause.
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\([^()]*\)|\[[^][]*\]|\S*\d\S*""")
 _TELLING_WORDS = 8
+_MOST_IDLE_SECONDS = 3.0
 
 
 class Crash(Error):
@@ -67,18 +70,22 @@ class Native:
     rehearses = False
     # Is told when a compiler, or its code, starts to run and when it ends.
     on_running: Callable[[bool], None] | None = None
+    _is_running = False
 
     def run(self, function: Callable[[], _T]) -> _T:
         if self.rehearses:
             self._rehearse(function)
         tell = self.on_running or (lambda _: None)
+        was_running, self._is_running = self._is_running, True  # one run may hold another
         tell(True)
         try:
             return function()
         finally:
-            tell(False)
+            self._is_running = was_running
+            tell(was_running)
 
     def _rehearse(self, function: Callable[[], object]) -> None:
+        ended, held = os.pipe()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child = os.fork()
         if not child:
@@ -86,11 +93,37 @@ class Native:
             with contextlib.suppress(BaseException):  # the real run raises it again
                 function()
             os._exit(0)
+        os.close(held)
+        if hangs := _hangs(child, ended):
+            os.kill(child, signal.SIGKILL)
+        os.close(ended)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if hangs:
+            raise Error(
+                "The compiler may crash, so it must run in a fork, but it hangs there. It has "
+                "threads of its own: try a setting that gives it only one."
+            )
         if status < 0:
             reason = signal.strsignal(-status) or f"signal {-status}"
             message = f"Native code crashes ({reason}) while the model is compiled or run."
             raise Crash(message, reason, is_native=True)
+
+
+def _hangs(child: int, ended: int) -> bool:
+    """Waits until the pipe `ended` closes, or the child has neither run nor started a process."""
+    used = None
+    while not select.select([ended], [], [], _MOST_IDLE_SECONDS)[0]:
+        before, used = used, _stat(str(child))[11:13]  # its processor time
+        parents = (_stat(name)[1:2] for name in os.listdir("/proc") if name.isdigit())
+        if used == before and [str(child)] not in parents:
+            return True
+    return False
+
+
+def _stat(process: str) -> list[str]:
+    with contextlib.suppress(OSError):  # it has just ended
+        return Path("/proc", process, "stat").read_text(errors="replace").rpartition(")")[2].split()
+    return []
 
 
 native = Native()

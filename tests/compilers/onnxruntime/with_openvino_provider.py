@@ -1,11 +1,14 @@
 """A provider that compiles. `test_installs.py` runs these where onnxruntime-openvino is."""
 
+import multiprocessing
 import runpy
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnx.reference
 import pytest
+from cli.command import in_own_process
 from compilers.onnxruntime.graphs import (
     agree,
     exit_status,
@@ -58,11 +61,15 @@ def test_a_fault_inside_a_partition_is_narrowed():
     ("name", "value"), [("ort_rms_norm_without_keepdims", "v8"), ("tvm_resize_antialias", "v7")]
 )
 def test_a_live_fault_is_located(name, value, tmp_path):
+    """The first reads stray memory, which crashes on some processors."""
     model, feed = runpy.run_path(str(CASES / f"{name}.py"))["build"]()
     right = onnx.reference.ReferenceEvaluator(model).run(None, feed)
-    if np.allclose(run_plainly(model, feed, **OPTIONS), right, atol=1e-4):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        plain = pool.submit(run_plainly, model, feed, **OPTIONS)
+    if not plain.exception() and np.allclose(plain.result(), right, atol=1e-4):
         pytest.skip("this release does not have the bug")
-    report = tt.check(model, feed, options=OPTIONS)
-    assert value in report.culprit.values and report.workaround.verified, report
-    report.save_repro(tmp_path / "repro.py")
-    assert exit_status(tmp_path / "repro.py") == 1
+    option, script = f"providers={OPTIONS['providers']}", tmp_path / "repro.py"
+    words = CASES / f"{name}.py:build", "--option", option, "--repro", script, "--json"
+    report = in_own_process("check", *words).json
+    assert value in report["culprit"]["values"] and report["workaround"]["verified"], report
+    assert exit_status(script) == 1
