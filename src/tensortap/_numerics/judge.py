@@ -191,8 +191,7 @@ def first_flip(
         if not (measure.is_numeric(a) and noise.is_whole(a) and noise.is_whole(b)):
             return False
         x, y = measure.as_real(a), measure.as_real(b)
-        # A float as large as a mask's is whole whatever noise it has.
-        is_discrete = np.minimum(np.abs(x), np.abs(y)) * measure.roundoff(a.dtype) < 0.25
+        is_discrete = measure.could_have_fraction(np.minimum(np.abs(x), np.abs(y)), a.dtype)
         return bool((is_discrete & (np.abs(x - y) >= 1)).any())
 
     with np.errstate(all="ignore"):

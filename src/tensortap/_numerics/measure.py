@@ -31,6 +31,11 @@ def roundoff(dtype: np.dtype[Any]) -> float:
     return 0.0 if info is None else float(info.eps) / 2
 
 
+def could_have_fraction(numbers: Array, dtype: np.dtype[Any]) -> Array:
+    """Where being whole tells something: floats as large as a mask's are all whole."""
+    return np.abs(numbers) * roundoff(dtype) < 0.25
+
+
 def usual_tolerance(dtype: np.dtype[Any], scale: float = 1.0) -> tuple[float, float]:
     """Relative and absolute. The absolute one is meant for values near 1, and shrinks below."""
     relative, absolute = _USUAL_TOLERANCES.get(dtype.name, (0.0, 0.0))

@@ -158,7 +158,7 @@ def is_whole(array: arrays.Array) -> bool:
     if arrays.float_info(array.dtype) is None:
         return True
     sample = measure.as_real(array.flat[:: max(1, array.size // 1024)])
-    small = np.abs(sample) * measure.roundoff(array.dtype) < 0.25  # large floats are all whole
+    small = measure.could_have_fraction(sample, array.dtype)
     return bool(small.any() and np.array_equal(sample, np.rint(sample), equal_nan=True))
 
 
