@@ -78,6 +78,13 @@ def test_integers_are_compared_exactly():
     assert "should be 1152921504606846976" in deviation(large + 1, large).mismatch.text
 
 
+def test_a_value_whose_pieces_stay_on_the_device_too_is_judged():
+    exact = normal(256, 4096).double()
+    assert picture(exact.float() * (1 + 2e-7), exact.float()).error_map
+    ids = torch.arange(9000, device=DEVICE)
+    assert difference("ids", ids.flip(0), ids, ids, 0.0, True).excess > 0
+
+
 def test_what_the_device_cannot_do_is_done_on_the_host():
     class Full(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

@@ -124,8 +124,8 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         self.shape = tuple(tensor.shape)
         self.size, self.ndim, self.itemsize = tensor.numel(), tensor.ndim, self.dtype.itemsize
 
-    any, argmax, copy, max, mean, min, ravel, sum = map(
-        _method, [np.any, np.argmax, np.copy, np.max, np.mean, np.min, np.ravel, np.sum]
+    all, any, argmax, copy, max, mean, min, ravel, sum = map(
+        _method, [np.all, np.any, np.argmax, np.copy, np.max, np.mean, np.min, np.ravel, np.sum]
     )
     astype, reshape, view = map(_method, [np.ndarray.astype, np.ndarray.reshape, np.ndarray.view])
     flat, real, imag = map(property, map(_method, [np.ravel, np.real, np.imag]))
