@@ -5,6 +5,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Each worker compiles on one core. Tests of a file share their compiled models.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
 ON_DEVICE := tests/gpu tests/compilers/conformance
+export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
 
 .PHONY: demo test test-slow test-long test-triton test-gpu test-versions lint bench
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from gpu.device import KIND
 
-# Elsewhere, importing openvino sends a report to its makers.
-os.environ["CI"] = "true"
+# A test may import a runtime before it imports tensortap.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import pkgutil
 from dataclasses import dataclass
 from types import ModuleType
@@ -11,6 +12,11 @@ from typing import Any, Literal, TypeAlias
 from tensortap._core.errors import Error, first_line
 
 Format: TypeAlias = Literal["PyTorch", "ExportedProgram", "ONNX", "Relax"]
+
+# ONNX Runtime and OpenVINO send usage data unless these are set before they are imported, which a
+# user's builder or script may be the first to do.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 
 @dataclass(frozen=True)
