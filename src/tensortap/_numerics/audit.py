@@ -28,28 +28,31 @@ _NOT_AS_WRITTEN = Mismatch(
 
 
 class Auditor(Observer):
-    """The observer that fills `audit` for one call. Its findings are put down to `stage`."""
+    """The observer that fills `audit` for one call. Its findings are put down to `stage`.
 
-    def __init__(self, stage: Stage | None = "codegen") -> None:
+    If it `follows`, a reference run goes alongside, for the drifts and the accumulated errors.
+    """
+
+    def __init__(self, stage: Stage | None = "codegen", follows: bool = True) -> None:
         self.audit = Audit()
-        self._stage: Stage | None = stage
+        self.stage: Stage | None = stage
+        self.follows = follows
         self._numbering = Numbering()
 
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
         live = LiveValues(graph, inputs, graph.kernels)
         labels = self._numbering.enter(graph)
-        return _AuditTap(self.audit, self._stage, labels, live, graph)
+        return _AuditTap(self, labels, live, graph)
 
 
 class _AuditTap(Tap):
-    def __init__(
-        self, audit: Audit, stage: Stage | None, labels: Labels, live: LiveValues, graph: Graph
-    ) -> None:
+    def __init__(self, auditor: Auditor, labels: Labels, live: LiveValues, graph: Graph) -> None:
         self._graph = graph
         # For each returned value: its checksum as written, and the finding if that changes.
         self._written: dict[str, tuple[object, Finding]] = {}
-        self._audit = audit
-        self._stage: Stage | None = stage
+        self._audit = auditor.audit
+        self._stage: Stage | None = auditor.stage
+        self._follows = auditor.follows
         self._labels = labels
         self._live = live
         # What a reference run of the whole graph would hold, where that differs from the real run.
@@ -71,7 +74,7 @@ class _AuditTap(Tap):
         self._audit.reduced += judgement.reduced
         self._note_finding(kernel, step, judgement)
         self._audit.overflow = self._audit.overflow or _overflow(kernel, judgement)
-        accumulated = self._follow(kernel, step, inputs, judgement.observed, judgement)
+        accumulated = self._follow(kernel, step, inputs, judgement) if self._follows else None
         self._audit.rows.append(self._row(kernel, step, judgement.observed, judgement, accumulated))
         self._settle_parts(kernel)
         self._note_returned(kernel, step, {**inputs, **values} if self._graph.returned else {})
@@ -120,14 +123,10 @@ class _AuditTap(Tap):
         self._audit.findings.append(finding)
 
     def _follow(
-        self,
-        kernel: Kernel,
-        step: Step,
-        inputs: Mapping[str, Value],
-        values: Mapping[str, Value],
-        judgement: Judgement,
+        self, kernel: Kernel, step: Step, inputs: Mapping[str, Value], judgement: Judgement
     ) -> float | None:
         """Advance the reference run by this step, and return how far the real run is from it."""
+        values = judgement.observed
         drifted = {name: self._shadow[name] for name in kernel.reads if name in self._shadow}
         shadow = judgement.native
         if drifted:
