@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -18,7 +19,8 @@ from tensortap._core.records import Value
 Array: TypeAlias = npt.NDArray[Any]
 # The least and the greatest element, and their sum.
 RangeAndSum: TypeAlias = tuple[float, float, float]
-_PIECE = 1 << 17  # elements
+# In elements. A piece on the host fits a cache. One on a GPU is worth the wait for its results.
+_PIECE, _DEVICE_PIECE = 1 << 17, 1 << 23
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
 
 
@@ -37,7 +39,10 @@ class ArrayType:
         return self.to_numpy(value)
 
     def checksum(self, value: Value) -> int:
-        return zlib.crc32(np.ascontiguousarray(self.to_numpy(value)).reshape(-1).view("u1").data)
+        total = 0
+        for (piece,) in pieces(self.to_numpy(value)):
+            total = zlib.crc32(piece.ravel().view("u1").data, total)
+        return total
 
     def like(self, array: Array, template: Value) -> Value:
         return array if isinstance(array, np.generic) else np.asarray(array)
@@ -173,23 +178,34 @@ def same_bits(first: Value, second: Value) -> bool:
     a, b = on_device(first), on_device(second)
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    if float_info(a.dtype) is None:
-        return bool(np.array_equal(a, b))
     if a.dtype.kind == "c":
         return same_bits(a.real, b.real) and same_bits(a.imag, b.imag)
-    return all(_same_floats(x, y) for x, y in _pieces(a, b))
+    same = np.array_equal if float_info(a.dtype) is None else _same_floats
+    return all(same(x, y) for x, y in pieces(*in_memory_order(a, b)))
 
 
-def _pieces(a: Array, b: Array) -> Iterator[tuple[Array, Array]]:
-    """Views of two arrays of one shape, small enough that comparing them takes little memory."""
-    if a.size <= _PIECE:
-        yield a, b
-    elif len(a) == 1:
-        yield from _pieces(a[0], b[0])
+def in_memory_order(*values: Array) -> Sequence[Array]:
+    """Arrays of one shape, all with their axes in the order in which the first is fast to read."""
+    first = values[0]
+    if all(isinstance(x, np.ndarray) and x.shape == first.shape for x in values):
+        order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]))
+        return [x.transpose(order) for x in values]
+    return values
+
+
+def pieces(*values: Array) -> Iterator[Sequence[Array]]:
+    """Views of arrays of one shape, in order, so small that working on them takes little memory."""
+    first = values[0]
+    count = math.ceil(first.size / (_PIECE if isinstance(first, np.ndarray) else _DEVICE_PIECE))
+    if count <= 1:
+        yield values
+    elif count > len(first):
+        for row in range(len(first)):
+            yield from pieces(*(x[row] for x in values))
     else:
-        half = len(a) // 2
-        yield from _pieces(a[:half], b[:half])
-        yield from _pieces(a[half:], b[half:])
+        rows = math.ceil(len(first) / count)
+        for start in range(0, len(first), rows):
+            yield [x[start : start + rows] for x in values]
 
 
 def _same_floats(a: Array, b: Array) -> bool:

@@ -52,6 +52,11 @@ class Operation:
     unwritten: tuple[int, ...] = ()
     # The inputs that configure it, like the scales of a resize. They are taken exactly as given.
     settings: tuple[str, ...] = ()
+    # The axes, counted from -1, along which each position of its outputs needs only that position
+    # of its inputs, broadcast. It can be run on a few such positions, with whole settings.
+    free_axes: tuple[int, ...] = ()
+    # It only copies or views elements, and so rounds none.
+    moves: bool = False
 
 
 def full_precision(op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:

@@ -21,6 +21,10 @@ class DrawsRandomNumbers(Exception):
     """Raised by an operation that turns out to be random only when it runs."""
 
 
+def natively(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+    return op.evaluate(inputs, False)
+
+
 @dataclass
 class Replay:
     """The values of a replay, its inputs included."""
@@ -32,9 +36,30 @@ class Replay:
     def computed(self, name: str) -> bool:
         return name in self.values and name not in self.gaps
 
+    def advance(self, op: Operation, observed: Mapping[str, Value], run: Runner = natively) -> None:
+        """Evaluate `op`. Where it has no answer, go on from the observed value, if any."""
+        reason = _obstacle(op, self)
+        if reason is None:
+            try:
+                with np.errstate(all="ignore"):
+                    outputs = run(op, [self.values[name] for name in op.inputs])
+                self.values.update(zip(op.outputs, outputs, strict=True))
+                return
+            except DrawsRandomNumbers:
+                reason = RANDOM
+            except Exception as error:
+                reason = f"the reference cannot run {op.kind} ({first_line(error)})"
+                reason = OUT_OF_MEMORY if is_out_of_memory(error) else reason
+        for name in op.outputs:
+            self.gaps[name] = reason
+            if name in observed:
+                self.values[name] = observed[name]
 
-def natively(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-    return op.evaluate(inputs, False)
+    def in_full(self, operations: Sequence[Operation]) -> dict[str, Value]:
+        """Its values, and those of `operations` that were let go, computed again."""
+        known = {*self.values, *self.gaps}
+        dropped = [op for op in operations if not known.issuperset(op.outputs)]
+        return {**replay(dropped, self.values, {}).values, **self.values}
 
 
 def replay(
@@ -43,25 +68,9 @@ def replay(
     observed: Mapping[str, Value],
     run: Runner = natively,
 ) -> Replay:
-    """Evaluate `operations`. Where one has no answer, go on from the observed value, if any."""
     result = Replay(dict(inputs))
     for op in operations:
-        reason = _obstacle(op, result)
-        if reason is None:
-            try:
-                with np.errstate(all="ignore"):
-                    outputs = run(op, [result.values[name] for name in op.inputs])
-                result.values.update(zip(op.outputs, outputs, strict=True))
-                continue
-            except DrawsRandomNumbers:
-                reason = RANDOM
-            except Exception as error:
-                reason = f"the reference cannot run {op.kind} ({first_line(error)})"
-                reason = OUT_OF_MEMORY if is_out_of_memory(error) else reason
-        for name in op.outputs:
-            result.gaps[name] = reason
-            if name in observed:
-                result.values[name] = observed[name]
+        result.advance(op, observed, run)
     return result
 
 

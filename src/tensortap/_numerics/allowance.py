@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +14,14 @@ from tensortap._core.arrays import Array
 from tensortap._core.findings import Mismatch, Severity
 from tensortap._core.records import Value
 from tensortap._numerics import measure
-from tensortap._numerics.bands import bands_of
+from tensortap._numerics.bands import Band, bands_in, split
+from tensortap._numerics.limits import Limits
 
 # A kernel computes a half type in float32 and rounds once, but its float32 library functions and
 # orders of summation are good only to a dozen or so roundings.
 _HALF_MARGIN, _FULL_MARGIN = 2.0, 32.0
 _HALF_ROUNDOFF = 1e-5
-_SPREAD_MARGIN = 2.0
+_MOST_DOUBTS = 1 << 13  # elements
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,38 @@ class Deviation:
     allowance: float = 0.0
     mismatch: Mismatch | None = None
     wrong_elements: int = 0
+    doubts: Doubts | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_wrong(self) -> bool:
         return self.mismatch is not None and self.mismatch.severity > Severity.FAINT
+
+
+@dataclass(frozen=True)
+class Doubts:
+    """The few elements of a value that are too far from the reference in their own dtype."""
+
+    positions: Array
+    actual: Array
+    native: Array
+    limits: Mapping[Band, Limits]
+    faint: Mismatch | None
+
+    def settled(self, again: Array, exact: Array, spread: Array) -> Deviation | None:
+        """The value's deviation, if float64 and noise at these elements alone clear it.
+
+        `again` is what the operations that led to `exact` make of them in their own dtype.
+        """
+        if not np.isfinite(exact).all():
+            return None
+        own = np.minimum(np.abs(self.native - exact), np.abs(again - exact))
+        piece, verdicts = (np.abs(exact), np.abs(self.actual - exact), own, spread), []
+        for band, limits in self.limits.items():
+            inside = band.holds(np.abs(self.native))
+            if (more := limits.excuse(*(x[inside] for x in piece))) is None:
+                return None
+            verdicts.append(limits.relative(more))
+        return Deviation(*max(verdicts, key=_fullness), self.faint)
 
 
 def margin_for(roundoff: float) -> float:
@@ -93,122 +124,146 @@ def _discrete(a: Array, n: Array, e: Array, spread: Array | None) -> Deviation:
 def _by_elements(a: Array, n: Array, wrong: Array) -> Deviation:
     if not wrong.any():
         return Deviation()
-    mismatch = Mismatch(_describe(a, n, wrong, int(wrong.argmax())))
+    mismatch = Mismatch(_describe(a, n, int(wrong.sum()), int(wrong.argmax())))
     return Deviation(measure.relative_error(a, n), 0.0, mismatch, int(wrong.sum()))
 
 
 def ordinary(
     a: Array, n: Array, e: Array, dtype: np.dtype[Any]
-) -> tuple[Array, Array, Array, Array]:
-    """Where a NaN or an infinity of `a` is wrong, and the three with zeros in place of all such.
+) -> tuple[Array | None, Array, Array, Array]:
+    """Where a NaN or an infinity of `a` is wrong, if anywhere, and the three with zeros for such.
 
     They are the flat elements of a value, of its reference, and of that in float64.
     """
+    if all(measure.is_ordinary(x, dtype) for x in ((a, n) if e is n else (a, n, e))):
+        return None, a, n, e
     a_class, n_class = measure.special_class(a, dtype), measure.special_class(n, dtype)
     e_class = n_class if e is n else measure.special_class(e, dtype)
     # Being finite where the reference overflows is fine. The reverse never is, even if float64
     # agrees: it has then lost a rounding that the model relies on.
     wrong_class = (a_class != n_class) & ((a_class != 0) | (e_class != 0))
-    if (a_class | n_class | e_class).any():
-        e = np.where(e_class == 0, e, n)
-        is_ordinary = (a_class == 0) & (measure.special_class(e, dtype) == 0)
-        n = np.where(n_class == 0, n, e)
-        a, n, e = (np.where(is_ordinary, x, 0.0) for x in (a, n, e))
-    return wrong_class, a, n, e
+    if e is n:
+        is_ordinary = (a_class | n_class) == 0
+        a, n = np.where(is_ordinary, a, 0.0), np.where(is_ordinary, n, 0.0)
+        return wrong_class if wrong_class.any() else None, a, n, n
+    e = np.where(e_class == 0, e, n)
+    is_ordinary = (a_class == 0) & (measure.special_class(e, dtype) == 0)
+    n = np.where(n_class == 0, n, e)
+    a, n, e = (np.where(is_ordinary, x, 0.0) for x in (a, n, e))
+    return wrong_class if wrong_class.any() else None, a, n, e
+
+
+@dataclass
+class _Piece:
+    """Flat, `ordinary` elements of a value and its references, from position `start` on."""
+
+    start: int
+    moved: list[Array]
+    wrong_class: Array | None
+    a: Array
+    n: Array
+    e: Array
+
+    def magnitudes(self) -> list[Array]:
+        """As `Limits` takes them."""
+        own = [np.abs(self.n - self.e)] if self.moved or self.e is not self.n else []
+        return [np.abs(self.e), np.abs(self.a - self.e), *own, *self.moved]
+
+    def faint(self) -> Array | None:
+        """Differences too small to measure, which a logarithm or a division makes large."""
+        a, n, e, bits = self.a, self.n, self.e, f"i{self.a.itemsize}"
+        if not (zero := a == 0).any() or not (lost := zero & (a.view(bits) != n.view(bits))).any():
+            return None
+        return lost if e is n else lost & ((n == 0) | (np.abs(n - e) <= 1e-3 * np.abs(e)))
+
+
+@dataclass
+class _Tally:
+    """The elements of a value that are wrong in some way, and the first of the worst."""
+
+    actual: Array
+    native: Array
+    count: int = 0
+    position: int = 0
+    worst: float = -1.0
+
+    def add(self, start: int, wrong: Array | None, error: Array | None = None) -> None:
+        if wrong is None or not wrong.any():
+            return
+        is_complex = self.actual.dtype.kind == "c"  # its two parts lie side by side
+        self.count += int(np.count_nonzero(wrong[::2] | wrong[1::2] if is_complex else wrong))
+        at = int((wrong if error is None else np.where(wrong, error, -1)).argmax())
+        if (worst := 0.0 if error is None else float(error[at])) > self.worst:
+            self.worst, self.position = worst, (start + at) // (1 + is_complex)
+
+    def text(self, position: int | None = None) -> str:
+        position = self.position if position is None else position
+        return _describe(self.actual, self.native, self.count, position)
 
 
 def _continuous(
     actual: Array, native: Array, exact: Array, spread: Array | None, roundoff: float, margin: float
 ) -> Deviation:
-    dtype = native.dtype
+    """One pass finds the bands, and one measures them. Only wrong elements take a third."""
     given = (actual, native) if exact is native else (actual, native, exact)
-    a, n, *others = (x.ravel() for x in measure.for_subtraction(*given))
-    wrong_class, a, n, e = ordinary(a, n, others[0] if others else n, dtype)
-    error, size = np.abs(a - e), np.abs(e)
-    own_error = None if e is n else np.abs(n - e)
-    moved = None if spread is None else _SPREAD_MARGIN * spread.ravel()
-    wrong, verdicts = wrong_class.copy(), []
-    for band in bands_of(e):
-        inside = band.holds(size)
-        own, noise = (0.0 if x is None else x[inside] for x in (own_error, moved))
-        wrong[inside], verdict = _band(
-            error[inside], size[inside], own, noise, dtype, roundoff, margin
-        )
-        verdicts.append(verdict)
-    wrong |= wrong_class
-    worst = max(verdicts, key=lambda x: (x.severity, x.error / (x.allowance or 1.0)))
-    if not wrong.any():
-        return Deviation(worst.error, worst.allowance, _faint(actual, native, a, n, e))
-    if wrong_class.any():
-        worst = _Band(1.0, worst.allowance, Severity.MAJOR, worst.allowed)
-    position = wrong_class.argmax() if wrong_class.any() else np.where(wrong, error, -1).argmax()
-    text = _describe(actual, native, wrong, int(position))
-    mismatch = Mismatch(text, worst.severity, worst.allowed)
-    return Deviation(worst.error, worst.allowance, mismatch, int(wrong.sum()))
+
+    def pieces() -> Iterator[_Piece]:
+        start, moves = 0, [] if spread is None else [spread]
+        for chunk in measure.chunks(*given, *moves, widened=False):
+            numbers = ordinary(chunk[0], chunk[1], chunk[len(given) - 1], native.dtype)
+            yield _Piece(start, chunk[len(given) :], *numbers)
+            start += chunk[0].size
+
+    bands = bands_in(piece.e for piece in pieces())
+    limits = {band: Limits(native.dtype, roundoff, margin) for band in bands}
+    special, faint, wrong = (_Tally(actual, native) for _ in range(3))
+    for piece in pieces():
+        special.add(piece.start, piece.wrong_class)
+        faint.add(piece.start, piece.faint())
+        for band, count, magnitudes in split(bands, *piece.magnitudes()):
+            limits[band].add(count, *magnitudes)
+
+    failed = {band: x for band, x in limits.items() if x.has_outliers or x.is_biased}
+    lowest, found = min((x.floor for x in failed.values()), default=math.inf), []
+    for piece in pieces() if failed or special.count else ():
+        size, error, *leeway = piece.magnitudes()
+        if piece.wrong_class is None and error.max() < lowest:
+            continue
+        where = np.zeros_like(size, bool) if piece.wrong_class is None else piece.wrong_class
+        for band, its_limits in failed.items():
+            where = where | its_limits.seek(band.holds(size), size, error, *leeway)
+        wrong.add(piece.start, where, error)
+        if exact is native and wrong.count <= _MOST_DOUBTS and actual.dtype.kind != "c":
+            at = np.flatnonzero(where)
+            found.append((piece.start + at, piece.a[at], piece.n[at]))
+
+    worst = max(limits.values(), key=lambda x: (x.severity, _fullness(x.relative())))
+    mean, allowance = worst.relative()
+    slight = Mismatch(faint.text(), Severity.FAINT) if faint.count else None
+    if not wrong.count:
+        return Deviation(mean, allowance, slight)
+    if special.count:
+        mismatch = Mismatch(wrong.text(special.position), Severity.MAJOR, worst.allowed)
+        return Deviation(1.0, allowance, mismatch, wrong.count)
+    doubts = None
+    if found and wrong.count <= _MOST_DOUBTS and actual.dtype == native.dtype:
+        positions, a, n = map(np.concatenate, zip(*found, strict=True))
+        doubts = Doubts(positions, measure.as_real(a), measure.as_real(n), limits, slight)
+    mismatch = Mismatch(wrong.text(), worst.severity, worst.allowed)
+    return Deviation(mean, allowance, mismatch, wrong.count, doubts)
 
 
-class _Band(NamedTuple):
-    """The judgement of one band, as in `Deviation` and `Mismatch`."""
-
-    error: float
-    allowance: float
-    severity: Severity = Severity.FAINT
-    allowed: float = 0.0
+def _fullness(verdict: tuple[float, float]) -> float:
+    error, allowance = verdict
+    return error / (allowance or 1.0)
 
 
-def _band(
-    error: Array,
-    size: Array,
-    own_error: Array | float,
-    moved: Array | float,
-    dtype: np.dtype[Any],
-    roundoff: float,
-    margin: float,
-) -> tuple[Array, _Band]:
-    """Judge elements of like size, and say which are wrong. A scalar zero stands for an array."""
-    typical, mean_error = measure.rms(size), measure.rms(error)
-    step = float(arrays.float_info(dtype).smallest_subnormal)
-    floor = margin * (_rms_of(own_error) + roundoff * typical + step)
-    allowed = (margin * roundoff) * size + (margin * own_error + floor + moved)
-    wrong = error > allowed
-
-    # A small bias in every element shows only in the mean.
-    mean_allowed = floor + _rms_of(moved)
-    if not wrong.any() and mean_error > mean_allowed:
-        wrong = error > mean_allowed
-    scale = typical or max(mean_error, mean_allowed)
-    if not wrong.any():
-        return wrong, _Band(mean_error / scale, mean_allowed / scale)
-    rtol, atol = measure.usual_tolerance(dtype, typical)
-    severity = Severity.MAJOR if (wrong & (error > atol + rtol * size)).any() else Severity.MINOR
-    at_worst = float(allowed[np.where(wrong, error, -1).argmax()])
-    return wrong, _Band(mean_error / scale, mean_allowed / scale, severity, at_worst)
-
-
-def _rms_of(numbers: Array | float) -> float:
-    return 0.0 if isinstance(numbers, float) else measure.rms(numbers)
-
-
-def _faint(actual: Array, native: Array, a: Array, n: Array, e: Array) -> Mismatch | None:
-    """Differences too small to measure, which a logarithm or a division makes large."""
-    zero = a == 0
-    a, n, e = a[zero], n[zero], e[zero]
-    flushed = (n != 0) & (np.abs(n - e) <= 1e-3 * np.abs(e))
-    wrong = np.zeros_like(zero)
-    wrong[zero] = flushed | ((n == 0) & (np.signbit(a) != np.signbit(n)))
-    if not wrong.any():
-        return None
-    return Mismatch(_describe(actual, native, wrong, int(wrong.argmax())), Severity.FAINT)
-
-
-def _describe(actual: Array, expected: Array, wrong: Array, position: int) -> str:
-    if wrong.size > actual.size:  # the two parts of complex numbers
-        wrong, position = wrong.flat[::2] | wrong.flat[1::2], position // 2
+def _describe(actual: Array, expected: Array, count: int, position: int) -> str:
     index = tuple(int(axis) for axis in np.unravel_index(position, actual.shape))
     got, want = _tell_apart(actual[index], expected[index])
     if actual.size == 1:
         return f"in its one element: it is {got}, should be {want}"
-    share = f"{int(wrong.sum()):,} of {actual.size:,} elements"
+    share = f"{count:,} of {actual.size:,} elements"
     return f"in {share}: {list(index)} is {got}, should be {want}"
 
 

@@ -6,8 +6,6 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from tensortap._core import arrays
 from tensortap._core.findings import Audit, Drift, Finding, Growth, Mismatch, Row
 from tensortap._core.graph import Graph, Kernel, Operation, Source, outside_inputs
@@ -73,7 +71,7 @@ class _AuditTap(Tap):
         judgement = judge(kernel.operations, inputs, values, self._graph.precision)
         self._audit.reduced += judgement.reduced
         self._note_finding(kernel, step, judgement)
-        self._audit.overflow = self._audit.overflow or _overflow(kernel, judgement)
+        self._audit.overflow = self._audit.overflow or judgement.overflow
         accumulated = self._follow(kernel, step, inputs, judgement) if self._follows else None
         self._audit.rows.append(self._row(kernel, step, judgement.observed, judgement, accumulated))
         self._settle_parts(kernel)
@@ -142,14 +140,13 @@ class _AuditTap(Tap):
             if self._live.is_needed(name) and (error or name in self._findings):
                 self._shadow[name] = arrays.copy(shadow.values[name])
 
-        flipped = functools.cache(
-            lambda: (
-                judgement.flipped
-                or first_flip(
-                    kernel.operations, judgement.native.values, shadow.values if drifted else {}
-                )
-            )
-        )
+        @functools.cache
+        def flipped() -> Operation | None:
+            if judgement.flipped or not drifted:
+                return judgement.flipped
+            own = judgement.native.in_full(kernel.operations)
+            return first_flip(kernel.operations, own, shadow.values)
+
         source = Source(kernel.operations)
         for name, error in errors.items():
             behind = source.behind([name])
@@ -193,7 +190,8 @@ class _AuditTap(Tap):
             if entry[0] in kernel.values and entry[1].is_wrong == worst.is_wrong
         ]
         name, seen = max(reversed(shown), key=_badness, default=(name, worst))
-        drawn = picture(values[name], judgement.native.values[name] if seen.error else None)
+        reference = judgement.native.values[name] if seen.error else None
+        drawn = picture(values[name], reference, roughly=not seen.is_wrong)
         return Row(
             step, reads, worst.error, worst.allowance, accumulated, worst.is_wrong, unchecked, drawn
         )
@@ -208,18 +206,6 @@ class _AuditTap(Tap):
 def _badness(item: tuple[str, Deviation]) -> tuple[bool, float]:
     found = item[1]
     return found.is_wrong, found.error / (found.allowance or measure.FLOAT32_ROUNDOFF)
-
-
-def _overflow(kernel: Kernel, judgement: Judgement) -> Operation | None:
-    def is_too_large(name: str) -> bool:
-        value = judgement.native.values.get(name)
-        is_half = arrays.is_array(value) and arrays.dtype_name(value) == "float16"
-        return is_half and bool(np.isposinf(arrays.on_device(value)).any())
-
-    overflowing = (op for op in kernel.operations if any(map(is_too_large, op.outputs)))
-    return next(
-        (op for op in overflowing if op.inputs and not any(map(is_too_large, op.inputs))), None
-    )
 
 
 def _amplifier(behind: Sequence[Operation]) -> Operation:

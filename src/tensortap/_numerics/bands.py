@@ -7,11 +7,12 @@ band of its own, so that it hides no error in the rest.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._numerics import measure
 
@@ -20,6 +21,9 @@ _NARROWEST_GAP = 4
 # Cancellation leaves k elements g binades below all others about once in 2^(g k) tries.
 _UNLIKELY = 16
 _WIDEST_ABOVE_QUARTILE = 8
+
+_FEW = 1 / 24  # of a piece: so many are quicker to pick out than the others are to blank
+_WORTH_PAIRING = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,46 @@ class Band:
     high: float
     scale: float
 
-    def holds(self, magnitudes: Array) -> Array | slice:
-        if self.low == 0 and self.high == math.inf:
-            return slice(None)
+    def holds(self, magnitudes: Array) -> Array:
+        if self.low == 0:
+            return magnitudes < self.high
+        if self.high == math.inf:
+            return magnitudes >= self.low
         return (magnitudes >= self.low) & (magnitudes < self.high)
+
+
+def split(
+    bands: Sequence[Band], magnitudes: Array, *others: Array
+) -> Iterator[tuple[Band, int, Sequence[Array]]]:
+    """Each band that has some of the finite `magnitudes`, how many, and the arrays for it.
+
+    The elements of other bands are either left out of those, or zero.
+    """
+    given = magnitudes, *others
+    if len(bands) > 1:
+        low, high = float(magnitudes.min()), float(magnitudes.max())
+        bands = [band for band in bands if band.low <= high and low < band.high]
+    if len(bands) == 1:
+        yield bands[0], magnitudes.size, given
+        return
+    for band in bands:
+        inside = band.holds(magnitudes)
+        count = int(np.count_nonzero(inside))
+        if count > _FEW * inside.size:  # as integers, since infinity times zero is not zero
+            yield band, count, [(x.view(f"i{x.itemsize}") * inside).view(x.dtype) for x in given]
+        elif count:
+            at = np.flatnonzero(inside)
+            yield band, count, [x[at] for x in given]
 
 
 def bands_of(array: Array) -> list[Band]:
     """Smallest first. Together they hold every finite element."""
-    counts, bias = _binades(array)
+    return bands_in(x for (x,) in measure.chunks(*arrays.in_memory_order(array), widened=False))
+
+
+def bands_in(pieces: Iterable[Array]) -> list[Band]:
+    """Those of a value that arrives in flat pieces, all of float32 or all of float64."""
+    counts, bias = _binades(pieces)
     spans = list(_spans(counts))
     if not spans:
         return [Band(0.0, math.inf, 0.0)]
@@ -51,16 +86,24 @@ def bands_of(array: Array) -> list[Band]:
     return [Band(*entry) for entry in limits]
 
 
-def _binades(array: Array) -> tuple[Array, int]:
+def _binades(pieces: Iterable[Array]) -> tuple[Array, int]:
     """How many finite elements have each biased exponent, and the bias. Zeros come first."""
-    is_single = array.dtype == np.float32
-    bits, bias = (np.int32, 127) if is_single else (np.int64, 1023)
-    counts = np.zeros(2 * bias + 2, np.int64)
-    for (numbers,) in measure.chunks(array, widened=not is_single):
-        exponents = np.right_shift(numbers.view(bits), np.finfo(numbers.dtype).nmant)
-        exponents &= 2 * bias + 1
-        counts += np.bincount(exponents, minlength=counts.size)
-    return counts[:-1], bias
+    counts, bias, pairs = np.zeros(2048, np.int64), 1023, None
+    for numbers in pieces:
+        info = np.finfo(numbers.dtype)
+        exponents = np.right_shift(numbers.view(f"i{numbers.itemsize}"), info.nmant)
+        bias = info.maxexp - 1
+        if info.nexp == 8 and isinstance(numbers, np.ndarray) and numbers.size >= _WORTH_PAIRING:
+            # Counting is the slowest part of a comparison, so it takes two exponents at a time.
+            even = numbers.size & ~1
+            found = np.bincount(exponents[:even].astype(np.uint8).view(np.uint16))
+            pairs = np.zeros(1 << 16, np.int64) if pairs is None else pairs
+            pairs[: found.size] += found
+            exponents = exponents[even:]
+        counts += np.bincount(exponents & (2 * bias + 1), minlength=counts.size)
+    if pairs is not None:
+        counts[:256] += pairs.reshape(256, 256).sum(0) + pairs.reshape(256, 256).sum(1)
+    return counts[: 2 * bias + 1], bias
 
 
 def _spans(counts: Array) -> Iterator[list[int]]:

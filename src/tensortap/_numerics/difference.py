@@ -15,7 +15,8 @@ from tensortap._core.arrays import Array
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import margin_for, ordinary
-from tensortap._numerics.bands import Band, bands_of
+from tensortap._numerics.bands import Band, bands_of, split
+from tensortap._numerics.measure import Norms
 
 _MOST_ROUNDINGS = 8  # in margins: how far a whole model's reference may be from float64
 _NOISE = 8.0  # times what float64 leaves of a value: it is then zero but for rounding
@@ -79,54 +80,41 @@ def difference(
 
 def relative_distance(actual: Array, expected: Array) -> float:
     """The RMS error or half of the largest one, relative to the like size, in the worst band."""
+    if arrays.same_bits(actual, expected):
+        return 0.0
+    bands = bands_of(expected)
+    norms = {band: (Norms(), Norms()) for band in bands}
     with np.errstate(all="ignore"):
-        measured = _by_band(actual, expected, expected)
-        if measured is None:
-            return math.inf
-        off = (band for band in measured if band.to_native.largest)
-        return max(
-            (float((x.to_native.both / x.size.both / (1, 2)).max()) for x in off), default=0.0
-        )
-
-
-@dataclass
-class _Norms:
-    """The RMS and the largest of some magnitudes that arrive in pieces."""
-
-    length: float = 0.0
-    count: int = 0
-    largest: float = 0.0
-
-    def add(self, magnitudes: Array) -> None:
-        piece = measure.rms(magnitudes) * math.sqrt(magnitudes.size)
-        self.length = math.hypot(self.length, piece)
-        self.count += magnitudes.size
-        self.largest = max(self.largest, float(magnitudes.max(initial=0.0)))
-
-    @property
-    def both(self) -> Array:
-        return np.array([self.length / math.sqrt(max(self.count, 1)), self.largest])
+        for e, a in measure.chunks(*arrays.in_memory_order(expected, actual), widened=False):
+            wrong_class, a, _, e = ordinary(a, e, e, expected.dtype)
+            if wrong_class is not None:
+                return math.inf
+            for band, count, magnitudes in split(bands, np.abs(e), np.abs(a - e)):
+                for norm, piece in zip(norms[band], magnitudes, strict=True):
+                    norm.add(piece, count)
+        off = (error.both / size.both / (1, 2) for size, error in norms.values() if error.largest)
+        return max((float(x.max()) for x in off), default=0.0)
 
 
 @dataclass
 class _Measured:
     """One band of a result."""
 
-    size: _Norms = field(default_factory=_Norms)  # in float64
-    native_size: _Norms = field(default_factory=_Norms)
-    own: _Norms = field(default_factory=_Norms)  # from the reference to float64
-    to_exact: _Norms = field(default_factory=_Norms)
-    to_native: _Norms = field(default_factory=_Norms)
+    size: Norms = field(default_factory=Norms)  # in float64
+    native_size: Norms = field(default_factory=Norms)
+    own: Norms = field(default_factory=Norms)  # from the reference to float64
+    to_exact: Norms = field(default_factory=Norms)
+    to_native: Norms = field(default_factory=Norms)
     lead: int = 0  # the elements that are nearer to float64 than the reference's, less the further
 
-    def add(self, a: Array, n: Array, e: Array) -> None:
+    def add(self, count: int, size: Array, a: Array, n: Array, e: Array) -> None:
         own, to_exact = np.abs(n - e), np.abs(a - e)
-        self.size.add(np.abs(e))
-        self.native_size.add(np.abs(n))
-        self.own.add(own)
-        self.to_exact.add(to_exact)
-        self.to_native.add(np.abs(a - n))
-        self.lead += int(np.sign(own - to_exact).sum())
+        self.size.add(size, count)
+        self.native_size.add(np.abs(n), count)
+        self.own.add(own, count)
+        self.to_exact.add(to_exact, count)
+        self.to_native.add(np.abs(a - n), count)
+        self.lead += int(np.count_nonzero(own > to_exact)) - int(np.count_nonzero(own < to_exact))
 
     @property
     def is_noise(self) -> bool:
@@ -172,12 +160,10 @@ def _by_band(actual: Array, native: Array, exact: Array) -> list[_Measured] | No
     """None where a NaN or an infinity is wrong."""
     measured: dict[Band, _Measured] = collections.defaultdict(_Measured)
     bands = bands_of(exact)
-    for a, n, e in measure.chunks(actual, native, exact):
+    for a, n, e in measure.chunks(*arrays.in_memory_order(actual, native, exact)):
         wrong_class, a, n, e = ordinary(a, n, e, native.dtype)
-        if wrong_class.any():
+        if wrong_class is not None:
             return None
-        magnitudes = np.abs(e)
-        for band in bands:
-            inside = band.holds(magnitudes)
-            measured[band].add(a[inside], n[inside], e[inside])
+        for band, count, piece in split(bands, np.abs(e), a, n, e):
+            measured[band].add(count, *piece)
     return list(measured.values())

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,23 +17,27 @@ from tensortap._core.precision import ReducedPrecision, operand_roundoff
 from tensortap._core.records import Value
 from tensortap._core.replay import OUT_OF_MEMORY, Replay, replay
 from tensortap._numerics import measure, noise
-from tensortap._numerics.allowance import Deviation, deviation
+from tensortap._numerics.allowance import Deviation, Doubts, deviation, margin_for
+from tensortap._numerics.parts import Part, part_of
 
 _TRIALS_AT_A_TIME = 4
 _MOST_TRIALS = 48
+_HALF_INFINITY = 0x7C00  # its bits, which NumPy compares far faster than its value
+_WORTH_CUTTING = 1 << 16  # elements in the largest value of a step
 
 
 @dataclass(frozen=True)
 class Judgement:
     """How far each value of one step is from its reference."""
 
-    native: Replay
+    native: Replay  # without the values between the inputs and the observed ones
     observed: Mapping[str, Value]  # with the replay's elements where they have no right value
     # For each observed value that the operations could compute, in their order.
     deviations: Mapping[str, Deviation]
     reduced: Sequence[ReducedPrecision]  # what was declared, and may have mattered
     # The discrete operation that rounding-sized noise had to flip to explain the values.
     flipped: Operation | None = None
+    overflow: Operation | None = None  # the first whose result is too large for float16
 
 
 def judge(
@@ -44,7 +49,8 @@ def judge(
     """Hold `observed` to what `operations` make of `inputs`.
 
     Each test is dearer than the last and is made only for values that failed it: the reference
-    in their own dtype, then in float64, then in float64 with noise.
+    in their own dtype, then in float64, then in float64 with noise. Where few elements of a large
+    step fail the first, the other two are tried on just those.
     """
     return _Tests(operations, inputs, observed, precision).run()
 
@@ -58,27 +64,64 @@ class _Tests:
         precision: Precision,
     ) -> None:
         self._operations, self._inputs = operations, inputs
-        self._replay = functools.partial(replay, operations, inputs, observed)
-        self._native = native = self._replay()
-        self._made = [name for op in operations for name in op.outputs]
-        names = [name for name in self._made if name in observed and native.computed(name)]
+        self._declared: dict[Operation, ReducedPrecision] = {}
+        self._overflow: Operation | None = None
+        self._coarsest, self._largest = 0.0, 0
+        self._native = native = self._natively(observed, precision)
+        self._replay = functools.partial(replay, inputs=inputs, observed=observed)
+        made = (name for op in operations for name in op.outputs)
+        names = [name for name in made if name in observed and native.computed(name)]
         if any(op.unwritten for op in operations):
             observed = {**observed, **_as_written(operations, inputs, observed, native, names)}
         self._observed = observed
         self._deviations = {name: deviation(observed[name], native.values[name]) for name in names}
-        declared = {op: precision(op, list(map(native.values.get, op.inputs))) for op in operations}
-        self._declared = {op: reduced for op, reduced in declared.items() if reduced}
         self._flipped: Operation | None = None
         self._trials = 0
 
+    def _natively(self, observed: Mapping[str, Value], precision: Precision) -> Replay:
+        """A fused kernel has many values that it never stores. Each goes after its last use."""
+        last_use = {name: op for op in self._operations for name in (*op.outputs, *op.inputs)}
+        native = Replay(dict(self._inputs))
+        for op in self._operations:
+            native.advance(op, observed)
+            self._note(op, native.values, precision)
+            for name in (*op.inputs, *op.outputs):
+                if last_use[name] is op and name not in observed and name not in self._inputs:
+                    native.values.pop(name, None)
+        return native
+
+    def _note(self, op: Operation, values: Mapping[str, Value], precision: Precision) -> None:
+        inputs, outputs = list(map(values.get, op.inputs)), list(map(values.get, op.outputs))
+        if reduced := precision(op, inputs):
+            self._declared[op] = reduced
+        for value in filter(arrays.is_inexact, outputs):
+            self._coarsest = max(self._coarsest, _roundoff(value))
+            self._largest = max(self._largest, math.prod(value.shape))
+        may_overflow = inputs and not (self._overflow or op.moves)
+        if may_overflow and any(map(_is_too_large, outputs)):
+            self._overflow = None if any(map(_is_too_large, inputs)) else op
+
     def run(self) -> Judgement:
+        if self._largest >= _WORTH_CUTTING and not self._declared:
+            for name in self._doubted():
+                self._deviations[name] = self._in_part(name) or self._deviations[name]
         if self._doubted():
             self._in_float64()
         if self._doubted():
             self._leave_out_unsound()
         reduced = (x for x in self._declared.values() if x.operand_roundoff or self._trials)
         named = list(dict.fromkeys(x for x in reduced if x.setting))
-        return Judgement(self._native, self._observed, self._deviations, named, self._flipped)
+        found = self._native, self._observed, self._deviations
+        return Judgement(*found, named, self._flipped, self._overflow)
+
+    def _in_part(self, name: str) -> Deviation | None:
+        doubts, native = self._deviations[name].doubts, self._native
+        # Behind a half type, float64 holds the other elements to a narrower margin too.
+        if not doubts or margin_for(self._coarsest) < margin_for(_roundoff(native.values[name])):
+            return None
+        behind = Source(self._operations).behind([name], native.gaps)
+        part = part_of(behind, native.values, name, doubts.positions)
+        return part and _settled(part, name, doubts)
 
     def _doubted(self, precise: Replay | None = None) -> list[str]:
         """The values with wrong elements. No other test can excuse a wrong shape or dtype."""
@@ -92,17 +135,21 @@ class _Tests:
         self._native.gaps[name] = reason
         del self._deviations[name]
 
+    def _behind_doubted(self) -> tuple[Operation, ...]:
+        return Source(self._operations).behind(self._doubted())
+
     def _precisely(self, run: noise.Precise) -> Replay:
-        found = self._replay(run)
+        found = self._replay(self._behind_doubted(), run=run)
         for name in self._doubted():
             if found.gaps.get(name) == OUT_OF_MEMORY:
                 self._leave_out(name, f"{OUT_OF_MEMORY} in float64")
         return found
 
     def _in_float64(self) -> None:
-        operations, native = self._operations, self._native.values
+        operations = self._behind_doubted()
+        native = self._native.in_full(operations)
         exact = self._precisely(noise.Precise(native))
-        coarsest = _coarsest(map(native.get, self._made))
+        coarsest = self._coarsest
         spreads: dict[str, Array] = {}
 
         def rejudge() -> None:
@@ -114,6 +161,8 @@ class _Tests:
 
         rejudge()
         self._flipped = first_flip(operations, native, exact.values)
+        if not self._doubted(exact):
+            return
         rounding = noise.rounding_operations(operations, native, exact.values)
         rounding |= noise.cutting_operations(self._declared, native)
         while self._doubted(exact) and rounding and self._trials < _MOST_TRIALS:
@@ -133,12 +182,39 @@ class _Tests:
 
     def _leave_out_unsound(self) -> None:
         """A GPU settles writes to one place in any order, so a reference may not repeat."""
-        again = self._replay()
+        again = self._replay(self._behind_doubted())
         for name in self._doubted(again):
             if deviation(again.values[name], self._native.values[name]).is_wrong:
                 self._leave_out(name, "its reference gives different numbers each time")
             elif reason := _out_of_range(Source(self._operations).behind([name]), self._inputs):
                 self._leave_out(name, reason)
+
+
+def _settled(part: Part, name: str, doubts: Doubts) -> Deviation | None:
+    """None leaves the matter to the whole value: a part can clear elements, but blames none."""
+    operations = part.operations
+    native = replay(operations, part.inputs, {})
+    run = functools.partial(replay, operations, part.inputs, {})
+    exact = run(noise.Precise(native.values))
+
+    def is_sound(found: Replay) -> bool:
+        return found.computed(name) and not first_flip(operations, found.values, exact.values)
+
+    def elements(found: Replay) -> Array:
+        return measure.as_real(arrays.to_numpy(found.values[name][part.index]))
+
+    if not (exact.computed(name) and is_sound(native)):
+        return None
+    again, precise, spread = elements(native), elements(exact), np.zeros(len(doubts.positions))
+    if found := doubts.settled(again, precise, spread):
+        return found
+    rounding = noise.rounding_operations(operations, native.values, exact.values)
+    for trial in range(_TRIALS_AT_A_TIME):
+        noisy = run(noise.Noisy(native.values, rounding, trial, {}))
+        if not is_sound(noisy):
+            return None
+        spread = np.maximum(spread, _movement(elements(noisy), precise))
+    return doubts.settled(again, precise, spread)
 
 
 def _as_written(
@@ -190,6 +266,8 @@ def first_flip(
             return True
         if not (measure.is_numeric(a) and noise.is_whole(a) and noise.is_whole(b)):
             return False
+        if arrays.same_bits(a, b):
+            return False
         x, y = measure.as_real(a), measure.as_real(b)
         is_discrete = measure.could_have_fraction(np.minimum(np.abs(x), np.abs(y)), a.dtype)
         return bool((is_discrete & (np.abs(x - y) >= 1)).any())
@@ -204,9 +282,14 @@ def cause_of(flipped: Operation | None) -> Cause:
     return "quantization" if flipped.nature == "quantizes" else "tie"
 
 
-def _coarsest(values: Iterable[Value]) -> float:
-    inexact = (arrays.on_device(value) for value in values if arrays.is_inexact(value))
-    return max((measure.roundoff(array.dtype) for array in inexact), default=0.0)
+def _roundoff(value: Value) -> float:
+    dtype = np.sctypeDict.get(arrays.dtype_name(value)) or arrays.on_device(value).dtype
+    return measure.roundoff(np.dtype(dtype))
+
+
+def _is_too_large(value: Value) -> bool:
+    is_half = arrays.is_array(value) and arrays.dtype_name(value) == "float16"
+    return is_half and bool((arrays.on_device(value).view(np.int16) == _HALF_INFINITY).any())
 
 
 def _movement(noisy: Value, exact: Value) -> Array:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,6 @@ from tensortap._core.arrays import Array
 from tensortap._core.records import Value
 
 FLOAT32_ROUNDOFF = 2.0**-24
-_CHUNK = 1 << 18  # elements at a time, so that comparing logits takes no float64 copy of them
 # Relative and absolute, as in torch.testing.assert_close.
 _USUAL_TOLERANCES = {
     "float16": (1e-3, 1e-5),
@@ -74,15 +75,48 @@ def rms(array: Array) -> float:
 
 
 def _mean_square(flat: Array) -> float:
-    return sum(_sum_of_squares(flat[piece]) for piece in _pieces(flat.size)) / flat.size
+    return sum(_sum_of_squares(piece) for (piece,) in arrays.pieces(flat)) / flat.size
 
 
 def _sum_of_squares(flat: Array) -> float:
-    return float(np.einsum("i,i->", flat, flat))
+    if isinstance(flat, np.ndarray) and flat.dtype == np.float32:
+        return float(np.dot(flat, flat))
+    return float(np.einsum("i,i->", flat, flat))  # BLAS would wake its threads for float64
 
 
-def _pieces(size: int) -> Iterator[slice]:
-    return (slice(start, start + _CHUNK) for start in range(0, size, _CHUNK))
+@dataclass
+class Norms:
+    """The RMS and the largest of some magnitudes that arrive in pieces."""
+
+    length: float = 0.0
+    count: int = 0
+    largest: float = 0.0
+
+    def add(self, magnitudes: Array, count: int) -> None:
+        """All but `count` of them are zeros that stand for no element."""
+        self.count += count
+        if largest := float(magnitudes.max(initial=0.0)):
+            self.length = math.hypot(self.length, rms(magnitudes) * math.sqrt(magnitudes.size))
+            self.largest = max(self.largest, largest)
+
+    @property
+    def rms(self) -> float:
+        return self.length / math.sqrt(max(self.count, 1))
+
+    @property
+    def both(self) -> Array:
+        return np.array([self.rms, self.largest])
+
+
+def is_ordinary(numbers: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether none of them has a `special_class`."""
+    return not numbers.size or bool(numbers.min() > _lowest(dtype) and numbers.max() < math.inf)
+
+
+@functools.cache
+def _lowest(dtype: np.dtype[Any]) -> float:
+    info = arrays.float_info(dtype)
+    return -math.inf if info is None or dtype.itemsize == 1 else float(info.min) * 0.75
 
 
 def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:
@@ -90,21 +124,18 @@ def special_class(numbers: Array, dtype: np.dtype[Any]) -> Array:
 
     A mask value near the dtype's minimum counts as -inf: whether it overflows is an accident.
     """
-    info = arrays.float_info(dtype)
-    lowest = -math.inf if info is None or dtype.itemsize == 1 else float(info.min) * 0.75
     codes = np.zeros_like(numbers, np.int8)
-    if numbers.size and not (numbers.min() > lowest and numbers.max() < math.inf):
+    if not is_ordinary(numbers, dtype):
         codes[np.isnan(numbers)] = 1
         codes[numbers == math.inf] = 2
-        codes[numbers <= lowest] = 3
+        codes[numbers <= _lowest(dtype)] = 3
     return codes
 
 
 def chunks(*values: Array, widened: bool = True) -> Iterator[list[Array]]:
-    """Arrays of one shape, side by side in flat pieces, by default of float64."""
-    flat = [value.reshape(-1) for value in values]
-    for piece in _pieces(flat[0].size):
-        yield [(as_real(x[piece]) if widened else x[piece]).ravel() for x in flat]
+    """Arrays of one shape, side by side in flat pieces of float64, or else `for_subtraction`."""
+    for piece in arrays.pieces(*values) if values[0].size else ():
+        yield [x.ravel() for x in (map(as_real, piece) if widened else for_subtraction(*piece))]
 
 
 def distance(actual: Array, expected: Array, dtype: np.dtype[Any]) -> tuple[float, float]:
@@ -141,6 +172,7 @@ def relative_error(actual: Value, expected: Value, most: float = 1.0) -> float:
         return most
     if (a.dtype.kind == "c") != (e.dtype.kind == "c"):
         return most
+    a, e = arrays.in_memory_order(a, e)
     error, size = _quick_norms(a, e) or (distance(a, e, a.dtype)[0], magnitude(e, a.dtype)[0])
     return error / size if error < most * size else most if error > 0 else 0.0
 
@@ -149,10 +181,9 @@ def _quick_norms(actual: Array, expected: Array) -> tuple[float, float] | None:
     """The norms of the difference and of `expected`, where float32 has the range for them."""
     if not actual.dtype == expected.dtype == np.float32:
         return None
-    a, e = actual.reshape(-1), expected.reshape(-1)
     squares = np.zeros(2)
     with np.errstate(all="ignore"):
-        for piece in _pieces(a.size):
-            squares += [_sum_of_squares(a[piece] - e[piece]), _sum_of_squares(e[piece])]
+        for a, e in chunks(actual, expected, widened=False):
+            squares += [_sum_of_squares(a - e), _sum_of_squares(e)]
     error, size = np.sqrt(squares).tolist()
     return (error, size) if all(1e-12 < norm < math.inf for norm in (error, size)) else None

@@ -10,13 +10,16 @@ from tensortap._core.findings import Picture
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 
-_SAMPLE = 4096
+_SAMPLE, _MAP_SAMPLE = 4096, 1 << 16  # elements
 _BINS = 24
 _MAP_ROWS, _MAP_COLUMNS = 12, 24
 
 
-def picture(value: Value, reference: Value | None = None) -> Picture | None:
-    """A histogram of `value` and, given a reference, a map of where the two differ."""
+def picture(value: Value, reference: Value | None = None, roughly: bool = False) -> Picture | None:
+    """A histogram of `value` and, given a reference, a map of where the two differ.
+
+    A map that is drawn `roughly` goes by a sample of the rows.
+    """
     array = arrays.on_device(value)
     if array.size == 0 or not measure.is_numeric(array):
         return None
@@ -28,7 +31,7 @@ def picture(value: Value, reference: Value | None = None) -> Picture | None:
     low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 0.0)
     bins = ((sample - low) / (high - low or 1.0) * _BINS).astype(np.int64)
     counts = tuple(np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS).tolist())
-    errors = () if reference is None else _error_map(array, arrays.on_device(reference))
+    errors = () if reference is None else _error_map(array, arrays.on_device(reference), roughly)
     return Picture(arrays.describe(array), low, high, counts, errors, left_out, stride > 1)
 
 
@@ -41,11 +44,13 @@ def _kinds(numbers: Array) -> tuple[tuple[str, int], ...]:
     return tuple((words, int(found.sum())) for words, found in kinds.items() if found.any())
 
 
-def _error_map(actual: Array, expected: Array) -> tuple[tuple[float, ...], ...]:
+def _error_map(actual: Array, expected: Array, roughly: bool) -> tuple[tuple[float, ...], ...]:
     if actual.shape != expected.shape or not measure.is_numeric(expected):
         return ()
     columns = next((length for length in reversed(actual.shape) if length > 1), 1)
     a, e = actual.reshape(-1, columns), expected.reshape(-1, columns)
+    if roughly and (stride := min(a.size // _MAP_SAMPLE, len(a) // (2 * _MAP_ROWS))) > 1:
+        a, e = a[:: stride | 1], e[:: stride | 1]
     edges = np.linspace(0, columns, min(columns, _MAP_COLUMNS), endpoint=False).astype(np.int64)
     bands = min(len(a), _MAP_ROWS)
     rows = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from tensortap._core import arrays
@@ -10,7 +12,7 @@ from tensortap._core.records import Value
 from tensortap._core.results import Fact, Results
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation
-from tensortap._numerics.bands import bands_of
+from tensortap._numerics.bands import bands_of, split
 
 
 def identical(first: Results, second: Results) -> bool:
@@ -53,14 +55,22 @@ def agree(actual: Value, expected: Value) -> bool:
         return bool(np.array_equal(a, e))
     if a.shape != e.shape or a.dtype != e.dtype or arrays.float_info(e.dtype) is None:
         return False
-    bands = bands_of(e)
-    for x, y in measure.chunks(a, e):
-        magnitudes = np.nan_to_num(np.abs(y))
-        for band in bands:
-            inside = band.holds(magnitudes)
-            tolerances = measure.usual_tolerance(e.dtype, band.scale)
-            if not np.allclose(x[inside], y[inside], *tolerances, equal_nan=True):
+    relative, _ = measure.usual_tolerance(e.dtype)
+    bands = functools.cache(lambda: bands_of(e))
+    with np.errstate(all="ignore"):
+        for y, x in measure.chunks(*arrays.in_memory_order(e, a), widened=False):
+            size, error = np.abs(y), np.abs(x - y)
+            if not np.isfinite(error.max()):
+                is_same = (x == y) | (np.isnan(x) & np.isnan(y))
+                size, error = np.where(is_same, 0.0, size), np.where(is_same, 0.0, error)
+                if not np.isfinite(error.max()):
+                    return False
+            beyond = error - relative * size
+            if (most := beyond.max()) > measure.usual_tolerance(e.dtype)[1]:
                 return False
+            for band, _, (_, over) in split(bands(), size, beyond) if most > 0 else ():
+                if over.max() > measure.usual_tolerance(e.dtype, band.scale)[1]:
+                    return False
     return True
 
 

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from tensortap._core.graph import Evaluate, Operation, Source
 from tensortap._core.records import Value
-from tensortap._models.pytorch import code, launches, traits
+from tensortap._models.pytorch import code, launches, locality, traits
 from tensortap._models.pytorch.evaluation import as_reference, example_of, own_copy
 from tensortap._models.pytorch.origins import ModulePaths, lines_of, phase_of
 from tensortap._models.pytorch.precise import written_arguments
@@ -150,6 +150,8 @@ class Translation:
     ) -> Operation:
         labelling = self._labelling
         statement = labelling.statement or functools.partial(code.statement, name_of=labelling.name)
+        # A write through a view has the whole memory among its inputs and outputs.
+        is_plain = not any(map(_is_view, _targets(node)))
         operation = Operation(
             code.kernel_name(node) if code.is_launch(node) else code.kind_of(node),
             tuple(inputs),
@@ -163,6 +165,9 @@ class Translation:
             traits.nature(node),
             phase_of(node),
             traits.unwritten(node),
+            tuple(name for x in locality.indices(node) if x for name in self._bound[x].names),
+            locality.free_axes(node) if is_plain else (),
+            is_plain and locality.moves(node),
         )
         self.nodes[operation] = node
         return operation
