@@ -15,6 +15,8 @@ from tensortap._torch import device_arrays
 GPUS = {"cuda"}  # the device types on which values are judged, and that heed `flags`
 _SMALL = 1 << 14  # elements
 _PIECE = 1 << 22  # elements
+_FRESHLY_MAPPED = 1 << 20  # elements
+_ALIGNMENT = 64  # bytes, as PyTorch's own: a library's order of summation may depend on it
 _MIXER = 0x2545F4914F6CDD1D  # any large odd number
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -70,7 +72,16 @@ class _Tensors(ArrayType):
         return torch.from_numpy(array).to(template.device)
 
     def copy(self, value: torch.Tensor) -> torch.Tensor:
-        return value.detach().clone()
+        tensor = value.detach()
+        if not (_is_plain(tensor) and tensor.is_cpu and tensor.numel() >= _FRESHLY_MAPPED):
+            return tensor.clone()
+        # NumPy asks for huge pages. Faulting in small ones takes five times as long as the copy.
+        memory = torch.from_numpy(np.empty(tensor.nbytes + _ALIGNMENT, np.uint8))
+        aligned = torch.from_numpy(
+            memory.numpy()[-memory.data_ptr() % _ALIGNMENT :][: tensor.nbytes]
+        )
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return aligned.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
 
     def widen(self, value: torch.Tensor) -> torch.Tensor:
         return value.cdouble() if value.is_complex() else value.double()
@@ -111,8 +122,12 @@ def is_on_gpu(value: object) -> bool:
 
 
 def _stays(tensor: torch.Tensor) -> bool:
-    """Whether it is on a GPU, and holds real numbers that can be read just as they are stored."""
-    if not (is_on_gpu(tensor) and type(tensor) in (torch.Tensor, torch.nn.Parameter)):
+    return is_on_gpu(tensor) and _is_plain(tensor)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it holds real numbers that can be read just as they are stored."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     is_lazy = tensor.is_neg() or tensor._is_zerotensor()
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_complex()
