@@ -49,21 +49,19 @@ class Doubts:
     limits: Mapping[Band, Limits]
     faint: Mismatch | None
 
-    def settled(self, again: Array, exact: Array, spread: Array) -> Deviation | None:
-        """The value's deviation, if float64 and noise at these elements alone clear it.
+    def rejudged(self, again: Array, exact: Array, spread: Array) -> tuple[Array, Deviation]:
+        """Which stay in doubt given float64 and noise, and the value's deviation if none does.
 
         `again` is what the operations that led to `exact` make of them in their own dtype.
         """
-        if not np.isfinite(exact).all():
-            return None
         own = np.minimum(np.abs(self.native - exact), np.abs(again - exact))
-        piece, verdicts = (np.abs(exact), np.abs(self.actual - exact), own, spread), []
+        piece = np.abs(exact), np.abs(self.actual - exact), own, spread
+        left, verdicts = np.ones(len(exact), bool), []
         for band, limits in self.limits.items():
             inside = band.holds(np.abs(self.native))
-            if (more := limits.excuse(*(x[inside] for x in piece))) is None:
-                return None
+            left[inside], more = limits.excuse(*(x[inside] for x in piece))
             verdicts.append(limits.relative(more))
-        return Deviation(*max(verdicts, key=_fullness), self.faint)
+        return left, Deviation(*max(verdicts, key=_fullness), self.faint)
 
 
 def margin_for(roundoff: float) -> float:
@@ -172,6 +170,7 @@ class _Piece:
     def faint(self) -> Array | None:
         """Differences too small to measure, which a logarithm or a division makes large."""
         a, n, e, bits = self.a, self.n, self.e, f"i{self.a.itemsize}"
+        lost: Array
         if not (zero := a == 0).any() or not (lost := zero & (a.view(bits) != n.view(bits))).any():
             return None
         return lost if e is n else lost & ((n == 0) | (np.abs(n - e) <= 1e-3 * np.abs(e)))

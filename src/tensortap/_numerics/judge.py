@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from tensortap._core.records import Value
 from tensortap._core.replay import OUT_OF_MEMORY, Replay, replay
 from tensortap._numerics import measure, noise
 from tensortap._numerics.allowance import Deviation, Doubts, deviation, margin_for
-from tensortap._numerics.parts import Part, part_of
+from tensortap._numerics.parts import part_of
 
 _TRIALS_AT_A_TIME = 4
 _MOST_TRIALS = 48
@@ -94,7 +94,7 @@ class _Tests:
         inputs, outputs = list(map(values.get, op.inputs)), list(map(values.get, op.outputs))
         if reduced := precision(op, inputs):
             self._declared[op] = reduced
-        for value in filter(arrays.is_inexact, outputs):
+        for value in (values[x] for x in op.outputs if arrays.is_inexact(values.get(x))):
             self._coarsest = max(self._coarsest, _roundoff(value))
             self._largest = max(self._largest, math.prod(value.shape))
         may_overflow = inputs and not (self._overflow or op.moves)
@@ -120,8 +120,7 @@ class _Tests:
         if not doubts or margin_for(self._coarsest) < margin_for(_roundoff(native.values[name])):
             return None
         behind = Source(self._operations).behind([name], native.gaps)
-        part = part_of(behind, native.values, name, doubts.positions)
-        return part and _settled(part, name, doubts)
+        return _settled(behind, native.values, name, doubts) if behind[-1].free_axes else None
 
     def _doubted(self, precise: Replay | None = None) -> list[str]:
         """The values with wrong elements. No other test can excuse a wrong shape or dtype."""
@@ -190,31 +189,46 @@ class _Tests:
                 self._leave_out(name, reason)
 
 
-def _settled(part: Part, name: str, doubts: Doubts) -> Deviation | None:
+def _settled(
+    behind: Sequence[Operation], values: Mapping[str, Value], name: str, doubts: Doubts
+) -> Deviation | None:
     """None leaves the matter to the whole value: a part can clear elements, but blames none."""
-    operations = part.operations
-    native = replay(operations, part.inputs, {})
-    run = functools.partial(replay, operations, part.inputs, {})
-    exact = run(noise.Precise(native.values))
-
-    def is_sound(found: Replay) -> bool:
-        return found.computed(name) and not first_flip(operations, found.values, exact.values)
-
-    def elements(found: Replay) -> Array:
-        return measure.as_real(arrays.to_numpy(found.values[name][part.index]))
-
-    if not (exact.computed(name) and is_sound(native)):
+    spread = np.zeros(len(doubts.positions))
+    if not (runs := _at(behind, values, name, doubts.positions, 0)):
         return None
-    again, precise, spread = elements(native), elements(exact), np.zeros(len(doubts.positions))
-    if found := doubts.settled(again, precise, spread):
-        return found
-    rounding = noise.rounding_operations(operations, native.values, exact.values)
-    for trial in range(_TRIALS_AT_A_TIME):
-        noisy = run(noise.Noisy(native.values, rounding, trial, {}))
-        if not is_sound(noisy):
+    again, exact = runs
+    left, found = doubts.rejudged(again, exact, spread)
+    if left.any() and (
+        runs := _at(behind, values, name, doubts.positions[left], _TRIALS_AT_A_TIME)
+    ):
+        spread[left] = np.abs(np.array(runs[2:]) - runs[1]).max(axis=0)
+        left, found = doubts.rejudged(again, exact, spread)
+    return None if left.any() else found
+
+
+def _at(
+    behind: Sequence[Operation], values: Mapping[str, Value], name: str, where: Array, trials: int
+) -> list[Array] | None:
+    """Some elements of a value in its own dtype, in float64, and in each trial with noise.
+
+    None if a run has no finite answer, or flips something: only the whole can tell of that.
+    """
+    part = part_of(behind, values, name, where)
+    run = functools.partial(replay, part.operations, part.inputs, {})
+    native = run()
+    exact, found = run(noise.Precise(native.values)), []
+
+    def runs() -> Iterator[Replay]:
+        yield from (native, exact)
+        if trials:
+            rounding = noise.rounding_operations(part.operations, native.values, exact.values)
+            yield from (run(noise.Noisy(native.values, rounding, x, {})) for x in range(trials))
+
+    for one in runs():
+        if not one.computed(name) or first_flip(part.operations, one.values, exact.values):
             return None
-        spread = np.maximum(spread, _movement(elements(noisy), precise))
-    return doubts.settled(again, precise, spread)
+        found.append(measure.as_real(arrays.to_numpy(one.values[name][part.index])))
+    return found if np.isfinite(found).all() else None
 
 
 def _as_written(

@@ -90,16 +90,15 @@ class Limits:
                 self.worst, self.allowed = float(error[at]), float(share[at]) + self.floor
         return wrong
 
-    def excuse(self, size: Array, error: Array, own: Array, moved: Array) -> float | None:
+    def excuse(self, size: Array, error: Array, own: Array, moved: Array) -> tuple[Array, float]:
         """Judge a few elements against float64, in a band that was measured without it.
 
-        Returns what they add to the allowed mean error, or None if that clears nothing. The others
-        count as if the reference had no error there, which is stricter than float64 everywhere.
+        Returns which stay in doubt, and what they add to the allowed mean error. The others count
+        as if the reference had no error there, which is stricter than float64 everywhere.
         """
-        weight = math.sqrt(size.size / self.size.count)
+        weight = math.sqrt(size.size / max(self.size.count, 1))
         own_mean, moved_mean = weight * measure.rms(own), weight * measure.rms(moved)
-        floor = self.floor + self.margin * own_mean
+        is_near = error - self.share(size, own, moved) <= self.floor + self.margin * own_mean
         # The mean error was taken from the reference, which is itself `own_mean` from float64.
         more = (self.margin - 1) * own_mean + SPREAD_MARGIN * moved_mean
-        are_near = (error - self.share(size, own, moved) <= floor).all()
-        return more if are_near and self.error.rms <= self.floor + more else None
+        return ~(is_near & (self.error.rms <= self.floor + more)), more

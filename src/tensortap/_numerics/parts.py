@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -31,16 +30,14 @@ class Part:
 
 def part_of(
     operations: Sequence[Operation], values: Mapping[str, Value], name: str, positions: Array
-) -> Part | None:
-    """`operations` lead from `values` to `name`. None if a part would save less than half."""
+) -> Part:
+    """`operations` lead from `values` to `name`. It is wanted at those flat `positions`."""
     shape = tuple(values[name].shape)
-    index, cuts = list(np.unravel_index(positions, shape or 1)), {}
+    index, cuts = list(np.unravel_index(positions, shape)), {}
     for axis in operations[-1].free_axes:
         kept, among_kept = np.unique(index[axis], return_inverse=True)
         if len(kept) < shape[axis]:
             cuts[axis], index[axis] = (shape[axis], kept), among_kept
-    if math.prod(len(kept) / length for length, kept in cuts.values()) > 0.5:
-        return None
     inputs = {read: values[read] for read in outside_inputs(operations)}
     rest = []
     for op in _cut_down(operations, cuts):
