@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from tensortap._core.findings import Mismatch, Severity
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 from tensortap._numerics.bands import Band, bands_in, split
+from tensortap._numerics.binades import in_one_pass
 from tensortap._numerics.limits import Limits
 
 # A kernel computes a half type in float32 and rounds once, but its float32 library functions and
@@ -203,7 +205,7 @@ class _Tally:
 def _continuous(
     actual: Array, native: Array, exact: Array, spread: Array | None, roundoff: float, margin: float
 ) -> Deviation:
-    """One pass finds the bands, and one measures them. Only wrong elements take a third."""
+    """The bands are measured first. Only if one is wrong are the elements sought."""
     given = (actual, native) if exact is native else (actual, native, exact)
 
     def pieces() -> Iterator[_Piece]:
@@ -213,14 +215,20 @@ def _continuous(
             yield _Piece(start, chunk[len(given) :], *numbers)
             start += chunk[0].size
 
-    bands = bands_in(piece.e for piece in pieces())
-    limits = {band: Limits(native.dtype, roundoff, margin) for band in bands}
     special, faint, wrong = (_Tally(actual, native) for _ in range(3))
-    for piece in pieces():
-        special.add(piece.start, piece.wrong_class)
-        faint.add(piece.start, piece.faint())
-        for band, count, magnitudes in split(bands, *piece.magnitudes()):
-            limits[band].add(count, *magnitudes)
+    new_limits = functools.partial(Limits, native.dtype, roundoff, margin)
+    is_first_test = exact is native and spread is None
+    if measured := is_first_test and in_one_pass(actual, native, margin * roundoff):
+        limits = {band: new_limits(x.size, x.error, x.overshoot) for band, x in measured.items()}
+        for piece in pieces() if any(x.has_lost_zeros for x in measured.values()) else ():
+            faint.add(piece.start, piece.faint())
+    else:
+        limits = {band: new_limits() for band in bands_in(piece.e for piece in pieces())}
+        for piece in pieces():
+            special.add(piece.start, piece.wrong_class)
+            faint.add(piece.start, piece.faint())
+            for band, count, magnitudes in split(list(limits), *piece.magnitudes()):
+                limits[band].add(count, *magnitudes)
 
     failed = {band: x for band, x in limits.items() if x.has_outliers or x.is_biased}
     lowest, found = min((x.floor for x in failed.values()), default=math.inf), []
@@ -232,7 +240,7 @@ def _continuous(
         for band, its_limits in failed.items():
             where = where | its_limits.seek(band.holds(size), size, error, *leeway)
         wrong.add(piece.start, where, error)
-        if exact is native and wrong.count <= _MOST_DOUBTS and actual.dtype.kind != "c":
+        if is_first_test and wrong.count <= _MOST_DOUBTS and actual.dtype.kind != "c":
             at = np.flatnonzero(where)
             found.append((piece.start + at, piece.a[at], piece.n[at]))
 

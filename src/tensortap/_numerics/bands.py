@@ -73,7 +73,11 @@ def bands_of(array: Array) -> list[Band]:
 
 def bands_in(pieces: Iterable[Array]) -> list[Band]:
     """Those of a value that arrives in flat pieces, all of float32 or all of float64."""
-    counts, bias = _binades(pieces)
+    return bands_for(*_binades(pieces))
+
+
+def bands_for(counts: Array, bias: int) -> list[Band]:
+    """Those of a value with so many elements of each biased exponent."""
     spans = list(_spans(counts))
     if not spans:
         return [Band(0.0, math.inf, 0.0)]

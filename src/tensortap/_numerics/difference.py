@@ -16,6 +16,7 @@ from tensortap._core.records import Value
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import margin_for, ordinary
 from tensortap._numerics.bands import Band, bands_of, split
+from tensortap._numerics.binades import in_one_pass
 from tensortap._numerics.measure import Norms
 
 _MOST_ROUNDINGS = 8  # in margins: how far a whole model's reference may be from float64
@@ -82,18 +83,27 @@ def relative_distance(actual: Array, expected: Array) -> float:
     """The RMS error or half of the largest one, relative to the like size, in the worst band."""
     if arrays.same_bits(actual, expected):
         return 0.0
+    with np.errstate(all="ignore"):
+        if (norms := _sizes_and_errors(actual, expected)) is None:
+            return math.inf
+        off = (error.both / size.both / (1, 2) for size, error in norms if error.largest)
+        return max((float(x.max()) for x in off), default=0.0)
+
+
+def _sizes_and_errors(actual: Array, expected: Array) -> list[tuple[Norms, Norms]] | None:
+    """For each band. None where a NaN or an infinity is wrong."""
+    if measured := in_one_pass(actual, expected, 0.0):
+        return [(x.size, x.error) for x in measured.values()]
     bands = bands_of(expected)
     norms = {band: (Norms(), Norms()) for band in bands}
-    with np.errstate(all="ignore"):
-        for e, a in measure.chunks(*arrays.in_memory_order(expected, actual), widened=False):
-            wrong_class, a, _, e = ordinary(a, e, e, expected.dtype)
-            if wrong_class is not None:
-                return math.inf
-            for band, count, magnitudes in split(bands, np.abs(e), np.abs(a - e)):
-                for norm, piece in zip(norms[band], magnitudes, strict=True):
-                    norm.add(piece, count)
-        off = (error.both / size.both / (1, 2) for size, error in norms.values() if error.largest)
-        return max((float(x.max()) for x in off), default=0.0)
+    for e, a in measure.chunks(*arrays.in_memory_order(expected, actual), widened=False):
+        wrong_class, a, _, e = ordinary(a, e, e, expected.dtype)
+        if wrong_class is not None:
+            return None
+        for band, count, magnitudes in split(bands, np.abs(e), np.abs(a - e)):
+            for norm, piece in zip(norms[band], magnitudes, strict=True):
+                norm.add(piece, count)
+    return list(norms.values())
 
 
 @dataclass

@@ -30,9 +30,9 @@ class Limits:
     margin: float
     size: Norms = field(default_factory=Norms)
     error: Norms = field(default_factory=Norms)
+    overshoot: Any = 0.0  # the most by which an element errs beyond its own share
     own: Norms = field(default_factory=Norms)
     moved: Norms = field(default_factory=Norms)
-    overshoot: Any = 0.0  # the most by which an element errs beyond its own share
     # These tell of the wrong elements, once they have been sought.
     severity: Severity = Severity.FAINT
     worst: float = 0.0

@@ -13,6 +13,7 @@ from tensortap._core.results import Fact, Results
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation
 from tensortap._numerics.bands import bands_of, split
+from tensortap._numerics.binades import in_one_pass
 
 
 def identical(first: Results, second: Results) -> bool:
@@ -56,6 +57,11 @@ def agree(actual: Value, expected: Value) -> bool:
     if a.shape != e.shape or a.dtype != e.dtype or arrays.float_info(e.dtype) is None:
         return False
     relative, _ = measure.usual_tolerance(e.dtype)
+    if measured := in_one_pass(a, e, relative):
+        return all(
+            x.overshoot <= measure.usual_tolerance(e.dtype, band.scale)[1]
+            for band, x in measured.items()
+        )
     bands = functools.cache(lambda: bands_of(e))
     with np.errstate(all="ignore"):
         for y, x in measure.chunks(*arrays.in_memory_order(e, a), widened=False):

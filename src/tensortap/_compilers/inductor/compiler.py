@@ -12,12 +12,13 @@ from torch._dynamo import convert_frame
 from torch._inductor import compile_fx, config
 
 from tensortap._compilers.dynamo.captured import Captured
-from tensortap._compilers.inductor import hooks, one_pass
+from tensortap._compilers.inductor import hooks, one_pass, tabulating
 from tensortap._compilers.inductor.naming import Provenance
 from tensortap._compilers.inductor.runtime import ObservedCall
 from tensortap._core.errors import Error
 from tensortap._core.observer import Observer
 from tensortap._models.pytorch.evaluation import example_of
+from tensortap._numerics import binades
 from tensortap._torch import compat, tensors
 
 # A hit would skip our hooks, and an entry of ours would be served to a plain compile. Built
@@ -74,6 +75,7 @@ class ObservedInductor(PlainInductor):
         self._observer = observer
         self._root = root
         tensors.shortcuts.add(one_pass.range_and_sum)
+        binades.kernels.add(tabulating.tabulate)
 
     def __call__(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
         refuse_unobservable(self.settings)

@@ -17,6 +17,7 @@ from tensortap._core.errors import first_line
 
 _SMALLEST = 1 << 14  # elements; a model without larger values is spared the build
 _Results = ctypes.c_double * 3
+_ARGUMENTS = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, _Results)
 _SOURCE = r"""
 #include <ATen/cpu/vec/vec.h>
 #include <algorithm>
@@ -67,7 +68,11 @@ def range_and_sum(tensor: torch.Tensor, size: int) -> tuple[float, float, float]
     is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
     if not (is_dense and tensor.is_cpu) or tensor.is_neg():
         return None
-    address, kernel, results = tensor.data_ptr(), _kernel(), _Results()
+    address, kernel, results = (
+        tensor.data_ptr(),
+        built(_SOURCE, "summarize", _ARGUMENTS),
+        _Results(),
+    )
     if not (address and kernel):
         return None
     kernel(address, size, torch.get_num_threads(), results)
@@ -75,12 +80,13 @@ def range_and_sum(tensor: torch.Tensor, size: int) -> tuple[float, float, float]
 
 
 @functools.cache
-def _kernel() -> Callable[..., None] | None:
+def built(source: str, name: str, arguments: tuple[type, ...]) -> Callable[..., None] | None:
+    """A C++ function of ours. None, with a warning, where it cannot be built."""
     try:
-        kernel = codecache.CppCodeCache.load(_SOURCE).summarize
+        kernel = getattr(codecache.CppCodeCache.load(source), name)
     except Exception as error:
-        warnings.warn(f"Statistics will be slower: {first_line(error)}", stacklevel=1)
+        warnings.warn(f"Reading large values will be slower: {first_line(error)}", stacklevel=1)
         return None
-    kernel.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, _Results)
+    kernel.argtypes = arguments
     kernel.restype = None
     return kernel  # type: ignore[no-any-return]
