@@ -8,7 +8,6 @@ import copy
 import dataclasses
 import math
 import os
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -103,7 +102,7 @@ def _check_model(arguments: argparse.Namespace) -> int:
             report = loaded.apply(_api.check, backward=arguments.backward, budget=arguments.budget)
         except CompileError as error:
             if arguments.traceback:
-                traceback.print_exc()
+                terminal.show_traceback()
             report = error.report
         report = _with_repro(report, arguments, loaded.notes_on(report))
     return conclude(report, arguments)
@@ -123,13 +122,11 @@ class _ScriptCheck:
         for key in ("html", "repro"):  # the script may change its folder
             setattr(arguments, key, (path := getattr(arguments, key)) and path.absolute())
         self._arguments, self._checker = arguments, checker.Checker(arguments.budget)
-        self._diversion = contextlib.ExitStack()
         self._status: int | None = None
 
     def run(self) -> int:
         process, ending = os.getpid(), 0
-        with self._diversion, progress.shown():
-            self._diversion.enter_context(terminal.stdout_diverted())
+        with terminal.stdout_diverted(), progress.shown():
             with (
                 api.checking_process(self._checker, self._between_calls),
                 contextlib.suppress(Stopped),
@@ -165,12 +162,7 @@ class _ScriptCheck:
             notes = [f"This report is on rank {rank} of {ranks}.", *notes]
             for key in ("html", "repro"):
                 setattr(arguments, key, (path := getattr(arguments, key)) and of_rank(path, rank))
-        report = _with_repro(report, arguments, notes)
-        self._diversion.close()
-        try:
-            return conclude(report, arguments)
-        finally:  # the script may yet print, on its way out
-            self._diversion.enter_context(terminal.stdout_diverted())
+        return conclude(_with_repro(report, arguments, notes), arguments)
 
 
 def _is_given(value: object) -> bool:

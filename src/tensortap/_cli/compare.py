@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +73,7 @@ def compare(arguments: argparse.Namespace) -> int:
             report = loaded.apply(run, max_error=arguments.max_error, budget=arguments.budget)
         except CompileError as error:
             if arguments.traceback:
-                traceback.print_exc()
+                terminal.show_traceback()
             report = error.report
         report = dataclasses.replace(report, warnings=(*loaded.notes_on(report), *report.warnings))
         if arguments.repaired:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import faulthandler
 import functools
@@ -12,21 +11,16 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from tensortap._cli import terminal
+from tensortap._cli import signals, terminal
 from tensortap._cli.status import FAILED, killed_by
-from tensortap._core import progress
+from tensortap._core import progress, streams
 from tensortap._core.crashes import native
 from tensortap._core.files import temporary_prefix
 
-_PR_SET_PDEATHSIG = 1
-_ECHO_SECONDS = 0.5
 _MOST_OUTPUT = 1 << 20
-_PASSED_ON = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
 _FAULTS = [x for x in signal.Signals if x.name[3:] in ("SEGV", "ABRT", "BUS", "FPE", "ILL", "TRAP")]
 # A pool of threads does not survive a fork.
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "TVM_NUM_THREADS")
@@ -75,26 +69,19 @@ def supervise(command: Callable[[], int], with_traceback: bool) -> int:
         return _work(command)
     _board = board = _Whiteboard.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Whiteboard)))
     board.note("starting")
-    handlers = {number: signal.getsignal(number) for number in _PASSED_ON}
-    with warnings.catch_warnings():
-        # The only other threads are those of NumPy's BLAS, which stops them before a fork.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        worker = os.fork()
+    with signals.held():
+        if worker := signals.fork():
+            code = signals.relay_until_exit(worker)
+            for folder in Path(tempfile.gettempdir()).glob(f"{temporary_prefix(worker)}*"):
+                shutil.rmtree(folder, ignore_errors=True)  # it may hold a copy of the weights
     if worker:
-        code = _wait_for(worker)
-        for folder in Path(tempfile.gettempdir()).glob(f"{temporary_prefix(worker)}*"):
-            shutil.rmtree(folder, ignore_errors=True)  # it may hold a copy of the weights
         may_recur = board.may_start_again and board.is_in_compiler and not board.has_verdict
         if not (may_recur and -code in _FAULTS):
             return _status_after(code, board)
         terminal.remark(f"While {_activity(board)}, {_ending(code)}. Starting again, to see where.")
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
         os.environ.update(dict.fromkeys(_THREAD_COUNTS, "1"))
         native.rehearses = True
         return supervise(command, with_traceback)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    _interrupt_once()
     progress.listeners.append(board.note)
     native.on_running = functools.partial(setattr, board, "is_in_compiler")
     if with_traceback:
@@ -104,33 +91,8 @@ def supervise(command: Callable[[], int], with_traceback: bool) -> int:
 
 
 def _work(command: Callable[[], int]) -> int:
-    status = command()
     terminal.seal_stdout()
-    return status
-
-
-def _interrupt_once() -> None:
-    """Ctrl-C comes from the terminal and again from the supervisor. The echo would cut cleanup."""
-    last = -_ECHO_SECONDS
-
-    def interrupt(*_: object) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _ECHO_SECONDS:
-            last = time.monotonic()
-            raise KeyboardInterrupt
-
-    signal.signal(signal.SIGINT, interrupt)
-
-
-def _wait_for(worker: int) -> int:
-    def pass_on(number: int, _: object) -> None:
-        with contextlib.suppress(ProcessLookupError):  # it has just ended
-            os.kill(worker, number)
-
-    for number in _PASSED_ON:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, pass_on)
-    return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    return command()
 
 
 def _status_after(code: int, board: _Whiteboard) -> int:
@@ -138,11 +100,11 @@ def _status_after(code: int, board: _Whiteboard) -> int:
         if code < 0:
             terminal.remark(f"The results are complete, but then {_ending(code)} while exiting.")
         return int(board.status)
-    if -code in _PASSED_ON:
+    if code < 0 and -code not in (*_FAULTS, signal.SIGKILL):
         return killed_by(-code)
     terminal.complain(f"While {_activity(board)}, {_ending(code)}. {_advice(code)}")
     if board.output:
-        sys.stdout.buffer.write(board.output + b"\n")
+        streams.write(board.output.decode(), streams.stdout())
     return int(board.status) if board.has_verdict else FAILED
 
 

@@ -12,17 +12,18 @@ import platform
 import re
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 
 from tensortap._cli import check, compare, crashes, diff, get, model, run, terminal, trace, view
 from tensortap._cli.status import FAILED, killed_by
-from tensortap._core import registry
+from tensortap._core import registry, streams
 from tensortap._core.errors import Error, first_line
+from tensortap._watch import stopping
 
 # Each has `add_parser(subparsers)`, which sets the default `handler`: arguments -> exit status.
 _SUBCOMMANDS = (check, compare, trace, get, run, diff, view)
 
+_SIGPIPE = 13  # Windows has no name for it
 _EPILOG = """\
 examples:
   tensortap check train.py                is its compiled code right? If not, which line is wrong?
@@ -44,9 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stderr = os.fdopen(2, "w")
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     command = functools.partial(_reporting_errors, arguments)
-    if argv is None and arguments.loads_model:
-        return crashes.supervise(command, arguments.traceback)
-    return command()
+    with streams.kept():
+        if argv is None and arguments.loads_model:
+            status = crashes.supervise(command, arguments.traceback)
+        else:
+            status = command()
+        stopping.wind_up(status)
+    return status
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
@@ -113,16 +118,16 @@ def _reporting_errors(arguments: argparse.Namespace) -> int:
         status: int = arguments.handler(arguments)
         return status
     except BrokenPipeError:  # as in `tensortap trace ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return killed_by(signal.SIGPIPE)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), streams.stdout().fileno())
+        return killed_by(_SIGPIPE)
     except KeyboardInterrupt:
         if arguments.traceback:
-            traceback.print_exc()
-        print("tensortap: interrupted.", file=sys.stderr)
+            terminal.show_traceback()
+        terminal.remark("interrupted.")
         return killed_by(signal.SIGINT)
     except Exception as error:  # left to Python it would exit with 1, which means a fault
         if arguments.traceback:
-            traceback.print_exc()
+            terminal.show_traceback()
         terminal.complain(str(error) if isinstance(error, Error) else _unexpected(error))
         return FAILED
 

@@ -6,7 +6,6 @@ import argparse
 import collections
 import contextlib
 import os
-import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -79,7 +78,6 @@ def run(arguments: argparse.Namespace) -> int:
 class _Run:
     def __init__(self, arguments: argparse.Namespace, script: Script) -> None:
         self._script = script
-        self._stderr = sys.stderr  # the script may replace it
         self._process = os.getpid()
         self._verdicts: collections.Counter[str] = collections.Counter()
         self._shown: set[object] = set()
@@ -123,7 +121,7 @@ class _Run:
         try:
             with terminal.stdout_diverted():
                 report = self._watch.first_fault.report
-                self._show(text.render(with_evidence(report, headline="NARROWED")))
+                terminal.tell(text.render(with_evidence(report, headline="NARROWED")))
                 if self._repro:
                     report.save_repro(path := of_rank(self._repro, rank_and_ranks()[0]))
                     self._say(f"Wrote the reproducer {path}.")
@@ -140,11 +138,11 @@ class _Run:
         finding = report.culprit or (report.verdict, moment.function)
         if finding not in self._shown:
             self._shown.add(finding)
-            self._show(text.render(report))
+            terminal.tell(text.render(report))
 
     def stop(self, moment: Moment, report: Report) -> NoReturn:
         self._has_stopped = True
-        self._show(text.render(report))
+        terminal.tell(text.render(report))
         api.close_watch(self._watch, ran_through=False)
         stop(FOUND, moment.ranks)
 
@@ -183,10 +181,7 @@ class _Run:
     def _say(self, message: str, style: str = "") -> None:
         rank, ranks = rank_and_ranks()
         prefix = f"tensortap [rank {rank}]" if ranks > 1 else "tensortap"
-        self._show(Text(f"{prefix}: {printable(message)}", style))
-
-    def _show(self, content: Text) -> None:
-        terminal._print([content], self._stderr)
+        terminal.tell(Text(f"{prefix}: {printable(message)}", style))
 
 
 def _check_every(arguments: argparse.Namespace) -> int | None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import io
 import json
 import os
 import shutil
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
 
+from tensortap._core import streams
 from tensortap._core.text import printable
 from tensortap._report import text
 from tensortap._report.report import Report
@@ -22,12 +24,12 @@ _STDOUT, _STDERR = 1, 2
 
 
 def show(lines: Iterable[Text]) -> None:
-    _print(lines, sys.stdout)
+    _print(lines, streams.stdout())
 
 
 def width() -> int | None:
     """None for a file or a pipe, which takes lines of any length."""
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    return shutil.get_terminal_size().columns if streams.stdout().isatty() else None
 
 
 def report_as_text(report: Report, as_json: bool) -> str:
@@ -36,18 +38,26 @@ def report_as_text(report: Report, as_json: bool) -> str:
 
 def show_report(report: Report, as_json: bool) -> None:
     if as_json:
-        print(report_as_text(report, as_json), flush=True)
+        streams.write(report_as_text(report, as_json), streams.stdout())
     else:
         show([text.render(report)])
 
 
 def remark(message: str) -> None:
-    _print([Text(f"tensortap: {printable(message)}")], sys.stderr)
+    tell(Text(f"tensortap: {printable(message)}"))
 
 
 def complain(message: str) -> None:
     body = "\n".join(map(printable, message.split("\n")))
-    _print([Text.assemble(("tensortap: error: ", "bold red"), body)], sys.stderr)
+    tell(Text.assemble(("tensortap: error: ", "bold red"), body))
+
+
+def tell(content: Text) -> None:
+    _print([content], streams.stderr())
+
+
+def show_traceback() -> None:
+    streams.write(traceback.format_exc().rstrip())
 
 
 def _print(lines: Iterable[Text], stream: TextIO) -> None:
@@ -71,7 +81,8 @@ def stdout_diverted() -> Iterator[None]:
     saved = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        is_plain = sys.stdout is sys.__stdout__  # which a script may wrap or close
+        with contextlib.nullcontext() if is_plain else contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
         _flush()
@@ -80,12 +91,15 @@ def stdout_diverted() -> Iterator[None]:
 
 
 def seal_stdout() -> None:
-    """The results are out. What is printed from now on, as by exit handlers, goes to stderr."""
+    """Send all but our results to stderr from now on, also what threads or exit handlers print."""
     _flush()
     os.dup2(_STDERR, _STDOUT)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # in order with stderr
 
 
 def _flush() -> None:
-    sys.stdout.flush()
-    if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)  # C keeps buffers of its own
+    with contextlib.suppress(ValueError):  # the script has closed it
+        if sys.__stdout__:
+            sys.__stdout__.flush()
+    streams.flush_native()

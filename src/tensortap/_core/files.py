@@ -8,8 +8,10 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from tensortap._core import streams
 from tensortap._core.errors import Error
 
+_STDOUT = ("/dev/stdout", "/dev/fd/1")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -17,8 +19,12 @@ def write(path: Path, content: bytes) -> None:
     """Write a file whole or not at all, making its folders."""
     partial = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
+        if str(path) in _STDOUT:  # its descriptor leads to stderr while a command runs
+            streams.stdout().buffer.write(content)
+            streams.stdout().flush()
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
             path.write_bytes(content)
             return
         partial.write_bytes(content)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
+from tensortap._core import streams
 from tensortap._core.text import printable
 
 DEFAULT_BUDGET = 120  # seconds
@@ -24,14 +25,15 @@ class _Display:
         self._waiting: str | None = None
         self.is_hidden = False
         self._awake = False
-        self._stream = sys.stderr  # a script may replace it
+        self._stream = streams.stderr()
         self.timer = threading.Timer(_QUIET_SECONDS, self._wake)
+        self.timer.daemon = True  # or the end of a script would wait for it
 
     def show(self, activity: str) -> None:
         if self._awake:
             seconds = time.monotonic() - self._start
             for line in activity.splitlines():
-                print(f"tensortap [{seconds:3.0f} s] {printable(line)}", file=self._stream)
+                streams.write(f"tensortap [{seconds:3.0f} s] {printable(line)}", self._stream)
         self._waiting = activity
 
     def _wake(self) -> None:

@@ -9,13 +9,12 @@ import json
 import linecache
 import math
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from tensortap._core import arrays
+from tensortap._core import arrays, streams
 from tensortap._core.errors import Error
 from tensortap._core.lines import source_text
 from tensortap._core.records import Event, Line, Step, Value, anatomy_of
@@ -61,7 +60,7 @@ def _cannot_record(folder: Path, error: OSError) -> Error:
 
 
 def _to_stderr(message: str) -> None:
-    print(f"tensortap: {message}", file=sys.stderr)
+    streams.write(f"tensortap: {message}")
 
 
 class Writer:

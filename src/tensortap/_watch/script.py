@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import importlib.machinery
 import importlib.util
 import io
@@ -13,34 +12,16 @@ import runpy
 import signal
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
-from typing import NoReturn
 
 from tensortap._core.errors import Error
+from tensortap._watch.stopping import Stopped, stop, stoppable
+
+__all__ = ["INTERRUPTED", "Script", "Stopped", "stop"]
 
 INTERRUPTED = 128 + signal.SIGINT
-# A launcher ends all ranks when one exits, and another may be about to report the same thing.
-_SECONDS_FOR_OTHER_RANKS = 2.0
-
-
-class Stopped(BaseException):
-    """Ends the script. Not an Exception, so that a loop which skips bad batches cannot go on."""
-
-
-def stop(status: int, ranks: int) -> NoReturn:
-    """End the script from inside it. Everything must have been said before."""
-    if ranks == 1 and threading.current_thread() is threading.main_thread():
-        raise Stopped
-    # The script's cleanup could wait for ever, for this thread or in a collective.
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    if ranks > 1:
-        time.sleep(_SECONDS_FOR_OTHER_RANKS)
-    os._exit(status)
 
 
 @dataclass(frozen=True)
@@ -70,15 +51,16 @@ class Script:
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
-        try:
-            self._execute(main)
-            status = 0
-        except SystemExit as ending:
-            status = _status_of(ending)
-        except (Exception, KeyboardInterrupt) as error:
-            frames = _without_ours(error.__traceback__)
-            sys.excepthook(type(error), error.with_traceback(frames), frames)
-            status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+        with stoppable(sys._getframe()):
+            try:
+                self._execute(main)
+                status = 0
+            except SystemExit as ending:
+                status = _status_of(ending)
+            except (Exception, KeyboardInterrupt) as error:
+                frames = _without_ours(error.__traceback__)
+                sys.excepthook(type(error), error.with_traceback(frames), frames)
+                status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         threading._shutdown()  # type: ignore[attr-defined]
         return status
 
@@ -108,7 +90,7 @@ def _start_path_with(folder: str) -> None:
 def _status_of(ending: SystemExit) -> int:
     if ending.code is None or isinstance(ending.code, int):
         return ending.code or 0
-    print(ending.code, file=sys.stderr)
+    sys.stderr.write(f"{ending.code}\n")
     return 1
 
 
