@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensortap._compare import compare as comparing
-from tensortap._core import progress
+from tensortap._core import progress, protected
 from tensortap._core.subject import Call, calls_of
 from tensortap._diagnose.checker import Checker
 from tensortap._pipeline.choice import open_subject
 from tensortap._program import Program, caveat_on
 from tensortap._report import about
+from tensortap._report.content import with_evidence
 from tensortap._report.report import CompileError, Report
 
 
@@ -36,12 +37,12 @@ def check(
     Raises `CompileError` where the reference runs and the compiled model does not.
     """
     checker, (first, *later) = Checker(budget), calls_of(inputs, kwargs)
-    with progress.shown_on_terminal():
+    with progress.shown_on_terminal(), protected.inputs() as read:
         subject = open_subject(model, first, backend, options, backward)
         checker.about = {"Model": about.title_of(model), **about.compiler_of(subject, options)}
         with contextlib.closing(subject):
             checker.judge_calls(subject, later)
-    report = checker.report()
+    report = with_evidence(checker.report(), inputs=tuple(read))
     if report.verdict == "crash":
         raise CompileError(report) from checker.crash
     return report
@@ -69,8 +70,13 @@ def compare(
     ranking the nodes and to that search.
     """
     calls = calls_of(inputs, kwargs)
-    with progress.shown_on_terminal():
-        return comparing.compare(reference, other, calls, backend, options, max_error, budget)
+    with progress.shown_on_terminal(), protected.inputs() as read:
+        try:
+            report = comparing.compare(reference, other, calls, backend, options, max_error, budget)
+        except CompileError as error:
+            error.report = with_evidence(error.report, inputs=tuple(read))
+            raise
+    return with_evidence(report, inputs=tuple(read))
 
 
 def load(

@@ -79,7 +79,9 @@ def is_script(arguments: argparse.Namespace) -> bool:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    require_writable(arguments.html, arguments.repro, inputs=model.files_of(arguments))
+    script = Script(arguments.model, arguments.script_arguments, arguments.is_module)
+    inputs = script.files() if is_script(arguments) else model.files_of(arguments)
+    require_writable(arguments.html, arguments.repro, inputs=inputs)
 
     def leave_behind(report: Report) -> None:
         output = terminal.report_as_text(report, arguments.json)
@@ -188,5 +190,9 @@ def conclude(report: Report, arguments: argparse.Namespace) -> int:
         given = (Path(x).name for x in (arguments.model, getattr(arguments, "other", "")) if x)
         untold = (name for name in given if name not in evidence_of(report).about.values())
         named = with_about(report, {"From": " and ".join(untold)})
-        save_page(html.of_report(named), arguments.html)
+        try:
+            save_page(html.of_report(named), arguments.html)
+        except Error as error:  # raised, it might land in the script
+            terminal.complain(str(error))
+            return status.FAILED
     return status.OF_VERDICT[report.verdict]

@@ -7,18 +7,14 @@ import faulthandler
 import functools
 import mmap
 import os
-import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from tensortap._cli import signals, terminal
 from tensortap._cli.status import FAILED, killed_by
-from tensortap._core import progress, streams
+from tensortap._core import progress, streams, temporary
 from tensortap._core.crashes import native
-from tensortap._core.files import temporary_prefix
 
 _MOST_OUTPUT = 1 << 20
 _FAULTS = [x for x in signal.Signals if x.name[3:] in ("SEGV", "ABRT", "BUS", "FPE", "ILL", "TRAP")]
@@ -72,8 +68,7 @@ def supervise(command: Callable[[], int], with_traceback: bool) -> int:
     with signals.held():
         if worker := signals.fork():
             code = signals.relay_until_exit(worker)
-            for folder in Path(tempfile.gettempdir()).glob(f"{temporary_prefix(worker)}*"):
-                shutil.rmtree(folder, ignore_errors=True)  # it may hold a copy of the weights
+            temporary.remove_those_of(worker)
     if worker:
         may_recur = board.may_start_again and board.is_in_compiler and not board.has_verdict
         if not (may_recur and -code in _FAULTS):

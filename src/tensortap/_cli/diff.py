@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tensortap._cli import status, terminal
 from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
 from tensortap._diff import diff as recordings
+from tensortap._recording.layout import files_in
 from tensortap._report import html
 
 _EPILOG = """\
@@ -38,7 +40,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 def diff(arguments: argparse.Namespace) -> int:
-    require_writable(arguments.html)
+    read = itertools.chain(files_in(arguments.a), files_in(arguments.b))
+    require_writable(arguments.html, inputs=read)
     with progress.shown():
         report = recordings.diff(arguments.a, arguments.b)
     terminal.show_report(report, arguments.json)

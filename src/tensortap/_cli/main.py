@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from tensortap._cli import check, compare, crashes, diff, get, model, run, terminal, trace, view
 from tensortap._cli.status import FAILED, killed_by
-from tensortap._core import registry, streams
+from tensortap._core import protected, registry, streams
 from tensortap._core.errors import Error, first_line
 from tensortap._watch import stopping
 
@@ -115,7 +115,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _reporting_errors(arguments: argparse.Namespace) -> int:
     try:
-        status: int = arguments.handler(arguments)
+        with protected.inputs():
+            status: int = arguments.handler(arguments)
         return status
     except BrokenPipeError:  # as in `tensortap trace ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), streams.stdout().fileno())

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from rich.text import Text
 
 from tensortap._cli import terminal
-from tensortap._cli.outputs import of_rank, require_writable, require_writable_folder
+from tensortap._cli.outputs import of_rank, require_writable
 from tensortap._cli.sizes import parse_size
 from tensortap._core.errors import Error
 from tensortap._core.outline import Moment
@@ -94,11 +94,9 @@ class _Run:
             title=str(script),
         )
         self._watch = api.open_watch(self._settings, self)
-        if arguments.record:
-            require_writable_folder(arguments.record)
         if arguments.repro and not arguments.check_every:
             raise Error("--repro reproduces a fault that a check finds. Add --check-every N.")
-        require_writable(arguments.repro)
+        require_writable(arguments.repro, inputs=script.files(), recording=arguments.record)
         self._repro = arguments.repro and arguments.repro.absolute()  # the script may move on
 
     def run(self) -> int:

@@ -20,7 +20,7 @@ _SPREAD_SECONDS = 0.05  # a scheduler signals the processes of a job one after t
 _POLL_SECONDS = 1.0
 
 
-def _taken() -> set[int]:
+def _taken() -> set[signal.Signals]:
     """All but those with which the terminal stops a job in the background."""
     return {*signal.valid_signals()} - {signal.SIGTTIN, signal.SIGTTOU}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensortap._cli import model, status, terminal
-from tensortap._cli.outputs import require_writable, require_writable_folder, save_page
+from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
 from tensortap._core.errors import Error
 from tensortap._core.records import Event
@@ -61,10 +61,9 @@ def add_parser(subparsers: Any) -> None:
 
 def trace(arguments: argparse.Namespace) -> int:
     selection = Selection(arguments.select) if arguments.select else None
-    require_writable(arguments.html, inputs=model.files_of(arguments))
     if arguments.record:
         require_unused(arguments.record)
-        require_writable_folder(arguments.record)
+    require_writable(arguments.html, inputs=model.files_of(arguments), recording=arguments.record)
     with terminal.stdout_diverted(), progress.shown():
         loaded = model.load(arguments)
         program = loaded.program()

@@ -9,6 +9,7 @@ from typing import Any
 from tensortap._cli import status, terminal
 from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
+from tensortap._recording.layout import files_in
 from tensortap._recording.reader import Recording
 from tensortap._recording.summarize import summarize
 from tensortap._report import html
@@ -33,7 +34,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def view(arguments: argparse.Namespace) -> int:
-    require_writable(arguments.html)
+    require_writable(arguments.html, inputs=files_in(arguments.folder))
     with progress.shown():
         progress.announce(f"reading {arguments.folder}")
         summary = summarize(Recording(arguments.folder), with_pictures=arguments.html is not None)

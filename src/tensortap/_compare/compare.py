@@ -107,14 +107,10 @@ class _Comparer(contextlib.ExitStack):
         evidence = evidence_of(report)
         if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
             report = with_evidence(report, lines=())
-        files = tuple(x.path.absolute() for x in (reference, other) if x.path)
         calls_made = f"Compared {counted(len(self._errors), 'call')}." * (len(self._errors) > 1)
         scope = tuple(filter(None, (calls_made, *evidence.scope)))
         report = with_evidence(
-            self._with_about(report),
-            scope=scope,
-            inputs=files,
-            models=(reference.title, other.title),
+            self._with_about(report), scope=scope, models=(reference.title, other.title)
         )
         notes = [*report.warnings, *self._warnings, *reference.notes, *other.notes]
         return dataclasses.replace(

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from tensortap._core import arrays, files, progress
+from tensortap._core import arrays, files, progress, protected, temporary
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, WrongResult
@@ -20,10 +20,11 @@ from tensortap._numerics import measure
 from tensortap._numerics.allowance import margin_for
 from tensortap._numerics.bands import bands_of
 
+_PROMISE = "This prints MISMATCH and exits 1 while that is so."
 _TEMPLATE = '''\
 """{claim}
 
-This prints MISMATCH and exits 1 while that is so.
+{promise}
 Seen with {versions}.
 """
 
@@ -78,6 +79,7 @@ class Reproducer:
         python = f"Python {platform.python_version()} on {platform.machine()}"
         text = _TEMPLATE.format(
             claim=wrong.claim.replace("\\", "/").replace('"""', "'"),
+            promise=_PROMISE,
             versions=", ".join([*code.versions, python]),
             imports=_grouped(code.imports),
             body="\n".join(code.lines),
@@ -89,19 +91,28 @@ class Reproducer:
         length = len(self.text.splitlines())
         if length > _MOST_LINES:
             raise Error(f"No reproducer was written: the smallest one has {length} lines.")
-        with progress.shown_on_terminal(), tempfile.TemporaryDirectory() as folder:
+        if not path.name:
+            raise Error(f"Cannot write a reproducer to {path}. Give a file name, such as repro.py.")
+        protected.refuse(path)
+        for suffix in self.data:
+            is_from_before = functools.partial(is_reproducer, path, suffix)
+            files.require_room_for_data(path.with_suffix(suffix), path, is_from_before)
+        with progress.shown_on_terminal(), temporary.Folder() as folder:
             progress.announce("running the reproducer")
-            trial = Path(folder, "repro.py")
-            self._write(trial)
+            self._write(trial := folder / "repro.py")
             _require_mismatch(trial, self.crash)
         self._write(path)
 
     def _write(self, path: Path) -> None:
-        if not path.name:
-            raise Error(f"Cannot write a reproducer to {path}. Give a file name, such as repro.py.")
         files.write(path, self.text.encode())
         for suffix, content in self.data.items():
             files.write(path.with_suffix(suffix), content)
+
+
+def is_reproducer(path: Path, data_suffix: str = "") -> bool:
+    """Whether the file is one, and reads the data file with that suffix."""
+    text = files.start_of(path)
+    return _PROMISE in text and data_suffix in text
 
 
 def _grouped(imports: Sequence[str]) -> str:

@@ -19,6 +19,7 @@ from tensortap._diff.flow import Flow
 from tensortap._diff.returned import MOST_ERROR, Returned, capped
 from tensortap._diff.revision import Revision
 from tensortap._numerics.picture import picture
+from tensortap._recording.layout import files_in
 from tensortap._recording.reader import Recording, first_part, parts_of
 from tensortap._report.about import About, versions
 from tensortap._report.content import (
@@ -45,7 +46,8 @@ def diff(a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike
         progress.announce("reading the recordings")
         first, second = (x if isinstance(x, Recording) else Recording(x) for x in (a, b))
         progress.announce("comparing the recordings")
-        return _Diff(first, second).report()
+        read = (*files_in(first.path), *files_in(second.path))
+        return with_evidence(_Diff(first, second).report(), inputs=read)
 
 
 class _Diff:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from tensortap._core.findings import Cause
 from tensortap._core.records import Line, Phase
@@ -29,6 +31,11 @@ def part_name(rank: int) -> str:
 def rank_of(name: str) -> int | None:
     found = _PART.fullmatch(name)
     return int(found[1]) if found else None
+
+
+def files_in(recording: Path) -> Iterator[Path]:
+    parts = (part for part in recording.absolute().glob("*") if rank_of(part.name) is not None)
+    return (file for part in parts for file in part.rglob("*"))
 
 
 def value_file(number: int) -> str:

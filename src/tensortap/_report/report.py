@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tensortap._core import files
+from tensortap._core import protected
 from tensortap._core.errors import Error
 from tensortap._report import html, text
 from tensortap._report.content import ReportContent, evidence_of
@@ -26,7 +28,7 @@ class Report(ReportContent):
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one HTML file that works offline."""
-        html.save(html.of_report(self), self._output(path))
+        self._write(functools.partial(html.save, html.of_report(self)), path)
 
     def _repr_html_(self) -> str:
         return html.inline(html.of_report(self))
@@ -43,7 +45,7 @@ class Report(ReportContent):
                 "No reproducer was written: the fault was not cut out of the model. "
                 "The warnings of the report say why; a larger budget may help."
             )
-        save(self._output(path))
+        self._write(save, path)
 
     def save_repaired(self, path: str | os.PathLike[str]) -> None:
         """Write the mixed-precision ONNX model that `compare` verified to be within `max_error`.
@@ -57,11 +59,12 @@ class Report(ReportContent):
                 else "There is no repaired model. Give max_error to compare, with a float ONNX "
                 "model and its quantized or half-precision copy."
             )
-        save(self._output(path))
+        self._write(save, path)
 
-    def _output(self, path: str | os.PathLike[str]) -> Path:
-        files.refuse_to_replace(Path(path), evidence_of(self).inputs)
-        return Path(path)
+    def _write(self, save: Callable[[Path], None], path: str | os.PathLike[str]) -> None:
+        evidence = evidence_of(self)
+        with protected.inputs([*evidence.inputs, *(Path(line.file) for line in evidence.lines)]):
+            save(Path(path))
 
 
 class CompileError(Error):

@@ -12,14 +12,15 @@ import runpy
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType, TracebackType
 
 from tensortap._core.errors import Error
 from tensortap._watch.stopping import Stopped, stop, stoppable
 
-__all__ = ["INTERRUPTED", "Script", "Stopped", "stop"]
+__all__ = ["INTERRUPTED", "Script", "Stopped", "module_files", "stop"]
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -32,6 +33,15 @@ class Script:
 
     def __str__(self) -> str:
         return " ".join([*["-m"] * self.is_module, self.target, *self.arguments])
+
+    def files(self) -> Iterator[Path]:
+        """Those that it starts from, or is given. They are found without running any."""
+        words = (x for word in self.arguments for x in (word, word.partition("=")[2]) if x)
+        yield from map(Path, words)
+        if self.is_module:
+            yield from module_files(f"{self.target}.__main__")
+        else:
+            yield from (Path(self.target), Path(self.target, "__main__.py"))
 
     def require_present(self) -> None:
         if self.is_module:
@@ -80,6 +90,16 @@ class Script:
         with io.open_code(path) as file:
             source = file.read()
         exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+
+def module_files(name: str) -> Iterator[Path]:
+    """Those of a module and of the packages above it, as far as there are any."""
+    folders = [os.getcwd(), *sys.path]
+    for part in name.split("."):
+        if (spec := importlib.machinery.PathFinder.find_spec(part, folders)) is None:
+            return
+        yield from [Path(spec.origin)] if spec.origin else []
+        folders = [os.path.join(folder, part) for folder in folders]
 
 
 def _start_path_with(folder: str) -> None:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import tempfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -21,10 +19,10 @@ from tensortap._compilers.onnxruntime.optimized import plain_session
 from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session
 from tensortap._core.arrays import Array
-from tensortap._core.files import temporary_prefix
 from tensortap._core.model import Feed, Outputs
 from tensortap._core.progress import Budget, OutOfBudget, announce
 from tensortap._core.results import Results
+from tensortap._core.temporary import Folder
 from tensortap._core.text import counted
 from tensortap._models.onnx.graph import OnnxGraph, results_of
 from tensortap._models.onnx.nodes import Proto
@@ -71,9 +69,7 @@ class Ranker(contextlib.ExitStack):
         super().__init__()
         self._mixer, self._sites, self._calls, self._options = mixer, sites, calls, options
         self._budget = Budget(budget)
-        self._folder = Path(
-            self.enter_context(tempfile.TemporaryDirectory(prefix=temporary_prefix()))
-        )
+        self._folder = self.enter_context(Folder())
         self._tensors: dict[str, Proto] = {}
         self.is_out_of_time, self.calls_ranked = False, 0
 

@@ -14,6 +14,7 @@ import torch
 
 from tensortap._compilers.aoti.package import Package
 from tensortap._compilers.aoti.subject import AotiSubject
+from tensortap._core import protected
 from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
@@ -28,6 +29,8 @@ class GivenPackage(AotiSubject):
     def __init__(self, model: Any, package: Any, call: Call, options: Mapping[str, Any]) -> None:
         super().__init__(model, call, options, backward=False)
         self._path = Path(package) if isinstance(package, str | os.PathLike) else None
+        if self._path:
+            protected.note(self._path)
         self._own = Package(self._load if self._path else lambda: package)
 
     def _load(self) -> Any:

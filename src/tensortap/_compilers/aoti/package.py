@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import shutil
 import tempfile
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +12,15 @@ import torch
 from tensortap._compilers.dynamo.compiled import FAILS
 from tensortap._core.crashes import native
 from tensortap._core.errors import Error
-from tensortap._core.files import temporary_prefix
 from tensortap._core.records import Value
 from tensortap._core.results import Fact
 from tensortap._core.subject import Call
+from tensortap._core.temporary import Folder
 from tensortap._models.exported.export import export, exporting
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import Run
+
+_NAME = "model.pt2"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,19 +60,17 @@ class Package:
 
     @staticmethod
     def of(program: Any, model: TorchModel, options: Options) -> Package:
-        folder = Path(tempfile.mkdtemp(prefix=temporary_prefix()))
-        path = str(folder / "model.pt2")
-        package = Package(lambda: torch._inductor.aoti_load_package(path))
-        weakref.finalize(package, shutil.rmtree, folder, ignore_errors=True)
+        folder = Folder()  # which lives as long as the function that loads from it
+        package = Package(lambda: torch._inductor.aoti_load_package(str(folder.path / _NAME)))
         with (
             exporting(model, f"fails to compile with torch {torch.__version__}", stage=None),
-            tempfile.TemporaryDirectory(dir=folder) as build,
+            tempfile.TemporaryDirectory(dir=folder.path) as build,
             # Or each build would leave its weights in Inductor's cache, and race with others there.
             torch._inductor.config.patch({"aot_inductor.output_path": build}),
         ):
             configs = dict(options.inductor_configs)
             torch._inductor.aoti_compile_and_package(
-                program, package_path=path, inductor_configs=configs
+                program, package_path=str(folder.path / _NAME), inductor_configs=configs
             )
         return package
 

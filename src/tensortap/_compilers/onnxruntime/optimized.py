@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import functools
-import shutil
-import tempfile
-import weakref
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tensortap._compilers.onnxruntime import copy_nodes, kernels
@@ -15,10 +11,10 @@ from tensortap._compilers.onnxruntime.buffer_map import BufferMap
 from tensortap._compilers.onnxruntime.options import Options
 from tensortap._compilers.onnxruntime.segments import Segments
 from tensortap._compilers.onnxruntime.sessions import Session
-from tensortap._core.files import temporary_prefix
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer
 from tensortap._core.records import Value
+from tensortap._core.temporary import Folder
 from tensortap._models.onnx import nodes, saving, traits
 from tensortap._models.onnx.graph import OnnxGraph
 
@@ -41,8 +37,8 @@ class OptimizedGraph:
     def __init__(self, model: OnnxGraph, options: Options) -> None:
         self._model = model
         self._options = options
-        self._folder = Path(tempfile.mkdtemp(prefix=temporary_prefix()))
-        self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._temporary = Folder()
+        self._folder, self.close = self._temporary.path, self._temporary.close
         self.optimized = self._optimize()
         self.keeps_draws = True  # it draws the numbers that a plain session does
         buffer_map = BufferMap(model, self.optimized)

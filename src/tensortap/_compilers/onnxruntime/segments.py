@@ -11,7 +11,6 @@ import functools
 import itertools
 import json
 import math
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from tensortap._compilers.onnxruntime.blocks import Blocked
 from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session, parse_type
 from tensortap._core.records import Value
+from tensortap._core.temporary import Folder
 from tensortap._models.onnx import nodes, traits
 from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Node, Proto
@@ -70,7 +70,7 @@ class Segment:
 
     def seconds(self, feed: Mapping[str, Value]) -> dict[int, float]:
         """Each node's time by position, from the runtime's profile of a warmed-up run."""
-        with tempfile.TemporaryDirectory() as folder:
+        with Folder() as folder:
             settings = self._options.for_session()
             settings.enable_profiling = True
             settings.profile_file_prefix = str(Path(folder, "profile"))

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +12,11 @@ import torch
 
 from tensortap._convert.export_stages import audit_conversion
 from tensortap._core.errors import Error
-from tensortap._core.files import temporary_prefix
 from tensortap._core.findings import Audit
 from tensortap._core.model import Outputs
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
+from tensortap._core.temporary import Folder
 from tensortap._models.exported.export import exporting, shapes_for
 from tensortap._models.exported.program import Exported
 from tensortap._models.onnx.model import OnnxModel
@@ -34,8 +30,8 @@ class OnnxExport:
 
     def __init__(self, model: TorchModel, options: Mapping[str, Any]) -> None:
         self.options = options  # keywords of `torch.onnx.export`
-        folder = Path(tempfile.mkdtemp(prefix=temporary_prefix()))
-        self.close = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self._temporary = Folder()
+        folder, self.close = self._temporary.path, self._temporary.close
         with exporting(model, "cannot be exported to ONNX") as (module, scratch):
             program = _export(module, scratch, options)
             program.save(folder / "model.onnx", external_data=True)

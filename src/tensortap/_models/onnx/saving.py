@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 
-from tensortap._core import files
+from tensortap._core import files, protected, temporary
 from tensortap._models.onnx.nodes import Proto
 
 MOST_INLINE_BYTES = 2**31 - 2**27  # protobuf stops at 2 GB, and the nodes need room too
@@ -28,7 +27,7 @@ def loadable(model: Path | Proto) -> Iterator[Path | Proto]:
     if isinstance(model, Path) or weight_bytes(model) < MOST_INLINE_BYTES:
         yield model
         return
-    with tempfile.TemporaryDirectory(prefix=files.temporary_prefix()) as folder:
+    with temporary.Folder() as folder:
         save(model, path := Path(folder, "model.onnx"))
         yield path
 
@@ -39,6 +38,8 @@ def save(model: Proto, path: Path) -> None:
         files.write(path, model.SerializeToString())
         return
     data = path.with_name(f"{path.name}.data")
+    protected.refuse(path)
+    files.require_room_for_data(data, path, path.is_file)
     files.write(data, b"")  # onnx would add to what is there
     spare = copy.deepcopy(model)  # saving strips it
     onnx.save(spare, path, save_as_external_data=True, location=data.name)

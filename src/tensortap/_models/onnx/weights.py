@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensortap._core import files
+from tensortap._core import files, protected
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error, first_line
 from tensortap._models.onnx import nodes
@@ -53,6 +53,11 @@ def external_tensors(model: Proto) -> Iterator[Proto]:
     return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
 
 
+def external_files(model: Proto, folder: Path) -> set[Path]:
+    entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
+    return {folder / entry.value for entry in entries if entry.key == "location"}
+
+
 def locate(tensor: Proto, folder: Path | None) -> OnDisk:
     """The bytes of an external tensor."""
     place = {entry.key: entry.value for entry in tensor.external_data}
@@ -68,7 +73,7 @@ def locate(tensor: Proto, folder: Path | None) -> OnDisk:
             f"The external data {location!r} lies outside the model's folder, {folder}. "
             "Save the model with its data beside it."
         )
-    path = folder / location
+    protected.note(path := folder / location)
     try:
         files.refuse_pointer(path)
         size, offset = path.stat().st_size, int(place.get("offset", 0))

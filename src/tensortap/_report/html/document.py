@@ -21,6 +21,10 @@ def save(page: Page, path: Path) -> None:
     files.write(path, _render(page).encode())
 
 
+def is_page(path: Path) -> bool:
+    return " · tensortap</title>" in files.start_of(path)
+
+
 def inline(page: Page) -> str:
     """In a frame, which keeps our styles and the notebook's apart."""
     return (
