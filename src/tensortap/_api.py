@@ -36,9 +36,11 @@ def check(
 
     Raises `CompileError` where the reference runs and the compiled model does not.
     """
-    checker, (first, *later) = Checker(budget), calls_of(inputs, kwargs)
+    checker, calls = Checker(budget), calls_of(inputs, kwargs)
+    # None is read after a fault, since a damaged one would cost the report.
+    later = (calls[at] for at in range(1, len(calls)) if not checker.has_culprit)
     with progress.shown_on_terminal(), protected.inputs() as read:
-        subject = open_subject(model, first, backend, options, backward)
+        subject = open_subject(model, calls[0], backend, options, backward)
         checker.about = {"Model": about.title_of(model), **about.compiler_of(subject, options)}
         with contextlib.closing(subject):
             checker.judge_calls(subject, later)

@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 from cli.command import save_onnx, tensortap
 
-from tensortap._cli.inputs.files import read_calls
+from tensortap._cli.inputs.folders import Samples
 
 X = np.float32([[0.5, -1.25, 2], [3, 0.125, -4]])
 COUNTS = np.int32([[1, 2, 3], [-4, 5, 6]])
@@ -254,4 +254,4 @@ def test_the_calls_of_a_folder_are_in_natural_order():
     Path("samples").mkdir()
     for step in (10, 9, 1):
         np.save(f"samples/batch{step}.npy", step)
-    assert [int(x.content) for (x,) in read_calls(["samples"])] == [1, 9, 10]
+    assert [int(np.load(x)) for (x,) in Samples(["samples"]).calls(list)] == [1, 9, 10]

@@ -51,8 +51,8 @@ def get(arguments: argparse.Namespace) -> int:
     require_writable(output, inputs=model.files_of(arguments))
     with terminal.stdout_diverted(), progress.shown():
         loaded = model.load(arguments)
-        notes = list(loaded.notes)
         program = loaded.program()
+        notes = list(loaded.notes)
         name = _name(program, arguments.value, notes)
         notes += filter(None, [caveat_on(program)])
         progress.announce(f"running as far as {name}")

@@ -14,7 +14,7 @@ from tensortap._compare.culprits import beyond, saying
 from tensortap._compare.outcome import Outcome
 from tensortap._compare.reporting import report_on_call
 from tensortap._compare.sides.side import Side, returned
-from tensortap._core import progress, registry
+from tensortap._core import lazy, progress, registry
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.results import Results
@@ -155,18 +155,18 @@ class _Comparer(contextlib.ExitStack):
         return worst
 
     def _on_lowered(self, calls: Sequence[Call]) -> Report:
-        made = list(self._in_runtime(calls))
-        worst, reference_call, other_call = max(made, key=lambda entry: entry[0].error)
-        self._reference.turn_to(reference_call)
-        self._other.turn_to(other_call)
-        report, as_written = registry.load(f"{_LOWERED}.reporting:report_on")(
-            self._reference,
-            self._other,
-            [(outcome, call.kwargs) for outcome, call, _ in made],
-            (self._options or {}) if self._is_on_runtime else {},
-            self._max_error,
-            self._budget,
-        )
+        with lazy.on_disk(self._in_runtime(calls)) as made:
+            worst, reference_call, other_call = max(made, key=lambda entry: entry[0].error)
+            self._reference.turn_to(reference_call)
+            self._other.turn_to(other_call)
+            report, as_written = registry.load(f"{_LOWERED}.reporting:report_on")(
+                self._reference,
+                self._other,
+                lazy.Mapped(lambda entry: (entry[0], entry[1].kwargs), made),
+                (self._options or {}) if self._is_on_runtime else {},
+                self._max_error,
+                self._budget,
+            )
         if worst.differing and worst.error > 2 * as_written:
             self._compiled_results()
             written = f"As written, the other model differs by a relative {as_written:.2g}."

@@ -35,7 +35,8 @@ def report_on(
     """A package has no graph, so a fault is looked for in a new one that shows it too."""
     checker = Checker(0)
     with contextlib.closing(GivenPackage(reference, package, calls[0], options)) as subject:
-        checker.judge_calls(subject, calls[1:])
+        later = (calls[at] for at in range(1, len(calls)) if not checker.has_culprit)
+        checker.judge_calls(subject, later)
         report = checker.report()
         if checker.crash:
             raise Error(

@@ -10,6 +10,7 @@ from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Failure, Fragments, Passes, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
+from tensortap._core.lazy import Mapped
 from tensortap._core.observer import Observer
 from tensortap._core.records import Stage, Value
 from tensortap._core.results import Reference, Results
@@ -49,12 +50,20 @@ class Calls:
     def __init__(self, *inputs: object) -> None:
         if not inputs:
             raise Error("Calls needs the inputs of at least one call.")
-        self._inputs = inputs
+        self._inputs: Sequence[object] = inputs
 
 
-def calls_of(inputs: object, kwargs: Mapping[str, object] | None) -> list[Call]:
-    each = inputs._inputs if isinstance(inputs, Calls) else [inputs]
-    return [Call.of(one, kwargs) for one in each]
+def in_turn(calls: Sequence[Call]) -> Calls:
+    """`Calls` that takes each from `calls` only when it is made."""
+    given = Calls(None)
+    given._inputs = calls
+    return given
+
+
+def calls_of(inputs: object, kwargs: Mapping[str, object] | None) -> Sequence[Call]:
+    each = inputs._inputs if isinstance(inputs, Calls) else (inputs,)
+    calls = Mapped(lambda one: Call.of(one, kwargs), each)
+    return list(calls) if isinstance(each, tuple) else calls  # a mistake shows before any work
 
 
 class Subject(ABC):

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from tensortap._core import progress
 from tensortap._core.crashes import Crash
@@ -47,7 +47,7 @@ class Checker:
     def has_culprit(self) -> bool:
         return self._worst is not None and self._worst.culprit is not None
 
-    def judge_calls(self, subject: Subject, later: Sequence[Call]) -> None:
+    def judge_calls(self, subject: Subject, later: Iterable[Call]) -> None:
         """The subject's example and then the others, up to the first fault."""
         self.judge(subject)
         for call in later:

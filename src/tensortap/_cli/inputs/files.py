@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import pickle
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -24,7 +23,6 @@ from tensortap._core.text import listing
 from tensortap._recording import tensors
 
 _Contents: TypeAlias = list[tuple[str | None, Any]]
-_TEST_DATA = re.compile(r"(in|out)put_[0-9]+\.pb")  # the files of one call, in ONNX's test data
 _POSITIONAL_KEY = re.compile(r"arr_[0-9]+")
 
 
@@ -50,55 +48,6 @@ class Given:
             return np.array(self.content)
         except (ValueError, TypeError, RuntimeError) as error:
             raise Error(f"{self.label} is not an array: its lists differ in length.") from error
-
-
-def read_calls(arguments: Sequence[str]) -> list[list[Given]]:
-    """The arrays of each call. A folder has a call in each entry. Other files are in all."""
-    folders = [Path(argument) for argument in arguments if Path(argument).is_dir()]
-    named = _unscrambled([x for x in arguments if not Path(x).is_dir()])
-    shared = [item for x in named for item in read(x)]
-    if not folders:
-        return [shared]
-    entries = (entry for folder in folders for entry in _entries(folder))
-    return [[*(x for file in call for x in read(str(file))), *shared] for call in entries]
-
-
-def _unscrambled(arguments: Sequence[str]) -> Iterator[str]:
-    """A shell lists `x10` before `x2`. Any other order is the user's."""
-    for _, group in itertools.groupby(arguments, lambda x: re.sub("[0-9]+", "0", x)):
-        given = list(group)
-        as_shells_sort = sorted(given), sorted(given, key=lambda x: re.sub(r"[\W_]", "", x))
-        yield from sorted(given, key=_natural) if given in as_shells_sort else given
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(x) if at % 2 else x for at, x in enumerate(re.split(r"([0-9]+)", name))]
-
-
-def _entries(folder: Path) -> list[list[Path]]:
-    """The files of each call in a folder."""
-    if numbered := [x for x in _listed(folder) if _TEST_DATA.fullmatch(x.name)]:
-        return [[x for x in numbered if not _is_output(x)]]
-    calls = [
-        [x for x in _listed(entry) if x.is_file() and not _is_output(x)]
-        if entry.is_dir()
-        else [entry]
-        for entry in _listed(folder)
-    ]
-    if not any(calls):
-        raise Error(f"{folder} holds no input file. Give {listing(list(READERS))}.")
-    return [call for call in calls if call]
-
-
-def _is_output(path: Path) -> bool:
-    return path.name.startswith("out") and _TEST_DATA.fullmatch(path.name) is not None
-
-
-def _listed(folder: Path) -> list[Path]:
-    """Its sub-folders and input files in natural order, so that 2 comes before 10."""
-    shown = (x for x in folder.iterdir() if not x.name.startswith((".", "__")))
-    readable = (x for x in shown if x.is_dir() or x.suffix.lower() in READERS)
-    return sorted(readable, key=lambda path: _natural(path.name))
 
 
 def read(argument: str) -> list[Given]:

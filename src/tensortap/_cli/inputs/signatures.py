@@ -30,6 +30,15 @@ def declares_inputs(model: Any) -> bool:
     return format_of(model) == "ONNX" or hasattr(model, "graph_signature")
 
 
+def names(model: Any, example: Any) -> list[str]:
+    """Those of the arrays that a model takes."""
+    if example is None and not declares_inputs(model):
+        return _parameters(model)
+    return [
+        x.name for x in of(model, None if example is None else Call.of(example, None), ()).specs
+    ]
+
+
 def of(model: Any, example: Call | None, given: Sequence[Given]) -> Signature:
     """`example` is the call that the model's builder returned."""
     if format_of(model) == "ONNX":
@@ -80,15 +89,15 @@ def _of_exported(program: Any) -> Signature:
 
 def _of_example(model: Any, example: Call) -> Signature:
     """The example's arrays can be replaced one by one, by arrays of any shape."""
-    names = _parameters(model)
-    names += [f"input_{index}" for index in range(len(names), len(example.args))]
-    known = {**dict(zip(names, example.args, strict=False)), **example.kwargs}
+    order = _parameters(model)
+    order += [f"input_{index}" for index in range(len(order), len(example.args))]
+    known = {**dict(zip(order, example.args, strict=False)), **example.kwargs}
     readable = ((name, x) for name, x in known.items() if not arrays.is_foreign(x))
     templates = {name: x for name, x in readable if arrays.is_array(x)}
 
     def call(named: Mapping[str, Array]) -> Call:
         values = known | {name: _like(array, templates[name]) for name, array in named.items()}
-        args = tuple(values[name] for name in names[: len(example.args)])
+        args = tuple(values[name] for name in order[: len(example.args)])
         return Call(args, {name: values[name] for name in example.kwargs})
 
     specs = [InputSpec(name, arrays.to_numpy(x).dtype, None, True) for name, x in templates.items()]
@@ -140,5 +149,8 @@ def _resembling(model: Any, given: Sequence[Given]) -> Call:
             return empty
         return _for_torch(empty, model)
 
-    args = tuple(template(item) for item in given if item.name is None)
+    unnamed, order = [item for item in given if item.name is None], _parameters(model)
+    if all(item.path.stem in order for item in unnamed):  # so that each keeps its own dtype
+        unnamed.sort(key=lambda item: order.index(item.path.stem))
+    args = tuple(map(template, unnamed))
     return Call(args, {item.name: template(item) for item in given if item.name is not None})

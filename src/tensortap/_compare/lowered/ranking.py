@@ -116,9 +116,9 @@ class Ranker(contextlib.ExitStack):
         sites = sorted(self._sites, key=lambda x: (x.mismatch is not None, x.error), reverse=True)
         switches = switches_of(self._sites)
         try:
-            for outcome, feed in (
-                sorted(self._calls, key=lambda call: -call[0].error) if sites else ()
-            ):
+            errors = [outcome.error for outcome, _ in self._calls] if sites else []
+            for at in sorted(range(len(errors)), key=lambda at: -errors[at]):
+                outcome, feed = self._calls[at]
                 in_float = self._switched((), feed)
                 for done, site in enumerate(sites):
                     if done % _PROGRESS_EVERY == 0:
