@@ -18,6 +18,7 @@ from tensortap._core import protected
 from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
+from tensortap._models.pytorch.files import without_python
 from tensortap._numerics import results
 
 _CONSTANT = re.compile(r"constants_info_\[(\d+)\]\.(\w+) = (.*);")
@@ -40,7 +41,8 @@ class GivenPackage(AotiSubject):
                 f"({first_line(error)}). Compare it on the kind of machine that it is for."
             )
 
-        with reworded(describe):
+        assert self._path is not None
+        with reworded(describe), without_python(self._path):
             return torch._inductor.aoti_load_package(str(self._path))
 
     def package(self) -> Package:

@@ -4,32 +4,67 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import pickle
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from tensortap._core import arrays
-from tensortap._core.errors import Error, first_line
+from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.files import require_file
 from tensortap._core.inputs import InputSpec
+from tensortap._models.pytorch import embedded_code
+
+_TENSORS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 
 
 def load_exported(path: Path) -> Any:
-    """The `ExportedProgram` in a file. Loading one can run code, like importing a module."""
+    """The `ExportedProgram` in a file. One that needs code from the file is refused."""
     require_file(path)
     if not zipfile.is_zipfile(path):
         raise Error(f"{path} is truncated or is not a .pt2 archive. Copy or save it again.")
-    try:
-        with path.open("rb") as file, _raising_logged_errors():
-            return torch.export.load(file)
-    except Exception as error:
-        raise Error(
+
+    def describe(error: Exception) -> Error:
+        return Error(
             f"{path} cannot be loaded by torch {torch.__version__} ({first_line(error)}). "
             "Save it again with torch.export.save."
-        ) from error
+        )
+
+    with (
+        reworded(describe),
+        without_python(path),
+        _raising_logged_errors(),
+        # An archive may hold a compiled package beside the program, which torch would load too.
+        mock.patch("torch.export.pt2_archive._package._load_aoti"),
+    ):
+        return torch.export.load(path)
+
+
+@contextlib.contextmanager
+def without_python(path: Path) -> Iterator[None]:
+    """A block in which torch loads the archive at `path`, and runs no Python that it holds."""
+
+    def refusal(what: str) -> Error:
+        return Error(
+            f"{path} is not loaded, since it could run code: it has {what}. If you trust it, load "
+            "it in a builder, and give that as file.py:build:\n"
+            "    def build():\n"
+            f"        program = torch.export.load({str(path)!r})\n"
+            "        return program, program.example_inputs[0]"
+        )
+
+    if found := next(embedded_code.found_in(path), None):
+        raise refusal(found)
+    try:
+        with mock.patch.dict(os.environ, _TENSORS_ONLY):
+            yield
+    except pickle.UnpicklingError as error:
+        raise refusal("pickled objects among its sample inputs, weights or constants") from error
 
 
 @contextlib.contextmanager
