@@ -1,5 +1,6 @@
 """`tensortap run` on scripts that know nothing of it."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -114,3 +115,18 @@ def test_a_wrong_kernel_is_found_in_a_training_loop_which_goes_on(case, tmp_path
     )
     assert f"# In place of {source.name}:{marked(source, 'culprit')}," in done.stderr
     assert (tmp_path / "repro.py").exists() == bool(case)  # a planted fault is not in a new process
+
+
+@pytest.mark.parametrize("ending", ["", "raise KeyboardInterrupt"])
+def test_a_recording_has_no_arguments_and_says_whether_it_was_cut_short(ending, tmp_path):
+    (tmp_path / "train.py").write_text(ending)
+    run("--record", "kept", "train.py", "--key", "not-for-the-public", cwd=tmp_path)
+    texts = {path.name: path.read_text() for path in (tmp_path / "kept" / "rank-0").iterdir()}
+    assert "train.py" in texts["manifest.json"] and "not-for-the-public" not in str(texts)
+    assert json.loads(texts["end.json"])["complete"] == (not ending)
+
+
+def test_a_watch_that_ctrl_c_cut_short_is_not_complete(tmp_path):
+    with pytest.raises(KeyboardInterrupt), tt.watch(record=tmp_path):
+        raise KeyboardInterrupt
+    assert not json.loads((tmp_path / "rank-0" / "end.json").read_text())["complete"]

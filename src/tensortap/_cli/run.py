@@ -102,7 +102,7 @@ class _Run:
     def run(self) -> int:
         status = FOUND
         with api.watching_process(self._watch), contextlib.suppress(Stopped):
-            status = self._script.run()
+            status = self._script.run(on_interrupt=self._cut_short)
         if os.getpid() != self._process:  # a child that the script forked
             return status
         api.close_watch(self._watch, ran_through=not self._has_stopped)
@@ -113,6 +113,10 @@ class _Run:
         elif self._repro:
             self._say("No reproducer was written, since no fault was found.")
         return FOUND if self._has_stopped or self._verdicts["fault"] else status
+
+    def _cut_short(self) -> None:
+        if os.getpid() == self._process:
+            api.close_watch(self._watch, ran_through=False)
 
     def _narrow(self) -> None:
         self._say("Narrowing the first fault down. Ctrl-C skips that.")

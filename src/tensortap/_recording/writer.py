@@ -9,6 +9,7 @@ import json
 import linecache
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -113,8 +114,8 @@ class Writer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close(is_cut_short=kind is not None)
 
     def add(self, event: Event, keep_value: bool = False, known: Statistics | None = None) -> None:
         """Record an event's statistics, and its value on request. The value may be a lent one."""
@@ -176,12 +177,15 @@ class Writer:
         with self._guarded():
             self._append(layout.FINDINGS, {"note": {"text": text}}, self._limit)
 
-    def close(self) -> None:
+    def close(self, is_cut_short: bool = False) -> None:
+        """It is cut short too if it is closed in answer to Ctrl-C."""
+        is_cut_short = is_cut_short or isinstance(sys.exception(), KeyboardInterrupt)
         with self._lock:
             if self._closed:
                 return
             self._closed = True
-            ending = layout.Ending(self._sizes, not (self._full or self.failure), self._results)
+            is_complete = not (is_cut_short or self._full or self.failure)
+            ending = layout.Ending(self._sizes, is_complete, self._results)
             try:
                 for file in self._files.values():
                     file.close()

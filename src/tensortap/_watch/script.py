@@ -12,7 +12,7 @@ import runpy
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -32,7 +32,8 @@ class Script:
     is_module: bool
 
     def __str__(self) -> str:
-        return " ".join([*["-m"] * self.is_module, self.target, *self.arguments])
+        """Without the arguments, which may hold a key, since this goes into recordings."""
+        return f"-m {self.target}" if self.is_module else self.target
 
     def files(self) -> Iterator[Path]:
         """Those that it starts from, or is given. They are found without running any."""
@@ -56,8 +57,11 @@ class Script:
         elif not os.access(self.target, os.R_OK):
             raise Error(f"The script {self.target} cannot be read. Check its permissions.")
 
-    def run(self) -> int:
-        """Run to the end, its threads too, and return its exit status. The process is its own."""
+    def run(self, on_interrupt: Callable[[], None] = lambda: None) -> int:
+        """Run to the end, its threads too, and return its exit status. The process is its own.
+
+        `on_interrupt` is called while the `KeyboardInterrupt` that ended it is being handled.
+        """
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
@@ -71,6 +75,8 @@ class Script:
                 frames = _without_ours(error.__traceback__)
                 sys.excepthook(type(error), error.with_traceback(frames), frames)
                 status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+                if status == INTERRUPTED:
+                    on_interrupt()
         threading._shutdown()  # type: ignore[attr-defined]
         return status
 
