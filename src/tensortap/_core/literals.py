@@ -1,9 +1,11 @@
-"""Small arrays as Python, so that a reproducer is one file."""
+"""What a reproducer spells out as Python: small arrays, and settings."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -11,6 +13,23 @@ from tensortap._core import arrays
 from tensortap._core.records import Value
 
 _MOST_ELEMENTS, _MOST_ARRAYS = 512, 10
+_PRIVATE_KEY = re.compile(
+    r"(^|[._])(dir|folder|path|root|file|filename|url|key|tag|token|secret|password)($|[._])", re.I
+)
+
+
+def shareable(settings: Mapping[str, object]) -> dict[str, object]:
+    """A compiler's settings, without those that name a place or a secret of the user's."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if not (isinstance(value, str | os.PathLike) and _is_private(str(key), str(value)))
+    }
+
+
+def _is_private(key: str, text: str) -> bool:
+    is_switch = text.lower() in ("0", "1", "true", "false")
+    return not is_switch and bool(_PRIVATE_KEY.search(key) or re.search(r"[/\\]", text))
 
 
 def fit_inline(values: Iterable[Value]) -> bool:

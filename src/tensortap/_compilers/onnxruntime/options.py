@@ -13,6 +13,7 @@ import onnxruntime
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.graph import Operation
+from tensortap._core.literals import shareable
 from tensortap._core.precision import TF32_ROUNDOFF, ReducedPrecision, in_narrower_type
 from tensortap._core.records import Value
 from tensortap._core.text import listing
@@ -133,11 +134,12 @@ class Options:
         if self.optimization_level != _ALL:
             level = f"onnxruntime.GraphOptimizationLevel.{self.optimization_level}"
             lines.append(f"options.graph_optimization_level = {level}")
-        lines += [entry_code(key, value) for key, value in self.session_config.items()]
+        lines += [entry_code(key, str(x)) for key, x in shareable(self.session_config).items()]
         if lines:
             lines.insert(0, "options = onnxruntime.SessionOptions()")
             arguments.append("options")
-        arguments.append(f"providers={list(self.providers)!r}")
+        providers = [(x[0], shareable(x[1])) if isinstance(x, tuple) else x for x in self.providers]
+        arguments.append(f"providers={providers!r}")
         if self.disabled_optimizers:
             arguments.append(f"disabled_optimizers={list(self.disabled_optimizers)!r}")
         call = ["session = onnxruntime.InferenceSession(", f"    {', '.join(arguments)}", ")"]

@@ -16,6 +16,7 @@ from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
+from tensortap._core.literals import shareable
 from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
 from tensortap._core.precision import ReducedPrecision, in_narrower_type
 from tensortap._core.records import Value
@@ -133,7 +134,7 @@ class _Executable(ClosedExecutable):
             yield other.as_workaround("pass", f"config={config!r}", self.model, cause)
 
     def code(self) -> tuple[Code, Code]:
-        arguments = f"{self.compiler.device!r}, {dict(self.compiler.config)!r}"
+        arguments = f"{self.compiler.device!r}, {shareable(self.compiler.config)!r}"
         compiling = [
             "core = openvino.Core()",
             "imported = core.read_model(io.BytesIO(model.SerializeToString()))",

@@ -83,6 +83,18 @@ def _as_text(model: Proto) -> str | None:
     return text if meaning(parsed) == meaning(model) else None
 
 
+def _clear_notes(message: Proto) -> None:
+    """At any depth. They hold the paths and the source of the exporting program, or anything."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            value = getattr(message, field.name)
+            is_one = hasattr(value, "DESCRIPTOR")
+            for part in [value] * message.HasField(field.name) if is_one else value:
+                _clear_notes(part)
+
+
 class GraphCutter:
     """A cutter of fragments out of one graph, for one feed."""
 
@@ -121,9 +133,9 @@ class GraphCutter:
             nodes.declare(expected),
             [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()],
         )
-        for node in model.graph.node:
-            for field in ("name", "doc_string", "metadata_props"):
-                node.ClearField(field)
+        for node in nodes.walk(model.graph.node):
+            node.ClearField("name")
+        _clear_notes(model)
         used = {"", *(node.domain for node in nodes.walk(model.graph.node))}
         if not model.functions:
             del model.opset_import[:]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
+from tensortap._core import literals
 from tensortap._core.graph import Operation
 from tensortap._core.precision import HALF_ACCUMULATION, TF32_ROUNDOFF, ReducedPrecision
 from tensortap._core.records import Value
@@ -72,7 +73,8 @@ def compiler_settings() -> Iterator[str]:
                 continue
             with warnings.catch_warnings(action="ignore"):  # some are deprecated
                 value = getattr(config, key)
-            if type(value) in (bool, int, float, str) and value != entry.default:
+            is_changed = type(value) in (bool, int, float, str) and value != entry.default
+            if is_changed and literals.shareable({key: value}):
                 yield f"torch.{package}.config.{key} = {value!r}"
 
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import functools
-import itertools
-import linecache
 import re
-import sys
-import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,10 +14,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tensortap._compilers.dynamo.compiled import MakeBackend, run_once
-from tensortap._compilers.dynamo.fragments import data
+from tensortap._compilers.dynamo.fragments import data, eager, unread
 from tensortap._compilers.dynamo.history import History
 from tensortap._core.crashes import Crash
-from tensortap._core.errors import Error, first_line, reworded
+from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, WrongResult
 from tensortap._core.graph import Operation
 from tensortap._core.results import Fact, Reference
@@ -32,8 +28,6 @@ from tensortap._models.pytorch.run import Run
 from tensortap._numerics import results
 from tensortap._numerics.comparison import Comparison
 from tensortap._torch.tensors import is_on_gpu
-
-_serial = itertools.count()
 
 _RUN = """\
 {autocast}def run(function, call=-1):
@@ -117,9 +111,9 @@ class FragmentRunner:
         return f"compiled = torch.compile({', '.join(['model', *keywords])})"
 
     def probe(self, fragment: PythonFragment) -> WrongResult | None:
-        with _defined(fragment) as function:
+        with eager.defined([*fragment.imports, *fragment.definitions]) as module:
             first, *later = (
-                TorchModel(function, Call(tuple(inputs)), self.backward, True, "fragment")
+                TorchModel(module.model, Call(tuple(inputs)), self.backward, True, "fragment")
                 for inputs in (*fragment.earlier, fragment.inputs.values())
             )
             history = History(first)
@@ -167,8 +161,8 @@ class FragmentRunner:
         settings += [*(flags.statements() if gpus else ()), *flags.compiler_settings()]
         if (device := torch.get_default_device()).type != "cpu":
             settings.append(f'torch.set_default_device("{device}")')
-        needed, loading = data.function_giving([*fragment.earlier, [*fragment.inputs.values()]])
-        parts = dict.fromkeys([*fragment.preamble(), *needed, *fragment.definitions])
+        statements, loading = self._what_it_reads(fragment)
+        parts = dict.fromkeys([*fragment.preamble(), *statements])
         imports = [part for part in parts if part.startswith(("import ", "from "))]
         definitions = ["\n".join(settings), *(part for part in parts if part not in imports)]
         running = _RUN.format(
@@ -192,6 +186,28 @@ class FragmentRunner:
         ending = Code([*calls, "actual = run(compiled)"]).expecting(self.crash)
         return head + loading + Code(["", "", running]) + ending
 
+    def _what_it_reads(self, fragment: PythonFragment) -> tuple[Sequence[str], Code]:
+        """The definitions and the data of its script, without the settings that it does not use."""
+        own = [*fragment.imports, *fragment.definitions]
+
+        def copying(calls: Any) -> eager.Load:
+            return lambda _: [copy.deepcopy(call) for call in calls]
+
+        given = [*map(list, fragment.earlier), [*fragment.inputs.values()]]
+        whole = eager.Original(own, copying(given), self.backward)
+        calls = unread.without_attributes(
+            given, own, lambda x: whole.is_matched_by(own, copying(x))
+        )
+        needed, loading = data.function_giving(calls)
+        taken = fragment.preamble()  # these have run, and would register their operators again
+        texts = [x for x in dict.fromkeys([*needed, *fragment.definitions]) if x not in taken]
+        load = functools.partial(data.as_loaded, calls)
+
+        def is_harmless(changed: Sequence[str]) -> bool:
+            return whole.is_matched_by([*fragment.imports, *changed], load)
+
+        return unread.without_strings(texts, is_harmless), loading
+
 
 def _result(name: str, value: Any, fragment: PythonFragment) -> str:
     """Python for a result, or for which inputs one shares its memory with."""
@@ -206,22 +222,6 @@ def _result(name: str, value: Any, fragment: PythonFragment) -> str:
 
 def _as_python(result: str) -> str:
     return re.sub(r"\.(\d+)\b", r"[\1]", result)
-
-
-@contextlib.contextmanager
-def _defined(fragment: PythonFragment) -> Iterator[Callable[..., Any]]:
-    """In a module that can be imported, since Dynamo looks for the globals of a helper there."""
-    text = "\n".join([*fragment.imports, *fragment.definitions, ""])
-    serial = next(_serial)
-    file, module = f"<fragment {serial}>", types.ModuleType(f"fragment_{serial}")
-    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-    sys.modules[module.__name__] = module
-    try:
-        with reworded(lambda error: Error(f"This part cannot stand alone: {first_line(error)}")):
-            exec(compile(text, file, "exec", dont_inherit=True), vars(module))
-        yield module.model
-    finally:
-        del sys.modules[module.__name__]
 
 
 def _processor(gpus: Sequence[torch.device]) -> str:
