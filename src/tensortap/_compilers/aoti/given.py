@@ -12,12 +12,13 @@ from unittest import mock
 
 import torch
 
-from tensortap._compilers.aoti.package import Package
+from tensortap._compilers.aoti.package import Package, load_package
 from tensortap._compilers.aoti.subject import AotiSubject
 from tensortap._core import protected
 from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
+from tensortap._core.temporary import Folder
 from tensortap._models.pytorch.files import without_python
 from tensortap._numerics import results
 
@@ -32,6 +33,7 @@ class GivenPackage(AotiSubject):
         self._path = Path(package) if isinstance(package, str | os.PathLike) else None
         if self._path:
             protected.note(self._path)
+        self._folder = Folder()
         self._own = Package(self._load if self._path else lambda: package)
 
     def _load(self) -> Any:
@@ -43,7 +45,7 @@ class GivenPackage(AotiSubject):
 
         assert self._path is not None
         with reworded(describe), without_python(self._path):
-            return torch._inductor.aoti_load_package(str(self._path))
+            return load_package(self._path, self._folder)
 
     def package(self) -> Package:
         if self.state and not self._path:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,8 +22,6 @@ from tensortap._core.temporary import Folder
 from tensortap._models.exported.export import export, exporting
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import Run
-
-_NAME = "model.pt2"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Package:
     @staticmethod
     def of(program: Any, model: TorchModel, options: Options) -> Package:
         folder = Folder()  # which lives as long as the function that loads from it
-        package = Package(lambda: torch._inductor.aoti_load_package(str(folder.path / _NAME)))
+        path = folder.path / "model.pt2"
+        package = Package(lambda: load_package(path, folder))
         with (
             exporting(model, f"fails to compile with torch {torch.__version__}", stage=None),
             tempfile.TemporaryDirectory(dir=folder.path) as build,
@@ -70,7 +72,7 @@ class Package:
         ):
             configs = dict(options.inductor_configs)
             torch._inductor.aoti_compile_and_package(
-                program, package_path=str(folder.path / _NAME), inductor_configs=configs
+                program, package_path=str(path), inductor_configs=configs
             )
         return package
 
@@ -81,6 +83,12 @@ class Package:
             for call in earlier:
                 model.invoke(loaded, model.copied(call))
         return model.results(loaded, FAILS)
+
+
+def load_package(path: Path, folder: Folder) -> Any:
+    """The loader unpacks it, weights and all, and would leave that behind if we were killed."""
+    with mock.patch.dict(os.environ, TMPDIR=str(folder.path)):
+        return torch._inductor.aoti_load_package(str(path))
 
 
 def compile_and_run(model: TorchModel, options: Options, program: Any = None) -> Run:
