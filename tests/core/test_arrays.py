@@ -34,6 +34,15 @@ def test_large_values_are_compared_in_little_memory():
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool], ids=str)
+def test_a_large_copy_is_laid_out_like_a_clone(dtype):
+    whole = torch.randn(2, 1024, 1024).to(dtype)
+    for value in (whole, whole.permute(2, 0, 1), whole[:, ::2], whole[:1].expand(3, -1, -1)):
+        copy = arrays.copy(value)
+        assert copy.equal(value) and copy.stride() == value.clone().stride()
+        assert copy.data_ptr() % 64 == 0 and copy.data_ptr() != value.data_ptr()
+
+
 class Foreign:
     """An array of a library that has no `ArrayType`."""
 

@@ -23,7 +23,7 @@ from tensortap._numerics.parts import part_of
 _TRIALS_AT_A_TIME = 4
 _MOST_TRIALS = 48
 _HALF_INFINITY = 0x7C00  # its bits, which NumPy compares far faster than its value
-_WORTH_CUTTING = 1 << 16  # elements in the largest value of a step
+_WORTH_CUTTING = 1 << 16  # elements in the largest value of a step that can be cut
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,10 @@ class _Tests:
         inputs, outputs = list(map(values.get, op.inputs)), list(map(values.get, op.outputs))
         if reduced := precision(op, inputs):
             self._declared[op] = reduced
-        for value in (values[x] for x in op.outputs if arrays.is_inexact(values.get(x))):
-            self._coarsest = max(self._coarsest, _roundoff(value))
-            self._largest = max(self._largest, math.prod(value.shape))
+        self._coarsest = max([self._coarsest, *map(_roundoff, filter(arrays.is_inexact, outputs))])
+        if op.free_axes:
+            shaped = [values[x] for x in op.inputs if arrays.is_inexact(values.get(x))]
+            self._largest = max([self._largest, *(math.prod(x.shape) for x in shaped)])
         may_overflow = inputs and not (self._overflow or op.moves)
         if may_overflow and any(map(_is_too_large, outputs)):
             self._overflow = None if any(map(_is_too_large, inputs)) else op
@@ -297,13 +298,16 @@ def cause_of(flipped: Operation | None) -> Cause:
 
 
 def _roundoff(value: Value) -> float:
-    dtype = np.sctypeDict.get(arrays.dtype_name(value)) or arrays.on_device(value).dtype
-    return measure.roundoff(np.dtype(dtype))
+    """By name, so as not to convert the value. A packed type that NumPy lacks has none."""
+    known = np.sctypeDict.get(arrays.dtype_name(value))
+    return measure.roundoff(np.dtype(known)) if known else 0.0
 
 
 def _is_too_large(value: Value) -> bool:
-    is_half = arrays.is_array(value) and arrays.dtype_name(value) == "float16"
-    return is_half and bool((arrays.on_device(value).view(np.int16) == _HALF_INFINITY).any())
+    if not (arrays.is_array(value) and arrays.dtype_name(value) == "float16"):
+        return False
+    halves = arrays.on_device(value).astype(np.float16, copy=False)
+    return bool((halves.view(np.int16) == _HALF_INFINITY).any())
 
 
 def _movement(noisy: Value, exact: Value) -> Array:

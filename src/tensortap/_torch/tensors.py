@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tensortap._core.arrays import Array, ArrayType, RangeAndSum, dtype_name
-from tensortap._torch import device_arrays
+from tensortap._torch import compat, device_arrays
 
 GPUS = {"cuda"}  # the device types on which values are judged, and that heed `flags`
 _SMALL = 1 << 14  # elements
@@ -73,13 +73,12 @@ class _Tensors(ArrayType):
 
     def copy(self, value: torch.Tensor) -> torch.Tensor:
         tensor = value.detach()
-        if not (_is_plain(tensor) and tensor.is_cpu and tensor.numel() >= _FRESHLY_MAPPED):
+        is_large = _is_plain(tensor) and tensor.is_cpu and tensor.numel() >= _FRESHLY_MAPPED
+        if not is_large or compat.functorch.is_functorch_wrapped_tensor(tensor):
             return tensor.clone()
         # NumPy asks for huge pages. Faulting in small ones takes five times as long as the copy.
-        memory = torch.from_numpy(np.empty(tensor.nbytes + _ALIGNMENT, np.uint8))
-        aligned = torch.from_numpy(
-            memory.numpy()[-memory.data_ptr() % _ALIGNMENT :][: tensor.nbytes]
-        )
+        memory = np.empty(tensor.nbytes + _ALIGNMENT, np.uint8)
+        aligned = torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][: tensor.nbytes])
         strides = torch.empty_like(tensor, device="meta").stride()
         return aligned.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
 

@@ -32,6 +32,8 @@ def free_axes(node: Node) -> tuple[int, ...]:
     result = next(iter(pytree.tree_leaves(example_of(node))), None)
     if not isinstance(result, torch.Tensor) or traits.nature(node) not in (None, "saturates"):
         return ()
+    if result.layout != torch.strided or result.is_nested or hasattr(result, "__tensor_flatten__"):
+        return ()
     axes, kind = tuple(range(-result.ndim, 0)), kind_of(node)
     if _takes_result(node):
         return axes

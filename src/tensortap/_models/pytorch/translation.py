@@ -138,7 +138,9 @@ class Translation:
         self._bound[node] = bound
         outputs = (*self.written[node].values(), *bound.names)
         internal = self._labelling.is_internal(node)
-        self.operations[node] = self._operation(node, inputs, outputs, evaluate, internal)
+        self.operations[node] = self._operation(
+            node, inputs, outputs, evaluate, internal, not views
+        )
 
     def _operation(
         self,
@@ -147,11 +149,11 @@ class Translation:
         outputs: tuple[str, ...],
         evaluate: Evaluate,
         internal: bool,
+        is_plain: bool = True,
     ) -> Operation:
+        """A write through a view is not plain: it reads and yields the whole memory."""
         labelling = self._labelling
         statement = labelling.statement or functools.partial(code.statement, name_of=labelling.name)
-        # A write through a view has the whole memory among its inputs and outputs.
-        is_plain = not any(map(_is_view, _targets(node)))
         operation = Operation(
             code.kernel_name(node) if code.is_launch(node) else code.kind_of(node),
             tuple(inputs),
