@@ -1,11 +1,26 @@
 """The errors that tensortap raises on purpose."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
+
+# Each is told of every failure of our own that a running program was kept from.
+internal_listeners: list[Callable[[BaseException], None]] = []
 
 
 class Error(Exception):
     """Any deliberate error. Its message names the cause and, where there is one, the remedy."""
+
+
+class Unrepeatable(Error):
+    """A model does what must not be done twice. `action` completes "..., since it"."""
+
+    def __init__(self, action: str) -> None:
+        super().__init__(
+            f"The model was not run, since it {action}. That would be repeated by each run, or the "
+            "model is not deterministic. Do it outside the model, or use `tensortap check SCRIPT`, "
+            "which makes each call only once."
+        )
 
 
 @contextlib.contextmanager
@@ -30,3 +45,12 @@ def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = lines[0][:300] if lines else ""
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def described(error: BaseException) -> str:
+    """A failure of our code inside a running program, which goes on. A bug has its traceback."""
+    if isinstance(error, Error) or is_out_of_memory(error):
+        return first_line(error).rstrip(".")
+    for listener in internal_listeners:
+        listener(error)
+    return "an internal error of tensortap:\n" + "".join(traceback.format_exception(error)).rstrip()
