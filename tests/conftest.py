@@ -6,6 +6,8 @@ import pytest
 import torch
 from gpu.device import KIND
 
+from tensortap._core import errors
+
 # A test may import a runtime before it imports tensortap.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
@@ -18,6 +20,22 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % sampled.kwargs["every"]:
                 item.add_marker("long")
             seen[item.function] += 1
+
+
+@pytest.fixture(autouse=True)
+def internal_errors():
+    """A running program is kept from our own bugs, so a test could pass in spite of one."""
+    errors.internal_listeners.append((found := []).append)
+    yield found
+    errors.internal_listeners.pop()
+    if found:
+        raise found[0]
+
+
+@pytest.fixture
+def without_compiled_code():
+    yield
+    torch._dynamo.reset()
 
 
 def pytest_runtest_setup():

@@ -1,5 +1,6 @@
 """What the tests of watching share."""
 
+import contextlib
 import inspect
 import os
 import subprocess
@@ -10,6 +11,8 @@ import pytest
 import torch
 
 import tensortap as tt
+from tensortap._diagnose.checker import Checker
+from tensortap._watch import api
 
 SCRIPTS = Path(__file__).with_name("scripts")
 SIZE = 8
@@ -31,6 +34,13 @@ def alarm_of(work):
     return caught.value.report
 
 
+@contextlib.contextmanager
+def checking(budget=120):
+    """What `tensortap check` does to a script, done to the block."""
+    with api.checking_process(checker := Checker(budget)):
+        yield checker
+
+
 def line_of(report):
     return report.culprit.lines[0].line
 
@@ -41,7 +51,9 @@ def ramp(start=1.0, **keywords):
 
 def python(*words, **keywords):
     command = [sys.executable, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **keywords)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **keywords)
+    assert "internal error" not in done.stdout + done.stderr, done.stdout + done.stderr
+    return done
 
 
 def run(*words, **keywords):

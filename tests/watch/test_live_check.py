@@ -10,22 +10,9 @@ import torch
 from compilers.dynamo.faults import planted
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from watch.support import line_of, marked
+from watch.support import checking, line_of, marked
 
-from tensortap._diagnose.checker import Checker
-from tensortap._watch import api
-
-
-@contextlib.contextmanager
-def checking(budget=120):
-    with api.checking_process(checker := Checker(budget), lambda: None):
-        yield checker
-
-
-@pytest.fixture(autouse=True)
-def without_compiled_code():
-    yield
-    torch._dynamo.reset()
+pytestmark = pytest.mark.usefixtures("without_compiled_code")
 
 
 class Noisy(nn.Module):
@@ -124,7 +111,7 @@ def test_layers_under_a_checkpoint_are_judged_once_each():
     x = torch.ones(2, 4, requires_grad=True)
     with checking() as checker:
         checkpoint(lambda x: layers[1](layers[0](x)), x, use_reentrant=False).sum().backward()
-    assert (checker.report().verdict, checker.calls) == ("match", 2), checker.report()
+    assert (checker.report().verdict, checker.calls) == ("match", 2), str(checker.report())
     assert x.grad is not None
 
 

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import math
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,10 @@ examples:
 
 exit status: 0 match or benign, 1 fault, 2 crash, bad input or the model did not run,
 3 inconclusive"""
+_SPAWNED = (
+    "Compiled calls in the processes that the script spawned were not seen. Start them by fork, or "
+    "give a data loader num_workers=0."
+)
 _NOT_FOR_SCRIPTS = ("backend", "option", "inputs", "input_shapes", "seed", "backward")
 
 
@@ -138,7 +143,7 @@ class _ScriptCheck:
                 os._exit(ending)
             if self._status is not None:
                 return self._status
-            if ending not in (0, INTERRUPTED):
+            if ending not in (0, INTERRUPTED) and not self._checker.has_culprit:
                 so_far = self._checker.report()
                 raise Error(
                     f"The script failed with exit status {ending}. Until then: "
@@ -147,10 +152,12 @@ class _ScriptCheck:
             if ending == INTERRUPTED:
                 return self._conclude(["The script was interrupted."])
             hint = f"To check a model that a function returns, give {self._script.target}:FUNCTION."
-            return self._conclude([] if self._checker.seen else [hint])
+            spawning = {"multiprocessing.popen_forkserver", "multiprocessing.popen_spawn_posix"}
+            notes = [_SPAWNED] * bool(spawning & sys.modules.keys())
+            return self._conclude([*notes, *[hint] * (not self._checker.calls)])
 
-    def _between_calls(self) -> None:
-        is_enough = self._checker.seen >= (self._arguments.stop_after or math.inf)
+    def _between_calls(self, is_over: bool) -> None:
+        is_enough = is_over and self._checker.calls >= (self._arguments.stop_after or math.inf)
         if self._status is None and (self._checker.has_culprit or is_enough):
             self._status = self._conclude(())
         if self._status is not None:

@@ -25,7 +25,7 @@ from tensortap._report.content import with_evidence
 from tensortap._report.report import Report
 from tensortap._watch import api
 from tensortap._watch.script import Script, Stopped, stop
-from tensortap._watch.watch import Settings, rank_and_ranks
+from tensortap._watch.watch import Listener, Settings, rank_and_ranks
 
 FOUND = 4  # the exit status for a NaN or a fault
 
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     return _Run(arguments, script).run()
 
 
-class _Run:
+class _Run(Listener):
     def __init__(self, arguments: argparse.Namespace, script: Script) -> None:
         self._script = script
         self._process = os.getpid()

@@ -18,6 +18,10 @@ from tensortap._core.records import Value
 Results: TypeAlias = Mapping[str, Value]
 
 
+class NoReference(Error):
+    """A program's call cannot be made again in eager. The message completes "..., since it"."""
+
+
 @dataclass(frozen=True)
 class Fact:
     """A result that is not an array, such as a `None` or the type of a container, as text."""
@@ -37,6 +41,8 @@ class Reference:
     results: Results
     # Runs it once more; given true, in float64. Draws that are not shared come out differently.
     run: Callable[[bool], Results]
+    # Runs it once more with other roundings, if that can be done.
+    jittered: Callable[[], Results] = dict
     # It took over the compiled run's random numbers, which are not those it would have drawn.
     shares_draws: bool = False
     # Which random numbers the two runs could not share. Completes "..., since".

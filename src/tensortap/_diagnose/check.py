@@ -12,7 +12,7 @@ from tensortap._core import progress
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error, first_line
 from tensortap._core.experiments import Failure, WrongResult
-from tensortap._core.findings import Audit, Finding, Mismatch
+from tensortap._core.findings import Audit
 from tensortap._core.progress import announce
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
@@ -57,7 +57,7 @@ class CallCheck:
             # A converted model's reference waits for the conversion, to know its outputs.
             if self._own is None and crash.stage != "conversion":
                 raise
-            self.crash, self._decision = crash, _decision_on(crash)
+            self.crash, self._decision = crash, verdict.on_crash(crash)
         else:
             self._decision = self._judge(plain, self._own)
 
@@ -196,12 +196,3 @@ def _preferred(wrong: WrongResult) -> WrongResult:
     with contextlib.suppress(Error):  # the reproducer says which compiler it is for
         return wrong.preferred() or wrong
     return wrong
-
-
-def _decision_on(crash: Crash) -> verdict.Decision:
-    suspects = (crash.operation,) if crash.operation else ()
-    lines = (crash.line,) if crash.line else ()
-    finding = Finding(
-        crash.stage, Mismatch(crash.reason), suspects, crash.phase, lines=lines, crash=crash
-    )
-    return verdict.Decision("crash", finding=finding)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import numbers
@@ -10,13 +9,13 @@ from collections.abc import Callable, Iterable
 
 from tensortap._core import progress
 from tensortap._core.crashes import Crash
-from tensortap._core.errors import Error
+from tensortap._core.errors import Error, Unrepeatable
 from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted, listing
 from tensortap._diagnose.check import CallCheck
 from tensortap._report import text
 from tensortap._report.about import About
-from tensortap._report.content import BEST_FIRST, Evidence, evidence_of, with_evidence
+from tensortap._report.content import BEST_FIRST, Evidence, Unchecked, evidence_of, with_evidence
 from tensortap._report.report import Report
 
 _MOST_REMARKS = 12
@@ -31,17 +30,22 @@ class Checker:
     """The calls that were judged so far. It keeps only the report on the worst."""
 
     def __init__(self, budget: float) -> None:
-        self.calls = 0  # that were judged
-        self.seen = 0
+        self.calls = 0
         self.crash: Crash | None = None
         self.about: About = {}  # of the next call
         self._functions: dict[str | None, None] = {}
         self._budget = checked_budget(budget)
         self._worst: Report | None = None
         self._worst_title = ""
+        self._is_over = False  # the model cannot be run
         self._error: float | None = None
         self._warnings: dict[str, None] = {}
-        self._left_out: collections.Counter[str] = collections.Counter()
+        # What went unchecked and is not a step, with the number of such calls and the last.
+        self._unchecked: dict[Unchecked, tuple[int, int]] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return self._worst is None
 
     @property
     def has_culprit(self) -> bool:
@@ -51,87 +55,109 @@ class Checker:
         """The subject's example and then the others, up to the first fault."""
         self.judge(subject)
         for call in later:
-            if self.has_culprit:
+            if self.has_culprit or self._is_over:
                 return
-            progress.announce(f"judging call {self.seen}")
+            progress.announce(f"judging call {self.calls}")
             with progress.hidden():
                 subject.turn_to(call)
                 self.judge(subject)
 
-    def judge(self, subject: Subject, function: str | None = None) -> None:
+    def judge(self, subject: Subject) -> None:
         """Judge the subject's example as the next call."""
-        title = f"call {self.seen}, of {function}" if function else f"call {self.seen}"
-        check = CallCheck(subject)
+        try:
+            check, call = CallCheck(subject), self.calls
+        except Unrepeatable as error:
+            refusal = with_evidence(Report("inconclusive"), findings=(str(error),))
+            self.take(refusal, self.calls, None)
+            self._is_over = True
+            return
+        self.crash = check.crash
+        self.take(check.report(), call, None)
+        if self.has_culprit:
+            self.blame(self._probed(check, call, None), call, None)
+
+    def take(self, report: Report, call: int, function: str | None, is_new: bool = True) -> None:
+        """The report on a call. Unless it `is_new`, it adds the backward pass to an earlier one."""
+        self.calls += is_new
         self._functions[function] = None
-        report, self.crash = check.report(), check.crash
-        self.seen, self.calls = self.seen + 1, self.calls + 1
         if report.error is not None:
             self._error = max(self._error or 0.0, report.error)
-        if report.culprit is None:
-            self._keep(report, title)
+        if self.has_culprit:
             return
+        steps = report.coverage.steps - report.coverage.checked
+        for entry in report.unchecked[: len(report.unchecked) - steps]:
+            count, last = self._unchecked.get(entry, (0, -1))
+            self._unchecked[entry] = count + (call != last), call
+        self.about = evidence_of(report).about or self.about
+        if report.culprit:
+            self.blame(report, call, function)
+            return
+        for warning in report.warnings:
+            self.warn(warning)
+        title = _title(call, function)
+        is_worse = self._worst is None or rank(report) > rank(self._worst)
+        if is_worse or (title == self._worst_title and not is_new):
+            self._worst, self._worst_title = with_evidence(report, about=self.about), title
+
+    def warn(self, text: str) -> None:
+        if len(self._warnings) < _MOST_REMARKS:
+            self._warnings[text] = None
+
+    def narrow(self, subject: Subject, call: int, function: str | None) -> Report:
+        """The report on a subject that stands for a call which was found wrong as it ran."""
+        report = (check := CallCheck(subject)).report()
+        return self._probed(check, call, function) if report.culprit else report
+
+    def _probed(self, check: CallCheck, call: int, function: str | None) -> Report:
         with contextlib.closing(check.probed(self._budget)) as reports:
             told: list[str] = []
             for report in reports:
                 cut_short = (*report.warnings, _CUT_SHORT)
-                self._blame(dataclasses.replace(report, warnings=cut_short), title)
+                self.blame(dataclasses.replace(report, warnings=cut_short), call, function)
                 for news in (x for x in _news(report) if x not in told):
                     told.append(news)
                     progress.tell(news)
                 for listener in listeners:
                     listener(self.report())
-        self._blame(check.report(), title)
+        return check.report()
 
-    def leave_out(self, reason: str) -> None:
-        """Count a call that cannot be judged. `reason` completes "..., since"."""
-        self.seen += 1
-        if reason not in self._left_out and len(self._left_out) >= _MOST_REMARKS:
-            reason = "there were other causes, too many to list"
-        self._left_out[reason] += 1
-
-    def _keep(self, report: Report, title: str) -> None:
-        if len(self._warnings) < _MOST_REMARKS:
-            self._warnings.update(dict.fromkeys(report.warnings))
-        if self._worst is None or rank(report) > rank(self._worst):
-            self._worst, self._worst_title = with_evidence(report, about=self.about), title
-
-    def _blame(self, report: Report, title: str) -> None:
+    def blame(self, report: Report, call: int, function: str | None) -> None:
         assert report.culprit is not None
-        culprit = dataclasses.replace(report.culprit, call=self.seen - 1)
+        culprit = dataclasses.replace(report.culprit, call=call)
         report = with_evidence(dataclasses.replace(report, culprit=culprit), about=self.about)
-        self._worst, self._worst_title = report, title
+        self._worst, self._worst_title = report, _title(call, function)
 
     def report(self) -> Report:
-        gaps = [
-            f"Not compared: {counted(count, 'call')}, since {reason}."
-            for reason, count in self._left_out.items()
-        ]
         report, warnings = self._worst, list(self._warnings)
         if report is None:
-            nothing = Evidence(findings=tuple(gaps) or (_NO_CALL,))
-            return with_evidence(Report("inconclusive"), nothing)
-        evidence = evidence_of(report)
-        findings, scope = evidence.findings, evidence.scope
+            nothing = Report("inconclusive", warnings=tuple(warnings))
+            return with_evidence(nothing, Evidence(findings=(_NO_CALL,)))
+        scope, unchecked = evidence_of(report).scope, report.unchecked
         if report.culprit:
-            warnings = gaps
+            warnings = []
             scope = (f"In {self._worst_title}.",) * (self._worst_title != "call 0") + scope
         elif self.calls == 1:
             scope = (f"Judged {self._worst_title}.",) * (self._worst_title != "call 0") + scope
         else:
             worst = f"; the worst is {self._worst_title}" if report.verdict != "match" else ""
             scope = (f"Judged {counted(self.calls, 'call')}{worst}.", *scope)
-        if gaps and not report.culprit:
-            findings = (*gaps, f"Of the others: {' '.join(findings)}")
-            report = dataclasses.replace(report, verdict="inconclusive", cause=None)
+            counts = ((x, count) for x, (count, _) in self._unchecked.items())
+            told = (Unchecked(f"{x.step}, in {counted(n, 'call')}", x.reason) for x, n in counts)
+            unchecked = (*told, *(x for x in unchecked if x not in self._unchecked))
         caption = [f"The steps below are those of {self._worst_title}."] * (self.calls > 1)
         if len(self._functions) > 1:
             caption.append(f"Calls of these were judged: {listing([*map(str, self._functions)])}.")
         return dataclasses.replace(
-            with_evidence(report, findings=findings, scope=scope, caption=tuple(caption)),
+            with_evidence(report, scope=scope, caption=tuple(caption)),
+            unchecked=unchecked,
             warnings=tuple(dict.fromkeys([*report.warnings, *warnings])),
             calls=self.calls,
             error=self._error,
         )
+
+
+def _title(call: int, function: str | None) -> str:
+    return f"call {call}, of {function}" if function else f"call {call}"
 
 
 def checked_budget(budget: object) -> float:

@@ -139,6 +139,8 @@ def is_unstable(comparison: Comparison, found: Difference) -> bool:
 
 def _better_error(comparison: Comparison, found: Difference) -> float | None:
     """The compiled result's error, where the difference is the reference's own."""
+    if comparison.is_usual:
+        return None
     values = comparison.actual[found.name], comparison.expected[found.name]
     exact = results.in_float64(found.name, values[1], comparison.exact)
     if exact is None:

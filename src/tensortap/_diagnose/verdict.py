@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import first_line
-from tensortap._core.findings import Audit, Cause, Drift, Finding, Growth, Severity
+from tensortap._core.findings import Audit, Cause, Drift, Finding, Growth, Mismatch, Severity
 from tensortap._core.progress import announce
 from tensortap._diagnose import explain
 from tensortap._numerics.comparison import AS_GOOD_AS_REFERENCE, Comparison
@@ -53,7 +54,9 @@ def decide(comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStag
         if large and comparison.doubt:
             return Decision("inconclusive", [explain.unexplained(comparison, large)])
         return _benign(comparison, kernels, ())
-    earlier = list(stages(tuple(found.name for found in doubtful)))
+    # A stage can be blamed only for what is far, or for what a kernel would be blamed for.
+    is_due = comparison.far or _first(kernels, Severity.MAJOR)
+    earlier = list(stages(tuple(found.name for found in doubtful))) if is_due else []
     decision = _explained(comparison, kernels, earlier)
     if decision.finding and all(found.is_nearer for found in doubtful):
         sentences = [explain.differs(comparison, doubtful[0]), explain.NEARER_THOUGH_OFF]
@@ -71,6 +74,20 @@ def before_the_kernels(comparison: Comparison, stages: EarlierStages) -> Decisio
     earlier = list(stages(tuple(found.name for found in doubtful)))
     major = _first(earlier, Severity.MAJOR)
     return Decision("fault", finding=major, earlier=earlier) if major else None
+
+
+def on_crash(crash: Crash) -> Decision:
+    suspects = (crash.operation,) if crash.operation else ()
+    lines = (crash.line,) if crash.line else ()
+    finding = Finding(
+        crash.stage, Mismatch(crash.reason), suspects, crash.phase, lines=lines, crash=crash
+    )
+    return Decision("crash", finding=finding)
+
+
+def on_finding(finding: Finding, *sentences: str) -> Decision:
+    """For a fault that is known to reach a result, and that lies in no step."""
+    return Decision("fault", sentences, finding=finding)
 
 
 def not_compared(reason: str, kernels: Sequence[Audit] = ()) -> Decision:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -16,17 +17,31 @@ from tensortap._core.text import listing
 from tensortap._numerics import measure, results
 from tensortap._numerics.allowance import margin_for
 from tensortap._numerics.difference import Difference, difference, most_rounding
+from tensortap._numerics.usual import Usual
 
 AS_GOOD_AS_REFERENCE = 2.0  # times the reference's own distance from float64
+# Two runs that round differently are further apart than either is from float64.
+_JITTER_SHARE = 0.5
+_MOST_GROWTH = 8.0  # of a difference that float64 has cleared, in a later call
 _SAME_PATH = 0.25  # a relative error
 _REPEATS = 3  # a coin may fall the same way twice
 
 
 class Comparison:
-    """The reference runs again, or in float64, only for a property that needs it."""
+    """The reference runs again, or in float64, only for a property that needs it.
 
-    def __init__(self, actual: Results, reference: Reference) -> None:
-        self.reference = reference
+    `usual` knows the differences of earlier calls, and learns from this one. `stepwise` is the
+    largest error that a step of this run has been cleared of.
+    """
+
+    def __init__(
+        self,
+        actual: Results,
+        reference: Reference,
+        usual: Usual | None = None,
+        stepwise: float = 0.0,
+    ) -> None:
+        self.reference, self._usual, self._stepwise = reference, usual, stepwise
         self._coarsest = max(reference.coarsest, reference.reduced)
         self.actual = self.written(actual)
         self.expected = self.written(reference.results)
@@ -58,19 +73,69 @@ class Comparison:
     @functools.cached_property
     def differences(self) -> list[Difference]:
         """Those that rounding explains least come first, and among them the largest."""
-        found = (self.measured(name, self.actual.get(name)) for name in self.differing)
+        if self.is_usual:
+            found = list(map(self._as_usual, self.differing))
+        else:
+            found = [self.measured(name, self.actual.get(name)) for name in self.differing]
+            for near in (each for each in found if self._usual and not self.is_far(each)):
+                room = margin_for(self.roundoff(near)) / near.excess if near.excess else math.inf
+                self._allow(near.name, self.actual.get(near.name), min(room, _MOST_GROWTH))
         return sorted(found, key=lambda x: (not self.is_far(x), -x.error))
+
+    def _pair(self, name: str) -> tuple[Value, Value]:
+        return self.actual.get(name), self.expected.get(name)
+
+    @functools.cached_property
+    def is_usual(self) -> bool:
+        """Whether every difference is known to be rounding, at less than the cost of float64."""
+        if (usual := self._usual) is None:
+            return False
+
+        def is_covered(name: str) -> bool:
+            roundoff = self.roundoff(Difference(name))
+            # A step in a half type errs by about as much as a whole model may.
+            stepwise = min(self._stepwise, most_rounding(measure.FLOAT32_ROUNDOFF))
+            least = _JITTER_SHARE * margin_for(roundoff) * roundoff + _MOST_GROWTH * stepwise
+            return usual.covers(name, *self._pair(name), least)
+
+        unknown = list(itertools.filterfalse(is_covered, self.differing))
+        if unknown and all(arrays.is_inexact(self.actual.get(name)) for name in unknown):
+            for name, value in self.written(self.reference.jittered()).items():
+                self._allow(
+                    name, value, _JITTER_SHARE * margin_for(self.roundoff(Difference(name)))
+                )
+        return all(map(is_covered, unknown))
+
+    def _allow(self, name: str, other: Value, times: float) -> None:
+        assert self._usual is not None
+        roundoff = self.roundoff(Difference(name))
+        self._usual.allow(name, other, self.expected.get(name), times, roundoff, self._scale)
+
+    @functools.cached_property
+    def _scale(self) -> float:
+        floats = (arrays.on_device(x) for x in self.expected.values() if arrays.is_inexact(x))
+        return max((measure.magnitude(x, x.dtype)[1] for x in floats), default=0.0)
+
+    def _as_usual(self, name: str) -> Difference:
+        """An error beyond all rounding is that of a result which is really zero."""
+        error, roundoff = self._errors[name], self.roundoff(Difference(name))
+        is_noise = error > margin_for(roundoff) * most_rounding(roundoff)
+        return Difference(name, 0.0 if is_noise else error, 0.0)
+
+    @functools.cached_property
+    def _errors(self) -> dict[str, float]:
+        pairs = {name: self._pair(name) for name in self.differing}
+        return {
+            name: measure.relative_error(*x, math.inf) if all(map(arrays.is_array, x)) else math.inf
+            for name, x in pairs.items()
+        }
 
     @functools.cached_property
     def largest_error(self) -> float | None:
         """The relative L2 error of the worst result. None if there is no such number."""
         if self.is_empty or self.reference.unshared:
             return None
-        pairs = ((self.actual.get(name), self.expected.get(name)) for name in self.differing)
-        errors = [
-            measure.relative_error(*pair, math.inf) if all(map(arrays.is_array, pair)) else math.inf
-            for pair in pairs
-        ]
+        errors = self._errors.values()
         return float(max(errors, default=0.0)) if all(map(math.isfinite, errors)) else None
 
     @property
@@ -140,31 +205,35 @@ class Comparison:
         return told or Mismatch(f"by a relative {found.error:.2g}")
 
     @functools.cached_property
-    def _repeats(self) -> list[Results]:
-        """What further runs of the reference make of the results that differ."""
-        runs = (self.written(self.reference.run(False)) for _ in range(_REPEATS))
-        return [{name: run[name] for name in self.differing if name in run} for run in runs]
+    def _repeats(self) -> list[tuple[list[str], dict[str, object]]]:
+        """For each further run of the reference, the results that move, and the forms of all."""
+
+        def repeat() -> tuple[list[str], dict[str, object]]:
+            run = self.written(self.reference.run(False))
+            ours = ({x: y[x] for x in self.differing if x in y} for y in (run, self.expected))
+            moved = (self.measured(name, run.get(name)) for name in results.differing(*ours))
+            names = [found.name for found in moved if found.excess > AS_GOOD_AS_REFERENCE]
+            return names, {name: _form(run.get(name)) for name in self.differing}
+
+        return [repeat() for _ in range(_REPEATS)]
 
     @functools.cached_property
     def doubt(self) -> str | None:
         """Why the compiler may not be the cause of a difference. Completes "..., since"."""
-        if self.reference.unshared:
+        if self.reference.unshared or self.is_usual:
             return self.reference.unshared
-        expected = {name: self.expected[name] for name in self.differing if name in self.expected}
-        for run in self._repeats:
-            moved = [self.measured(x, run.get(x)) for x in results.differing(run, expected)]
-            if names := [found.name for found in moved if found.excess > AS_GOOD_AS_REFERENCE]:
-                return (
-                    f"the model is not deterministic: two runs of {self.reference.name} "
-                    f"from the same state differ in {listing(names, most=3)}"
-                )
+        if names := next((names for names, _ in self._repeats if names), None):
+            return (
+                f"the model is not deterministic: two runs of {self.reference.name} "
+                f"from the same state differ in {listing(names, most=3)}"
+            )
         return None
 
     def malformed(self) -> list[Difference]:
         """The results with a shape, a dtype or a NaN that no run of the reference has."""
 
         def is_malformed(name: str) -> bool:
-            forms = {_form(run.get(name)) for run in (self.expected, *self._repeats)}
+            forms = {_form(self.expected.get(name)), *(forms[name] for _, forms in self._repeats)}
             return len(forms) == 1 and _form(self.actual.get(name)) not in forms
 
         return [found for found in self.far if is_malformed(found.name)]

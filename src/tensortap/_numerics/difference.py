@@ -84,13 +84,13 @@ def relative_distance(actual: Array, expected: Array) -> float:
     if arrays.same_bits(actual, expected):
         return 0.0
     with np.errstate(all="ignore"):
-        if (norms := _sizes_and_errors(actual, expected)) is None:
+        if (norms := sizes_and_errors(actual, expected)) is None:
             return math.inf
         off = (error.both / size.both / (1, 2) for size, error in norms if error.largest)
         return max((float(x.max()) for x in off), default=0.0)
 
 
-def _sizes_and_errors(actual: Array, expected: Array) -> list[tuple[Norms, Norms]] | None:
+def sizes_and_errors(actual: Array, expected: Array) -> list[tuple[Norms, Norms]] | None:
     """For each band. None where a NaN or an infinity is wrong."""
     if measured := in_one_pass(actual, expected, 0.0):
         return [(x.size, x.error) for x in measured.values()]

@@ -150,7 +150,7 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_dynamo.eval_frame:_stance",
         "_dynamo.eval_frame:innermost_backend",
         "_dynamo.pgo:_CODE_STATE",
-        "_dynamo.symbolic_convert:InstructionTranslator.current_tx",
+        "_dynamo.symbolic_convert:tls",
     ),
     # From 2.13.
     "regions": (
@@ -192,13 +192,12 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_C:_current_graph_task_id",
         "_C:_autograd._get_current_graph_task_keep_graph",
         "autograd:Variable._execution_engine.queue_callback",
-    ),
-    "checking scripts": (
+        "autograd:_engine_run_backward",
+        "_C:_will_engine_execute_node",
         "_C:_autograd._top_saved_tensors_default_hooks",
-        "_C:_current_autograd_node",
         "_C:_functorch.maybe_current_level",
         "_dynamo.hooks:Hooks guard_filter_fn",
-        "_functorch:config donated_buffer",
+        "_functorch:config force_non_lazy_backward_lowering",
     ),
 }
 

@@ -9,7 +9,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 from tensortap._core import lines, registry
 from tensortap._core.outline import Moment
@@ -17,7 +16,9 @@ from tensortap._core.records import Event, Value
 from tensortap._diagnose.checker import Checker
 from tensortap._report.report import Report
 from tensortap._watch.alarm import NonFiniteError
+from tensortap._watch.first_fault import FirstFault
 from tensortap._watch.imports import once_imported
+from tensortap._watch.live_check import LiveCheck
 from tensortap._watch.torch_compile.memory import memory_of
 from tensortap._watch.watch import Listener, Settings, Watch, rank_and_ranks
 
@@ -55,7 +56,7 @@ def watch(
 
 
 def open_watch(settings: Settings, listener: Listener) -> Watch:
-    opened = Watch(settings, listener, memory_of)
+    opened = Watch(settings, listener, memory_of, FirstFault())
     opened.require_room(*rank_and_ranks())
     return opened
 
@@ -93,20 +94,24 @@ def watching_process(opened: Watch) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def checking_process(checker: Checker, between_calls: Callable[[], None]) -> Iterator[None]:
-    """Give `checker` each compiled call of all threads, from when the program imports Dynamo."""
-    with contextlib.ExitStack() as stack:
+def checking_process(
+    checker: Checker,
+    between_calls: Callable[[bool], None] = lambda is_over: None,
+    expects_errors: bool = False,
+) -> Iterator[LiveCheck]:
+    """Give `checker` the report on each compiled call, of all threads and forked processes."""
+    settings = Settings(check_every=1, is_check=True, expects_errors=expects_errors)
+    with contextlib.closing(LiveCheck(checker, between_calls)) as live:
+        opened = Watch(settings, live, memory_of, live.first_fault)
+        try:
+            with watching_process(opened):
+                yield live
+            live.catch_up()
+        finally:
+            close_watch(opened, ran_through=False)
 
-        def attach() -> None:
-            from tensortap._watch.torch_compile.checking import LiveCheck
 
-            stack.enter_context(LiveCheck(checker, between_calls).attached())
-
-        with once_imported("torch._dynamo", attach):
-            yield
-
-
-class _Caller:
+class _Caller(Listener):
     """Tells the code around a `with` block, in Python's own ways."""
 
     def __init__(self) -> None:
@@ -120,9 +125,6 @@ class _Caller:
         else:
             self._positions[moment.call] = len(reports)
             reports.append(report)
-
-    def stop(self, moment: Moment, report: Report) -> NoReturn:
-        raise NonFiniteError(report)
 
     def warn(self, text: str) -> None:
         warnings.warn(f"tensortap.watch: {text}", RuntimeWarning, stacklevel=_levels_to_user())

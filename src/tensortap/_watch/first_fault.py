@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TypeAlias
 
-from tensortap._core import progress
-from tensortap._core.errors import Error, first_line
-from tensortap._core.progress import DEFAULT_BUDGET
+from tensortap._core import errors, progress
+from tensortap._core.errors import Error
+from tensortap._core.subject import Subject
 from tensortap._diagnose.checker import Checker
 from tensortap._report.content import evidence_of, with_evidence
 from tensortap._report.report import Report
-from tensortap._watch.execution import Execution, OpenSubject
+
+OpenSubject: TypeAlias = Callable[[], AbstractContextManager[Subject]]
 
 _ADVICE = "`tensortap check SCRIPT` judges the call as the script makes it."
 _ON_THE_GRAPH = "Everything was tried on the captured graph, with the inputs of the first bad call."
@@ -22,30 +26,46 @@ class FirstFault:
 
     def __init__(self) -> None:
         self.is_taken = False
-        self._open: OpenSubject | None = None
-        self._why_not = ""
+        self.why_not = "it does not show in a model of its own"
+        self._python: OpenSubject | None = None
+        self._graph: OpenSubject | None = None
 
-    def keep(self, execution: Execution) -> None:
+    def keep(self, python: OpenSubject | None, graph: Callable[[], OpenSubject] | None) -> None:
+        """The call as a model, which is good until the program goes on, and its bad graph."""
         if not self.is_taken:
-            self.is_taken = True
+            self.is_taken, self._python = True, python
             try:
-                self._open = execution.keep_call()
+                self._graph = graph() if graph else None
             except Exception as error:  # the program must go on, also without memory for a copy
-                self._why_not = first_line(error)
+                self.why_not = f"keeping it failed with {errors.described(error)}"
+
+    def narrowed(self, checker: Checker, call: int, function: str | None) -> Report | None:
+        """What probing finds in the first of the two that shows a fault when compiled again."""
+        python, graph, self._python, self._graph = self._python, self._graph, None, None
+        for opened in filter(None, [python, graph]):
+            try:
+                with opened() as subject:
+                    report = checker.narrow(subject, call, function)
+            except Exception as error:
+                self.why_not = f"compiling it again failed with {errors.described(error)}"
+                continue
+            if report.culprit:
+                scope = (*evidence_of(report).scope, *[_ON_THE_GRAPH] * (opened is graph))
+                return with_evidence(report, scope=scope)
+            self.why_not = f"it shows no fault when it is compiled again ({report.verdict})"
+        return None
 
     @functools.cached_property
+    def _outcome(self) -> Report | None:
+        with progress.shown_on_terminal():
+            return self.narrowed(Checker(progress.DEFAULT_BUDGET), 0, None)
+
+    @property
     def report(self) -> Report:
         """With the line, the workaround and the reproducer that probing finds."""
-        if self._open is None:
-            raise Error(f"The bad call could not be kept, since {self._why_not}. {_ADVICE}")
-        checker = Checker(DEFAULT_BUDGET)
-        with progress.shown_on_terminal(), self._open() as subject:
-            checker.judge(subject)
-        report = checker.report()
-        if report.verdict != "fault":
-            found = f"Compiled again on its own, the bad graph shows no fault ({report.verdict})"
-            raise Error(f"{found}. {_ADVICE}")
-        return with_evidence(report, scope=(*evidence_of(report).scope, _ON_THE_GRAPH))
+        if self._outcome is None:
+            raise Error(f"The bad call was not narrowed, since {self.why_not}. {_ADVICE}")
+        return self._outcome
 
     def save_repro(self, path: Path) -> None:
         self.report.save_repro(path)

@@ -14,12 +14,12 @@ from collections.abc import Callable, Mapping
 from tensortap._core import arrays
 from tensortap._core.outline import Input, Moment, Outline
 from tensortap._core.records import Phase, Value
-from tensortap._core.results import Results
+from tensortap._core.results import NoReference, Results
 from tensortap._nonfinite import kinds
 from tensortap._nonfinite.kinds import Kind
 from tensortap._nonfinite.tracer import Tracer
 from tensortap._nonfinite.trail import Birth, Origin, Trail
-from tensortap._watch.execution import Execution, NoReference
+from tensortap._watch.execution import Execution
 
 # Gives an object that lives as long as a value's memory and is shared by its views, or None.
 MemoryOf = Callable[[Value], object]
@@ -87,7 +87,7 @@ class Search:
         trails = {x: masks[x] for x in found if x in masks and found[x] is Kind.MINUS_INFINITY}
         if len(trails) < len(found):
             tracer = live or self.tracer(outline, first_step)
-            if live is None:
+            if live is None and execution.rerun:
                 execution.rerun(tracer)
             trails = {name: tracer.trail_of(name, kind) for name, kind in found.items()}
         alarming = {x: trail for x, trail in trails.items() if _matters(trail, results[x])}
@@ -111,7 +111,7 @@ class Search:
             if trail.birth.origin in asked and trail.birth.finite_in_eager is None
         }
         try:
-            reference = execution.reference().results if unknown else {}
+            reference = execution.reference() if unknown else {}
         except NoReference:  # the report then speaks only of the operands
             return
         for name, birth in unknown.items():

@@ -8,9 +8,11 @@ import logging
 import os
 import sys
 import threading
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 from tensortap._core.errors import Error
 from tensortap._core.observer import Observer
@@ -20,8 +22,9 @@ from tensortap._core.text import counted
 from tensortap._observe.log import logged, logger
 from tensortap._observe.select import Catalog, Selection
 from tensortap._observe.stream import Subscription
-from tensortap._report.content import with_about
+from tensortap._report.content import with_about, with_evidence
 from tensortap._report.report import Report
+from tensortap._watch.alarm import NonFiniteError
 from tensortap._watch.call import WatchedCall
 from tensortap._watch.first_fault import FirstFault
 from tensortap._watch.judging import Judging
@@ -48,6 +51,9 @@ class Settings:
     record: str | os.PathLike[str] | None = None
     max_size: int | None = None
     title: str = ""
+    # It is `check`: calls are held to their Python too, whatever their back end, and may crash.
+    is_check: bool = False
+    expects_errors: bool = False  # as a test does, so only a failure of the compiler is a crash
 
     def __post_init__(self) -> None:
         every = self.check_every
@@ -57,27 +63,42 @@ class Settings:
             raise Error(f"record must be the path of a new folder, not {self.record!r}.")
 
 
-class Listener(Protocol):
+class Listener(ABC):
     """Whoever started the watch."""
 
+    def begun(self, moment: Moment) -> None:  # noqa: B027
+        """A call starts."""
+
+    def between_calls(self, is_over: bool) -> None:  # noqa: B027
+        """This thread is in no call or backward pass. Unless `is_over`, such a pass may follow."""
+
+    @abstractmethod
     def judged(self, moment: Moment, report: Report, earlier: Report | None) -> None:
         """After a backward pass the call is reported again, in place of `earlier`."""
 
     def stop(self, moment: Moment, report: Report) -> NoReturn:
         """A NaN or an infinity has reached a result."""
+        raise NonFiniteError(report)
 
+    @abstractmethod
     def warn(self, text: str) -> None: ...
 
 
 class Watch:
     """The state of one `tt.watch` block or one `tensortap run`."""
 
-    def __init__(self, settings: Settings, listener: Listener, memory_of: MemoryOf) -> None:
+    def __init__(
+        self, settings: Settings, listener: Listener, memory_of: MemoryOf, first_fault: FirstFault
+    ) -> None:
         self.settings = settings
         self.calls = self.steps = 0
         self.is_open = True
         self.has_met_scaler = False
-        self.first_fault = FirstFault()
+        self.first_fault = first_fault
+        self.between_calls = listener.between_calls
+        self._undisturbed = (
+            weakref.WeakKeyDictionary[Outline, bool | None]() if settings.is_check else None
+        )
         self._listener = listener
         self._subscription = Subscription(
             settings.callback, settings.on_event, settings.select, copy=settings.copy
@@ -104,6 +125,7 @@ class Watch:
         with self._lock:
             moment = Moment(self.calls, iteration, function, rank, ranks)
             self.calls += 1
+        self._listener.begun(moment)
         settings = self.settings
         observers = [logged(Observer())] if logger.isEnabledFor(logging.DEBUG) else []
         if self._recorder:
@@ -112,8 +134,8 @@ class Watch:
             observers.append(self._subscription.observer(moment.call, rank))
         is_judged = settings.check_every is not None and iteration % settings.check_every == 0
         search = Search(self._ledger, moment) if self._ledger else None
-        judging = Judging(moment, self.first_fault) if is_judged else None
-        return WatchedCall(moment, observers, search, judging)
+        judging = Judging(moment, self.first_fault, not settings.is_check) if is_judged else None
+        return WatchedCall(moment, observers, search, judging, self._undisturbed)
 
     def count(self, outline: Outline, may_overflow: bool) -> None:
         with self._lock:
@@ -130,8 +152,11 @@ class Watch:
         """Report on a judged call. It is not final while a backward pass may follow."""
         if call.judging is None:
             return
-        earlier, call.report = call.report, _of_call(call.judging.report(), call)
-        report = call.report
+        report = call.judging.report()
+        # Reports pile up over a long run, and the table of a healthy call is never looked at.
+        if report.verdict in ("match", "benign") and not self.settings.is_check:
+            report = with_evidence(report, rows=())
+        earlier, call.report = call.report, report
         is_news = earlier is None or earlier.verdict != "fault"
         if self._recorder and is_news and (is_final or report.verdict == "fault"):
             self._recorder.add_finding(report, call.moment)

@@ -20,7 +20,7 @@ from tensortap._core.results import Fact
 from tensortap._core.subject import Call
 from tensortap._core.temporary import Folder
 from tensortap._models.exported.export import export, exporting
-from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.model import TorchModel, input_names
 from tensortap._models.pytorch.run import Run
 
 
@@ -103,7 +103,7 @@ def compile_and_run(model: TorchModel, options: Options, program: Any = None) ->
 
 def hidden_in_package(model: TorchModel) -> Callable[[str, Value], bool]:
     """Tells the results that are not outputs or inputs: a package has its own copy of the state."""
-    roots = {"output", *model.input_names(model.call), *model.call.kwargs}
+    roots = {"output", *input_names(model.function, model.call), *model.call.kwargs}
 
     def is_hidden(name: str, value: Value) -> bool:
         is_given = any(name == root or name.startswith((f"{root}.", f"{root}[")) for root in roots)

@@ -95,8 +95,8 @@ class AotiSubject(InductorSubject):
             self.earlier.append(self.model.call)
         self.model.invoke(self.model.function, call)
 
-    def follow(self, model: TorchModel, users_own: Callable[..., Any] | None = None) -> None:
-        super().follow(model, users_own)
+    def follow(self, model: TorchModel) -> None:
+        super().follow(model)
         vars(self).pop("exported", None)
         self._is_fault_its_own = False
         if self._shipped and not self._shipped[0].accepts(model.call):

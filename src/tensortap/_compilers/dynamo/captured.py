@@ -15,13 +15,13 @@ from tensortap._models.pytorch.translation import Labelling
 
 
 class Captured:
-    """A copy of a captured graph, since compilers edit it. Make it inside a Dynamo back end."""
+    """A copy of a captured graph, since compilers edit it."""
 
     def __init__(self, module: torch.fx.GraphModule, root: Any = None) -> None:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
+        from torch._dynamo.symbolic_convert import tls
 
-        frame = InstructionTranslator.current_tx()
-        current = frame.f_locals.get("self")
+        frame = getattr(tls, "current_tx", None)
+        current = frame.f_locals.get("self") if frame else None
         self.paths = ModulePaths(current if root is None else root, current)
         self.module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
         self.nodes: dict[str, Node] = {

@@ -18,6 +18,7 @@ from tensortap._core.crashes import native
 from tensortap._core.errors import Error, first_line
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import Run
+from tensortap._torch import compat
 
 # Makes a back end from the Inductor settings that a compiled function asks for.
 MakeBackend = Callable[[Mapping[str, Any]], Backend]
@@ -81,16 +82,25 @@ class Compiled:
     def has_cuda_graphs(self) -> bool:
         return any(getattr(backend, "has_cuda_graphs", False) for _, backend in self._backends)
 
+    def catch_up(self) -> None:
+        for call in self._history.earlier:
+            if call.model not in self._has_run:
+                with call.revisited():
+                    call.model.results(self.function_for(call.model), FAILS)
+
     def results(self) -> Run:
         return native.run(self._results)
 
     def _results(self) -> Run:
         """With CUDA graphs, those of a run that replays them."""
-        for call in self._history.earlier:
-            if call.model not in self._has_run:
-                with call.revisited():
-                    call.model.results(self.function_for(call.model), FAILS)
-        model = self._history.model
+        from torch._inductor.cudagraph_trees import MarkStepBox
+
+        self.catch_up()
+        # Once a step has been marked, torch waits for the next mark, which the caller never makes.
+        with compat.patched(MarkStepBox, "mark_step_counter", lambda count: count):
+            return self._replayed(self._history.model)
+
+    def _replayed(self, model: TorchModel) -> Run:
         while True:
             if self.has_cuda_graphs:
                 torch.compiler.cudagraph_mark_step_begin()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextvars import ContextVar
 
-import torch
 from torch._dynamo import pgo
 
-from tensortap._models.pytorch import flags
+from tensortap._effects import places
+from tensortap._effects.places import State
+from tensortap._models.pytorch.flags import Modes
 from tensortap._models.pytorch.model import TorchModel
 
 _MOST_CALLS = 8  # Dynamo's own limit for one function
@@ -22,22 +23,22 @@ is_replaying: ContextVar[bool] = ContextVar("is_replaying", default=False)
 class EarlierCall:
     """A call with the Python state and the modes that it had. Tensors keep today's numbers."""
 
-    def __init__(self, model: TorchModel) -> None:
-        self.model = model
-        self._objects = model.object_snapshot()
-        self._autocasts = flags.autocasts()
-        self._is_inference = torch.is_inference_mode_enabled()
+    def __init__(
+        self, model: TorchModel, names: Container[str] | None = None, state: State | None = None
+    ) -> None:
+        """With `names`, no other attribute or global is kept, but for those in `state`."""
+        self.model, self._state, self._modes = model, state or {}, Modes()
+        held = [(str(place.name), value) for place, value in self._state.items() if place.name]
+        self._objects = model.object_snapshot(names, held)
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(is_replaying.reset, is_replaying.set(True))
-            stack.enter_context(self._objects.revisited())
-            stack.enter_context(torch.inference_mode(self._is_inference))
-            for device in {*flags.autocasts(), *self._autocasts}:
-                dtype = self._autocasts.get(device)
-                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-            yield
+        token = is_replaying.set(True)
+        try:
+            with places.revisited(self._state), self._objects.revisited(), self._modes.entered():
+                yield
+        finally:
+            is_replaying.reset(token)
 
 
 class History:
@@ -51,9 +52,13 @@ class History:
 
     def keep(self) -> None:
         """Add the current call, before it is carried out."""
-        self.earlier.append(EarlierCall(self.model))
-        if len(self.earlier) > _MOST_CALLS:
-            del self.earlier[1]  # the first decides which sizes count as having changed
+        self.add(self.earlier, EarlierCall(self.model))
+
+    @staticmethod
+    def add(earlier: list[EarlierCall], call: EarlierCall) -> None:
+        earlier.append(call)
+        if len(earlier) > _MOST_CALLS:
+            del earlier[1]  # the first decides which sizes count as having changed
 
     def without_earlier_calls(self) -> History:
         alone = copy.copy(self)

@@ -43,7 +43,8 @@ def _routing(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return router(original(callback), sys._getframe(1))
         routed = router(callback, sys._getframe(1))
         # Compiling our copy of a function is not a recompile of the user's.
-        is_ours = routed is not callback and stance.stance == "fail_on_recompile"
+        is_copy = isinstance(routed, _Redirected) and not routed.takes_over
+        is_ours = is_copy and stance.stance == "fail_on_recompile"
         return routed if is_ours else original(routed)
 
     return callback_from_stance
@@ -87,7 +88,7 @@ class _Redirected(convert_frame.CatchErrorsWrapper):  # type: ignore[misc]
     ) -> None:
         convert = callback._torchdynamo_orig_backend._clone_with_backend(backend)
         super().__init__(convert, callback.hooks)
-        self.region = region
+        self.region, self.takes_over = region, False
         self._learned = learned
 
     def __call__(self, frame: Any, entries: Any, state: Any) -> Any:
@@ -101,12 +102,17 @@ class Redirect:
     `choose` gets the function's own back end, and returns None to leave it alone. Our code lives
     in cache regions of its own, so it neither evicts the user's nor counts against its limit.
     Functions that get the same back end share their code, as they do without us.
-    With `learned`, the shapes of our calls are not held against the user's either.
+    With `learned`, the shapes of our calls are not held against the user's either. One that
+    `takes_over` makes all of a program's compiles, so a stance that forbids them applies to it.
     """
 
     def __init__(
-        self, choose: Callable[[Backend], Backend | None], learned: Learned | None = None
+        self,
+        choose: Callable[[Backend], Backend | None],
+        learned: Learned | None = None,
+        takes_over: bool = False,
     ) -> None:
+        self._takes_over = takes_over
         compat.require("dynamo")
         self._choose = choose
         self._callbacks: weakref.WeakKeyDictionary[Any, _Redirected | None] = (
@@ -131,7 +137,9 @@ class Redirect:
         if backend is None:
             return None
         _, region = self._regions.setdefault((id(backend), Region.of_user()), (backend, Region()))
-        return _Redirected(callback, backend, region, self._learned)
+        ours = _Redirected(callback, backend, region, self._learned)
+        ours.takes_over = self._takes_over
+        return ours
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -171,6 +179,11 @@ def _set(router: Router) -> Iterator[None]:
 def suspended() -> contextlib.AbstractContextManager[None]:
     """Let compiled functions be, as those that a user's callback calls."""
     return _set(lambda callback, _: callback)
+
+
+def is_active() -> bool:
+    """Whether the code that runs in this thread is ours, and not the program's."""
+    return _current.get() is not None
 
 
 def is_inductor(backend: Backend) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tensortap._compilers.dynamo import workarounds
-from tensortap._compilers.dynamo.compiled import FAILS, Compiled, MakeBackend, detached, run_once
+from tensortap._compilers.dynamo.compiled import FAILS, Compiled, MakeBackend, run_once
 from tensortap._compilers.dynamo.fragments import graphs, statements
 from tensortap._compilers.dynamo.fragments.runner import FragmentRunner
 from tensortap._compilers.dynamo.history import History
@@ -56,14 +56,13 @@ class DynamoSubject(Subject):
         if options.get("backend", "inductor") != "inductor":
             raise Error("Choose the back end with the backend argument, not among the options.")
         self.keywords = {k: v for k, v in (options or keywords_of(model)).items() if k != "backend"}
-        if not isinstance(model, TorchModel):
+        if not isinstance(model, TorchModel | History):
             model = TorchModel(model, call, backward, with_facts=True)
-        self.history = History(model)
+        self.history = model if isinstance(model, History) else History(model)
         self._given = call
         self._undo = contextlib.ExitStack()
         self._has_saved_weights = False
         self._known_compiles = 0
-        self._users_own: Callable[..., Any] | None = None
         self._stages: dict[MakeBackend, Compiled] = {}
         # Whom the graphs report to, in each thread that runs the model.
         self.observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
@@ -100,9 +99,9 @@ class DynamoSubject(Subject):
     def carry_out(self, call: Call) -> None:
         self.model.invoke(self.plainly_compiled.function_for(self.model), call)
 
-    def follow(self, model: TorchModel, users_own: Callable[..., Any] | None = None) -> None:
-        """Judge another call. `users_own` is the compiled function that a script is calling."""
-        self.history.model, self._users_own = model, users_own
+    def follow(self, model: TorchModel) -> None:
+        """Judge another call."""
+        self.history.model = model
         self.why_uncompiled = None
         vars(self).pop("stage_search", None)  # it holds results
 
@@ -155,8 +154,6 @@ class DynamoSubject(Subject):
         return Compiled(self.history, self.keywords, self.plain_backend)
 
     def plain(self) -> Results:
-        if self._users_own:
-            return detached(self.model.results(self._users_own, FAILS))
         return self.plainly_compiled.results()
 
     def reference_for(self, compiled: Results, own: Results) -> Reference:
@@ -228,6 +225,7 @@ class DynamoSubject(Subject):
             compiled.close()
 
     def observed(self, observer: Observer) -> Results:
+        self.instrumented.catch_up()
         with self._followed_by(observer) as guarded:
             found = self.model.results(self.observable(), FAILS)
         if guarded.graphs == 0:

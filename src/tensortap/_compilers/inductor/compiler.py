@@ -63,17 +63,21 @@ class PlainInductor:
 
 
 class ObservedInductor(PlainInductor):
-    """Inductor with graphs that report to what `observer` returns. `root` names the modules."""
+    """Inductor with graphs that report to what `observer` returns. `root` names the modules.
+
+    Given `on_failure`, a graph that our hooks fail on is what that makes of it and of the error.
+    """
 
     def __init__(
         self,
         settings: Mapping[str, Any],
         observer: Callable[[], Observer | None],
         root: Callable[[], Any],
+        on_failure: Callable[[Any, Exception], Any] | None = None,
     ) -> None:
         super().__init__({**settings, **NO_CUDA_GRAPHS})
         self._observer = observer
-        self._root = root
+        self._root, self._on_failure = root, on_failure
         tensors.shortcuts.add(one_pass.range_and_sum)
         binades.kernels.add(tabulating.tabulate)
 
@@ -90,12 +94,14 @@ class ObservedInductor(PlainInductor):
         with instrumentation.installed():
             compiled = compile_fx.compile_fx_inner(module, *args, **kwargs)
         if hasattr(compiled, "current_callable"):  # a graph without operators is not compiled
-            compiled.current_callable = ObservedCall(
-                compiled.current_callable,
-                instrumentation.graph(),
-                instrumentation.translation,
-                self._observer,
-            )
+            call = compiled.current_callable
+            try:
+                graph, translation = instrumentation.graph(), instrumentation.translation
+                compiled.current_callable = ObservedCall(call, graph, translation, self._observer)
+            except Exception as error:
+                if self._on_failure is None:
+                    raise
+                compiled.current_callable = self._on_failure(call, error)
         return compiled
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._dynamo import convert_frame
 from torch._inductor import compile_fx, config, decomposition, inductor_prims
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -19,12 +18,12 @@ from torch.utils import _python_dispatch as dispatch
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Value
-from tensortap._models.pytorch import traits
+from tensortap._models.pytorch import generators, traits
 from tensortap._models.pytorch.code import kind_of
 from tensortap._models.pytorch.draws import Draw, Draws, GraphDraws, RandomCall, Repeatable
 from tensortap._models.pytorch.evaluation import REFERENCE, example_of
+from tensortap._models.pytorch.generators import RandomState
 from tensortap._models.pytorch.origins import own_lines_of, phase_of
-from tensortap._models.pytorch.state import RandomState
 from tensortap._models.pytorch.translation import Translation
 
 _TYPICAL_LENGTH = 1 << 16  # what the kernel that only draws is tuned for
@@ -68,7 +67,7 @@ def as_inductor_draws(law: Law, seed: torch.Tensor, shape: Sequence[int]) -> tor
 
 def as_eager_draws(law: Law, seed: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Numbers for `Sharing` to replace. By the generator's state it knows a seed that recurs."""
-    torch.manual_seed(int(seed))
+    generators.seed(int(seed))
     dtype = torch.int64 if law.bounds else torch.float32
     return getattr(torch, law.name)(*law.bounds, shape, device=seed.device, dtype=dtype)
 
@@ -85,10 +84,10 @@ def _generator(law: Law, device: torch.device) -> Callable[..., Any]:
             return numbers, numbers.to(law.threshold[0]) > law.threshold[1]
         return (numbers,)
 
-    state, seed = RandomState(), torch.zeros((), dtype=torch.int64, device=device)
+    seed = torch.zeros((), dtype=torch.int64, device=device)
     keeps_casts = bool(law.threshold and law.threshold[2])
     with (
-        convert_frame.compile_lock,
+        generators.compiling(),
         torch.no_grad(),
         config.patch(fallback_random=False, emulate_precision_casts=keeps_casts),
         config.patch({"fx_graph_cache": False, "triton.cudagraphs": False}),
@@ -99,7 +98,6 @@ def _generator(law: Law, device: torch.device) -> Callable[..., Any]:
         examples = [example_of(node) for node in module.graph.find_nodes(op="placeholder")]
         with torch._guards.tracing(torch._guards.TracingContext(examples[0].fake_mode)):
             compiled: Callable[..., Any] = compile_fx.compile_fx(module, examples)
-    state.restore()
     return compiled
 
 

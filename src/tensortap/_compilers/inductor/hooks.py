@@ -37,6 +37,7 @@ class Instrumentation:
         self._steps: Steps | None = None
         self._launched: list[Any] = []
         self._inside_call = False
+        self._failure: Exception | None = None
         self.translation: Translation
         self._lowered_values: LoweredValues
 
@@ -52,7 +53,17 @@ class Instrumentation:
         ):
             yield
 
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """A failure of ours ends the following, and not the compile. `graph` raises it."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = error
+
     def graph(self) -> Graph:
+        if self._failure:
+            raise self._failure
         if self._lowering is None:
             raise compat.unsupported("it generated code without going through tensortap's hooks")
         if self._steps is None or self._launched:
@@ -74,20 +85,24 @@ class Instrumentation:
         return self._steps.graph(overwritten)
 
     def _is_ours(self) -> bool:
-        return self._lowering is not None and V.graph is self._lowering
+        return self._lowering is not None and V.graph is self._lowering and not self._failure
 
     def _run_node(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def run_node(lowering: Any, node: torch.fx.Node) -> Any:
             if self._lowering is None and self._is_top_level(lowering):
                 self._lowering = lowering
-                draws.give_references(node.graph, draws.as_inductor_draws)
-                self.translation = Translation(node.graph, self._provenance.labelling(node.graph))
-                self._lowered_values = LoweredValues(lowering, self.translation)
-            if lowering is not self._lowering:
+                with self._aside():
+                    draws.give_references(node.graph, draws.as_inductor_draws)
+                    labelling = self._provenance.labelling(node.graph)
+                    self.translation = Translation(node.graph, labelling)
+                    self._lowered_values = LoweredValues(lowering, self.translation)
+            if lowering is not self._lowering or self._failure:
                 return original(lowering, node)
-            self._lowered_values.before(node)
+            with self._aside():
+                self._lowered_values.before(node)
             result = original(lowering, node)
-            self._lowered_values.after(node, result)
+            with self._aside():
+                self._lowered_values.after(node, result)
             return result
 
         return run_node
@@ -100,7 +115,8 @@ class Instrumentation:
         def copy_input(value: Any) -> Any:
             copy = original(value)
             if self._is_ours():
-                self._lowered_values.copied(value, copy)
+                with self._aside():
+                    self._lowered_values.copied(value, copy)
             return copy
 
         return staticmethod(copy_input)
@@ -137,7 +153,8 @@ class Instrumentation:
         def free_buffers(scheduler: Any) -> None:
             is_pending = self._inside_call or _has_unlaunched_kernel(scheduler)
             if self._is_ours() and self._launched and not is_pending:
-                self._report()
+                with self._aside():
+                    self._report()
             original(scheduler)
 
         return free_buffers

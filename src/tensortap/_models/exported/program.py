@@ -22,7 +22,7 @@ from tensortap._core.subject import Call
 from tensortap._models.exported.export import export
 from tensortap._models.pytorch import objects
 from tensortap._models.pytorch.evaluation import example_of
-from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.model import TorchModel, input_names
 from tensortap._models.pytorch.run import named_outputs
 from tensortap._models.pytorch.translation import Translation
 
@@ -186,7 +186,10 @@ class Exported:
         if name in self._paths:
             return str(self._paths[name])
         call, tensor = self.model.call, (self._flattened(None) or {})[name]
-        roots = [*zip(self.model.input_names(call), call.args, strict=True), *call.kwargs.items()]
+        roots = [
+            *zip(input_names(self.model.function, call), call.args, strict=True),
+            *call.kwargs.items(),
+        ]
         return next(path for path, value in objects.reachable(roots) if value is tensor)
 
     @functools.cached_property

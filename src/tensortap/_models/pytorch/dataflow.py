@@ -22,7 +22,7 @@ from tensortap._core.graph import Operation, Source, UnusedNames
 from tensortap._core.records import Value
 from tensortap._models.pytorch import code, objects, origins, traits
 from tensortap._models.pytorch.evaluation import ANY_LAYOUT
-from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.model import TorchModel, input_names
 from tensortap._models.pytorch.precise import InFloat64, written_arguments
 from tensortap._models.pytorch.run import named_outputs, storage_of
 
@@ -32,7 +32,7 @@ def dataflow_of(model: TorchModel) -> Dataflow:
     recorder, results = _Recorder(model.function), {}
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(model.input_names(model.call), args, strict=True)), **kwargs}
+        given = {**dict(zip(input_names(model.function, model.call), args, strict=True)), **kwargs}
         for name, value in given.items():
             recorder.add_inputs(dict(objects.reachable([(name, value)])))
         with _NoFastPath(), recorder:

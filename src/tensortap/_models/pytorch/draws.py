@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from tensortap._core.records import Line, Value
 from tensortap._core.results import Results
-from tensortap._models.pytorch.state import RandomState
+from tensortap._models.pytorch.generators import RandomState
 
 recording: ContextVar[Draws | None] = ContextVar("recording", default=None)
 
@@ -130,6 +130,12 @@ class Draws:
         """A checkpoint runs a graph again from the same state, which is not a new draw."""
         if graph.draws and all(graph.before != known.before for known in self.graphs):
             self.graphs.append(graph)
+
+    def pass_on(self) -> None:
+        """Add these to the record of the longer run that this was a part of, if there is one."""
+        if outer := recording.get():
+            for graph in self.graphs:
+                outer.add(graph)
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[Callable[[], None]]:

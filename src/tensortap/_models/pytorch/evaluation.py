@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 
 from tensortap._core.replay import DrawsRandomNumbers
 from tensortap._models.pytorch import traits
+from tensortap._models.pytorch.apart import Apart, effects_as_errors
 from tensortap._models.pytorch.code import kind_of
 from tensortap._models.pytorch.precise import InFloat64
-from tensortap._models.pytorch.state import RandomState
 
 aten = torch.ops.aten
 REFERENCE = "tensortap_reference"
@@ -53,8 +53,11 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
     """Run a node for comparison, leaving the random state and the model's buffers alone."""
     if any(word in kind_of(node) for word in _LAYOUT_MATTERS):
         values = {source: _laid_out(value, example_of(source)) for source, value in values.items()}
-    state = RandomState() if traits.may_draw(node.target) else None
-    with torch.no_grad(), InFloat64() if precise else contextlib.nullcontext():
+    apart = Apart() if traits.may_draw(node.target) else None
+    with contextlib.ExitStack() as stack:
+        modes: list[Any] = [apart, InFloat64() if precise else None, torch.no_grad()]
+        for context in (effects_as_errors(), *filter(None, modes)):
+            stack.enter_context(context)
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "call_module":
             module = copy.deepcopy(node.graph.owning_module.get_submodule(node.target))
@@ -67,8 +70,7 @@ def as_reference(node: Node, values: Mapping[Node, Any], precise: bool) -> Any:
             result = execute(node, values)
         for position in traits.unwritten(node):
             pytree.tree_leaves(result)[position].zero_()
-    if state and state.has_moved():
-        state.restore()
+    if apart and apart.generator.has_drawn:
         raise DrawsRandomNumbers
     return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -82,3 +83,23 @@ def autocasts() -> dict[str, torch.dtype]:
     """The device types for which autocast is on, each with its dtype."""
     enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
     return {device: torch.get_autocast_dtype(device) for device in enabled}
+
+
+class Modes:
+    """Whether this thread records gradients, infers and autocasts, at one moment."""
+
+    def __init__(self) -> None:
+        self.records_gradients: bool = torch.is_grad_enabled()
+        self.autocasts = autocasts()
+        self._infers = torch.is_inference_mode_enabled()
+
+    @contextlib.contextmanager
+    def entered(self, with_autocast: bool = True) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self._infers))
+            stack.enter_context(torch.set_grad_enabled(self.records_gradients))
+            for device in {*autocasts(), *self.autocasts}:
+                dtype = self.autocasts.get(device)
+                is_on = with_autocast and dtype is not None
+                stack.enter_context(torch.autocast(device, dtype, is_on, cache_enabled=False))
+            yield

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch.utils import _pytree as pytree
 from tensortap._core import arrays
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
+from tensortap._effects import process
 from tensortap._models.pytorch.objects import is_wrapper
+from tensortap._models.pytorch.originals import Edge
 
 
 def require_for_inputs(call: Call) -> None:
@@ -39,6 +42,26 @@ def leaves_among(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]
     return {
         path: tensor for path, tensor in behind.items() if tensor.is_leaf and tensor.requires_grad
     }
+
+
+@contextlib.contextmanager
+def without_hooks(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
+    """The caller's hooks see no gradient of ours, and those that the block adds do not stay."""
+    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
+    saved = [(leaf, kind, dict(getattr(leaf, kind) or {})) for leaf in leaves for kind in kinds]
+
+    def put(is_restoring: bool) -> None:
+        for leaf, kind, hooks in saved:
+            if (table := getattr(leaf, kind)) is not None:
+                table.clear()
+                table.update(hooks if is_restoring else {})
+
+    try:
+        put(is_restoring=False)
+        yield
+    finally:
+        with process.signals_deferred(ctrl_c=True):
+            put(is_restoring=True)
 
 
 def seed_for(output: torch.Tensor, position: int) -> torch.Tensor:
@@ -74,7 +97,7 @@ def beside_a_script(
             allow_unused=True,
         )
     pairs = zip(tensors.items(), found, strict=True)
-    return {f"{path}.grad": _zeros(x) if grad is None else grad for (path, x), grad in pairs}
+    return {f"{path}.grad": zeros_like(x) if grad is None else grad for (path, x), grad in pairs}
 
 
 def of(
@@ -82,7 +105,8 @@ def of(
 ) -> dict[str, Value]:
     """Run the backward pass, and return the gradients of some leaves, leaving each `grad` alone."""
     roots = list(differentiable.values())
-    leaves = list(_leaves(roots))
+    nodes = nodes_behind((edge.node, edge.output_nr) for edge in edges(roots))
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     before = [leaf.grad for leaf in leaves]
     try:
         for leaf in leaves:
@@ -95,7 +119,7 @@ def of(
         reached = {id(leaf) for leaf in leaves if leaf.grad is not None}
         # Whether a gradient of zero is computed or left out is the compiler's choice.
         return {
-            f"{path}.grad": tensor.grad if id(tensor) in reached else _zeros(tensor)
+            f"{path}.grad": tensor.grad if id(tensor) in reached else zeros_like(tensor)
             for path, tensor in tensors.items()
         }
     finally:
@@ -108,17 +132,38 @@ def edges(tensors: Iterable[torch.Tensor]) -> list[Any]:
     return [torch.autograd.graph.get_gradient_edge(tensor) for tensor in tensors]
 
 
-def _zeros(tensor: torch.Tensor) -> torch.Tensor:
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
-def _leaves(roots: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    pending = [edge.node for edge in edges(roots)]
-    seen = set()
+def nodes_behind(starts: Iterable[Edge], ends: Container[Edge] = ()) -> Iterator[Any]:
+    """The nodes that gradients pass from `starts` on, up to `ends`."""
+    pending, seen = list(starts), set()
     while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable
+        edge = pending.pop()
+        if edge[0] is not None and edge[0] not in seen and edge not in ends:
+            seen.add(edge[0])
+            pending.extend(edge[0].next_functions)
+            yield edge[0]
+
+
+def leads_to(start: Edge, end: Edge) -> bool:
+    return start == end or any(end in node.next_functions for node in nodes_behind([start]))
+
+
+def along(roots: Any, leaves: Any, given: Any, keeps_graph: bool, creates_graph: bool) -> Any:
+    """The gradients at some edges, from those `given` at others. None where there is no way."""
+    return torch.autograd.grad(roots, leaves, given, keeps_graph, creates_graph, allow_unused=True)
+
+
+def is_inside_checkpoint() -> bool:
+    """Or inside any other block that has a say in how tensors are saved."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def apart_from_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """The hooks of a checkpoint around a call must not count the tensors that our runs save."""
+    if not is_inside_checkpoint():
+        return contextlib.nullcontext()
+    hooks: Any = torch.autograd.graph.saved_tensors_hooks(lambda x: x.data, lambda x: x)
+    return hooks  # type: ignore[no-any-return]

@@ -6,10 +6,11 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +32,7 @@ from tensortap._models.pytorch.reference import Around, EagerReference, sharing_
 from tensortap._models.pytorch.run import Run, collect, named_outputs
 from tensortap._models.pytorch.state import Copier, Snapshot
 from tensortap._models.pytorch.survey import Survey, Surveyed
+from tensortap._models.pytorch.writes import Writes
 from tensortap._torch import compat
 
 # The random state, the stance and all tracing belong to the process, so their users take turns.
@@ -73,24 +75,19 @@ class TorchModel:
             model = files.load_exported(Path(model))
         self.exported = model if isinstance(model, torch.export.ExportedProgram) else None
         self.function: Any = self.exported.module() if self.exported else uncompiled(model)
-        self.backward = self._records_gradients = backward
+        self.backward = backward
         self._origin = origin
-        self.warnings: list[str] = []
         self._with_facts = with_facts
         self._elsewhere: list[objects.Child] = []  # state that only a run brings to light
         self.constant: dict[int, torch.Tensor] = {}  # by id, the weights that no run changes
         self._objects: ObjectSnapshot | None = None
+        self._writes: Writes | None = None  # from the survey on
         _refuse_lazy_modules(self.function)
-        self.call = self.copied(self.fitted(call))
+        # Each run makes its own copies, and a script's batch may be a slice of all its data.
+        self.call = _detached(call) if origin == "script" else self.copied(self.fitted(call))
         needs_leaves = backward and origin != "script"
         if needs_leaves and not any(x.requires_grad for x in self.tensors()):
             gradients.require_for_inputs(self.call)
-
-    def without_backward(self, warning: str) -> None:
-        """Go on to record gradients as the script does, but compute none."""
-        self.backward = False
-        self.warnings.append(warning)
-        vars(self).pop("surveyed", None)
 
     def fitted(self, call: Call) -> Call:
         """A call as this model takes it."""
@@ -132,11 +129,16 @@ class TorchModel:
     def saved(self, call: Call, with_weights: bool) -> Snapshot:
         """What a real run on the caller's own arguments may change."""
         model = [("", self.function)] * with_weights
-        return Snapshot([ObjectSnapshot([*self._inputs(call), *self._elsewhere, *model])])
+        return Snapshot(
+            [ObjectSnapshot([*self._inputs(call), *self._elsewhere, *model])], (), self._writes
+        )
 
-    def object_snapshot(self) -> ObjectSnapshot:
+    def object_snapshot(
+        self, names: Container[str] | None, others: Sequence[objects.Child]
+    ) -> ObjectSnapshot:
         """The Python objects of the model and of its example, as they are now."""
-        return ObjectSnapshot([*self._inputs(self.call), ("", self.function)])
+        roots = [*self._inputs(self.call), ("", self.function), *others]
+        return ObjectSnapshot(roots, list(objects.reachable(roots, names)))
 
     @contextlib.contextmanager
     def preserving(self, call: Call | None) -> Iterator[Call]:
@@ -151,7 +153,7 @@ class TorchModel:
             if self._objects is None or not self._objects.intact():
                 self._objects = ObjectSnapshot([("", self.function), *self._elsewhere])
             snapshot = Snapshot(
-                [ObjectSnapshot(self._inputs(scratch)), self._objects], self.constant
+                [ObjectSnapshot(self._inputs(scratch)), self._objects], self.constant, self._writes
             )
             try:
                 yield scratch, snapshot
@@ -176,14 +178,22 @@ class TorchModel:
                 stack.callback(torch.clear_autocast_cache)
                 end_forward = stack.enter_context(record.recorded())
                 stack.enter_context(origins.model_called_from(sys._getframe()))
-                for context in (*around, torch.set_grad_enabled(self._records_gradients)):
-                    if isinstance(context, Survey):
+                stack.enter_context(gradients.without_hooks(leaves.values()))
+                run: Callable[..., Any] = operator.call
+                for context in (*around, torch.set_grad_enabled(self.backward)):
+                    if isinstance(context, Survey) and self._writes:
                         context.leave_alone(snapshot.tensors.values())
+                        stack.callback(self._note_draws, context)
+                        run = self._writes.following
                     stack.enter_context(context)
-                returned = function(*call.args, **call.kwargs)
+                returned = run(function, *call.args, **call.kwargs)
                 end_forward()
-                found = self._gradients(returned, leaves, doing) if self.backward else {}
+                found = run(self._gradients, returned, leaves, doing) if self.backward else {}
             return collect(returned, found, snapshot, record, self._with_facts)
+
+    def _note_draws(self, survey: Survey) -> None:
+        assert self._writes is not None
+        self._writes.draws |= survey.may_draw
 
     def _gradients(
         self, returned: Any, leaves: Mapping[str, torch.Tensor], doing: str
@@ -211,7 +221,7 @@ class TorchModel:
     ) -> Run:
         doing = "does not run in float64" if precise else "fails in eager PyTorch"
         modes = [control_flow.as_plain_python(), *around, *[model_in_float64()] * precise]
-        with one_at_a_time, compat.patched(eval_frame, "_stance", _EagerInThisThread):
+        with compiled_functions_in_eager():
             return self.results(function, doing, modes)
 
     def reference_for(self, record: Draws, own: Drawn) -> EagerReference:
@@ -221,7 +231,7 @@ class TorchModel:
             unwritten=self.surveyed.unwritten,
             coarsest=self.surveyed.coarsest,
             reduced=self.surveyed.reduced,
-            warnings=[*self.warnings, *self.surveyed.warnings],
+            warnings=list(self.surveyed.warnings),
         )
 
     @functools.cached_property
@@ -233,24 +243,35 @@ class TorchModel:
                 self._elsewhere += survey.written
                 self._objects = None if survey.written else self._objects
 
+        self._writes = Writes()
         return Surveyed.by(run)
 
-    def input_names(self, call: Call) -> list[str]:
-        """A name for each positional argument."""
-        try:
-            signature = inspect.signature(getattr(self.function, "forward", self.function))
-        except (TypeError, ValueError):
-            signature = inspect.Signature()
-        named = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
-        return [named[i] if i < len(named) else f"inputs[{i}]" for i in range(len(call.args))]
-
     def _inputs(self, call: Call) -> list[objects.Child]:
-        return [*zip(self.input_names(call), call.args, strict=True), *call.kwargs.items()]
+        return [
+            *zip(input_names(self.function, call), call.args, strict=True),
+            *call.kwargs.items(),
+        ]
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """Those that the model and its example can reach."""
         found = objects.reachable([*self._inputs(self.call), ("", self.function)])
         return (value for _, value in found if isinstance(value, torch.Tensor))
+
+
+def input_names(function: Any, call: Call) -> list[str]:
+    """A name for each positional argument."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        signature = inspect.Signature()
+    named = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+    return [named[i] if i < len(named) else f"inputs[{i}]" for i in range(len(call.args))]
+
+
+@contextlib.contextmanager
+def compiled_functions_in_eager() -> Iterator[None]:
+    with one_at_a_time, compat.patched(eval_frame, "_stance", _EagerInThisThread):
+        yield
 
 
 def uncompiled(model: Any) -> Any:
@@ -264,6 +285,19 @@ def uncompiled(model: Any) -> Any:
         if inner is None:
             return model
         model = inner
+
+
+def _detached(call: Call) -> Call:
+    """A call whose tensors keep no graph alive, and still need gradients as they did."""
+
+    @functools.cache
+    def detached(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_leaf:
+            return tensor
+        with torch.enable_grad():
+            return gradients.WithHistory.apply(tensor.detach().requires_grad_())
+
+    return Call(*pytree.tree_map_only(torch.Tensor, detached, (call.args, dict(call.kwargs))))
 
 
 def _refuse_lazy_modules(model: Any) -> None:

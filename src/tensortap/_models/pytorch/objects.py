@@ -8,11 +8,12 @@ import inspect
 import numbers
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from tensortap._core import arrays, lines
 from tensortap._core.errors import Error
@@ -29,8 +30,11 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 Child = tuple[str, Any]
 
 
-def reachable(roots: Iterable[Child]) -> Iterator[Child]:
-    """Each object once, nearest first, under a path such as `encoder.norm.running_mean`."""
+def reachable(roots: Iterable[Child], names: Container[str] | None = None) -> Iterator[Child]:
+    """Each object once, nearest first, under a path such as `encoder.norm.running_mean`.
+
+    With `names`, no other attribute or global is followed.
+    """
     pending = collections.deque(roots)
     seen: dict[int, Any] = {}
     while pending:
@@ -38,7 +42,7 @@ def reachable(roots: Iterable[Child]) -> Iterator[Child]:
         if id(value) not in seen:
             seen[id(value)] = value
             yield path, value
-            pending.extend(child for child in _children(path, value) if _is_state(child[1]))
+            pending.extend(x for x in _children(path, value, names) if _is_state(x[1]))
 
 
 def _is_state(value: Any) -> bool:
@@ -111,7 +115,7 @@ def memory_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
-def _children(path: str, value: Any) -> Iterator[Child]:
+def _children(path: str, value: Any, names: Container[str] | None) -> Iterator[Child]:
     if isinstance(value, torch.Tensor | np.ndarray):
         yield from parts_of(path, value) if is_wrapper(value) else ()
     elif isinstance(value, types.MethodType):
@@ -119,7 +123,7 @@ def _children(path: str, value: Any) -> Iterator[Child]:
     elif isinstance(value, functools.partial):
         yield from [(path, value.func), (path, value.args), (path, value.keywords)]
     elif isinstance(value, types.FunctionType):
-        yield from _used_by(value)
+        yield from _used_by(value, names)
     elif isinstance(value, types.CellType):
         yield from [(path, value.cell_contents)] if value != types.CellType() else []
     else:
@@ -127,11 +131,13 @@ def _children(path: str, value: Any) -> Iterator[Child]:
             for table in _MODULE_TABLES:
                 yield from ((join(path, k), v) for k, v in vars(value).get(table, {}).items())
         yield from items(path, value)
-        yield from fields(path, value)
+        yield from fields(path, value, names)
         yield from ((path, method) for method in _methods(type(value)))
 
 
-def _used_by(function: types.FunctionType) -> Iterator[Child]:
+def _used_by(function: types.FunctionType, names: Container[str] | None) -> Iterator[Child]:
+    if names is not None and function.__name__ not in names:
+        return
     if lines.is_users(function.__code__.co_filename):
         yield from zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         yield from ((name, function.__globals__[name]) for name in global_names(function))
@@ -140,19 +146,27 @@ def _used_by(function: types.FunctionType) -> Iterator[Child]:
 
 
 def items(path: str, value: Any) -> list[Child]:
-    if isinstance(value, Mapping) and (isinstance(value, dict) or attributes(value) is not None):
-        # An optimizer keeps its state under the parameters themselves.
-        keys = [at if isinstance(key, torch.Tensor) else key for at, key in enumerate(value)]
-        return [(f"{path}[{key!r}]", item) for key, item in zip(keys, value.values(), strict=True)]
+    """What a container holds. One of another library says so itself, if it is in torch's pytree."""
     if isinstance(value, list | tuple | collections.deque):
         return [(f"{path}[{index}]", item) for index, item in enumerate(value)]
+    node = None if isinstance(value, dict) else pytree.SUPPORTED_NODES.get(type(value))
+    if node and node.flatten_with_keys_fn:
+        return [(f"{path}{key}", item) for key, item in node.flatten_with_keys_fn(value)[0]]
+    if node:
+        return items(path, list(node.flatten_fn(value)[0]))
+    if isinstance(value, Mapping) and (isinstance(value, dict) or attributes(value) is not None):
+        # An optimizer keeps its state under the parameters themselves.
+        return [
+            (f"{path}[{at if isinstance(key, torch.Tensor) else key!r}]", item)
+            for at, (key, item) in enumerate(value.items())
+        ]
     return []
 
 
-def fields(path: str, value: Any) -> list[Child]:
+def fields(path: str, value: Any, names: Container[str] | None = None) -> list[Child]:
     found = dict(attributes(value) or {})
     found.update((name, getattr(value, name)) for name in slots(value) if hasattr(value, name))
-    return [(join(path, name), field) for name, field in found.items()]
+    return [(join(path, name), x) for name, x in found.items() if names is None or name in names]
 
 
 def join(path: str, name: str) -> str:

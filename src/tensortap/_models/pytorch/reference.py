@@ -8,10 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-import numpy as np
-import torch
-
 from tensortap._core.results import Reference, Results
+from tensortap._models.pytorch import generators
 from tensortap._models.pytorch.draws import Drawn, Draws
 from tensortap._models.pytorch.run import Run
 from tensortap._models.pytorch.sharing import Replaying, Sharing
@@ -84,6 +82,5 @@ def _unshared(run_eager: RunEager, record: Draws, sharing: Sharing, found: Drawn
 @contextlib.contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """A run of the model puts the generators back afterwards."""
-    torch.manual_seed(seed)
-    np.random.seed(seed)
+    generators.seed(seed, with_numpy=True)
     yield

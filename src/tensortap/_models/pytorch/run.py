@@ -23,6 +23,9 @@ class Run(Drawn):
         super().__init__(results, draws)
         self.memory = {name: storage_of(x) for name, x in live.items() if arrays.is_tensor(x)}
 
+    def emptied(self) -> Run:
+        return Run({}, self.draws, {})
+
 
 def named_outputs(outputs: Any) -> dict[str, Value]:
     """A model's outputs under the names that `Results` gives them."""

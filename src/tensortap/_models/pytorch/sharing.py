@@ -17,10 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensortap._core.lines import is_plumbing
 from tensortap._core.records import Line
+from tensortap._effects import tracing
 from tensortap._models.pytorch import origins, traits
 from tensortap._models.pytorch.draws import Draw, Draws, GraphDraws, RandomCall
+from tensortap._models.pytorch.generators import RandomState
 from tensortap._models.pytorch.origins import ModulePaths
-from tensortap._models.pytorch.state import RandomState
 
 
 class _AtEachDraw(TorchDispatchMode):  # type: ignore[misc]
@@ -39,7 +40,7 @@ class _AtEachDraw(TorchDispatchMode):  # type: ignore[misc]
         before = RandomState() if traits.may_draw(op) else None
         result = op(*args, **kwargs)
         if before and before.has_moved():
-            with torch.no_grad():
+            with torch.no_grad(), tracing.paused():
                 self.on_draw(RandomCall(op, args, kwargs, result), before)
         return result
 

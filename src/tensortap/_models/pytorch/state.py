@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import operator
 import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -15,34 +14,13 @@ from torch.utils import _pytree as pytree
 
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
+from tensortap._effects import places, process
 from tensortap._models.pytorch import objects
+from tensortap._models.pytorch.generators import RandomState
 from tensortap._models.pytorch.object_snapshot import ObjectSnapshot
+from tensortap._models.pytorch.originals import is_dense
+from tensortap._models.pytorch.writes import Writes
 from tensortap._torch.tensors import is_on_gpu
-
-
-class RandomState:
-    """The state of PyTorch's default generators at one moment."""
-
-    def __init__(self) -> None:
-        with torch.utils._python_dispatch._disable_current_modes():
-            self._cpu = torch.get_rng_state()
-            self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-            self._bytes = [state.numpy().tobytes() for state in (self._cpu, *self._cuda)]
-
-    def __eq__(self, other: object) -> bool:
-        """A device that was first used between the two has only one state, and does not count."""
-        return isinstance(other, RandomState) and all(map(operator.eq, self._bytes, other._bytes))
-
-    def __hash__(self) -> int:
-        return hash(self._bytes[0])
-
-    def has_moved(self) -> bool:
-        return self != RandomState()
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        if self._cuda:
-            torch.cuda.set_rng_state_all(self._cuda)
 
 
 class SavedTensor:
@@ -85,20 +63,29 @@ class SavedTensor:
 class Snapshot:
     """The contents of some `parts`, which must be intact, and the random states.
 
-    Tensors whose ids are in `constant` are not copied.
+    Tensors whose ids are in `constant` are not copied. `writes` has what a run is known to write
+    to. Where another thread or a signal handler may write meanwhile, no other object is put back.
     """
 
-    def __init__(self, parts: Sequence[ObjectSnapshot], constant: Collection[int] = ()) -> None:
-        self._parts = parts
+    def __init__(
+        self,
+        parts: Sequence[ObjectSnapshot],
+        constant: Collection[int] = (),
+        writes: Writes | None = None,
+    ) -> None:
+        self._parts, self._writes = parts, writes
         self._saved: dict[int, SavedTensor] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self._arrays: list[tuple[str, Array, Array]] = []
-        self._undo: list[Callable[[], object]] = [
-            RandomState().restore,
-            partial(random.setstate, random.getstate()),
-            partial(np.random.set_state, np.random.get_state()),
-            *(part.restore for part in parts),
+        self._written = places.state_of(writes.before if writes else ())
+        self._puts_all_back = writes is None or process.is_undisturbed()
+        self._random = RandomState()
+        self._of_numpy: list[Callable[[], object]] = [
+            partial(np.random.set_state, np.random.get_state())
         ]
+        self._others: list[Callable[[], object]] = [partial(random.setstate, random.getstate())]
+        self._others += [part.restore for part in parts]
+        self._generators: list[Callable[[], object]] = []
         for path, value in _with_gradients(entry for part in parts for entry in part.data):
             if id(value) in self._saved:
                 continue
@@ -109,8 +96,11 @@ class Snapshot:
                 self._saved[id(value)] = SavedTensor(value, is_copied)
             elif isinstance(value, np.ndarray):
                 self._arrays += [(path, value, value.copy())] * value.flags.writeable
+            elif isinstance(value, random.Random):
+                self._others.append(_rewinder(value))
             else:
-                self._undo.append(_rewinder(value))
+                is_torchs = isinstance(value, torch.Generator)
+                (self._generators if is_torchs else self._of_numpy).append(_rewinder(value))
 
     def changes(self) -> Iterator[objects.Child]:
         """The tensors and arrays that were written to, or stored, since the snapshot."""
@@ -140,12 +130,20 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
-        for undo in self._undo:
-            undo()
-        for saved in self._saved.values():
-            saved.restore()
-        for _, array, old in self._arrays:
-            np.copyto(array, old)
+        writes, puts_all_back = self._writes, self._puts_all_back
+        with process.signals_deferred(ctrl_c=True):
+            places.restore({**(writes.before if writes else {}), **self._written})
+            if puts_all_back or (writes and writes.draws):
+                self._random.restore()
+            uses_numpy = puts_all_back or (writes and writes.uses_numpys_generators)
+            for undo in self._generators + self._of_numpy * bool(uses_numpy):
+                undo()
+            for saved in self._saved.values():
+                saved.restore()
+            for undo in self._others if puts_all_back else ():
+                undo()
+            for _, array, old in self._arrays if puts_all_back else ():
+                np.copyto(array, old)
 
 
 def _with_gradients(found: Iterable[objects.Child]) -> Iterator[objects.Child]:
@@ -182,10 +180,18 @@ class Copier:
         if id(tensor) not in self._memo:
             self._alive += [tensor, tensor.detach()]
             base = tensor._base
-            if base is not None and not (base.requires_grad or tensor.requires_grad):
+            is_view = type(base) is type(tensor) is torch.Tensor
+            if is_view and not (base.requires_grad or tensor.requires_grad):
                 twin = tensor._view_func_unsafe(self.leaf(base))
             else:
-                twin = copy.deepcopy(self._alive[-1], self._memo)
+                twin = self._whole(self._alive[-1], type(tensor))
             vars(twin).update(vars(tensor))  # such as the marks of mark_dynamic
             self._memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
         return self._memo[id(tensor)]
+
+    def _whole(self, detached: torch.Tensor, kind: type) -> torch.Tensor:
+        """`deepcopy` refuses a subclass that does not say how to make an empty one."""
+        if issubclass(kind, torch.nn.Parameter) or kind is torch.Tensor or not is_dense(detached):
+            return copy.deepcopy(detached, self._memo)
+        self._alive.append(plain := detached.as_subclass(torch.Tensor))
+        return torch.Tensor._make_subclass(kind, copy.deepcopy(plain, self._memo))

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.errors import Error, first_line
+from tensortap._core.errors import Error, Unrepeatable, first_line
 from tensortap._core.precision import ReducedPrecision, operand_roundoff
 from tensortap._core.results import Results
 from tensortap._models.pytorch import flags, origins, traits
@@ -42,6 +42,8 @@ class Surveyed:
             marked = run(survey)
             may_show = survey.may_show_in(marked)
             unwritten = _unwritten(marked, run(Survey(marks=False))) if may_show else {}
+        except Unrepeatable:
+            raise
         except Error as error:  # if the model is to blame, its next run says so
             unseen = "Writes to tensors outside the model were not checked"
             return Surveyed(warnings=(f"{unseen}: {first_line(error)}",))
@@ -67,6 +69,7 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, marks: bool) -> None:
         super().__init__()
+        self.may_draw = False
         self.written: list[Child] = []
         self.dtypes: set[torch.dtype] = set()
         self.declared: set[ReducedPrecision | None] = set()
@@ -85,6 +88,7 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
         for tensor in written_arguments(op, args, kwargs) if is_operator else ():
             self._save(tensor)
         self.declared.add(flags.allowed_for(op.__name__.partition(".")[0], args))
+        self.may_draw |= traits.may_draw(op)
         result = op(*args, **kwargs)
         is_view = is_operator and op.is_view and op is not torch.ops.aten.lift_fresh.default
         for tensor in () if is_view else pytree.tree_leaves(result):

@@ -83,7 +83,7 @@ def is_seeded(target: object) -> bool:
 
 def is_repeatable(target: object) -> bool:
     name = str(getattr(target, "__name__", target)).partition(".")[0]
-    return name not in _NOT_TO_REPEAT and not _has_effects(target)
+    return name not in _NOT_TO_REPEAT and not has_effects(target)
 
 
 def is_collective(target: object) -> bool:
@@ -103,10 +103,12 @@ def _has_effects_inside(node: Node) -> bool:
     return any(nature(x) == "opaque" for graph in subgraphs(node) for x in graph.nodes)
 
 
-def _has_effects(target: object) -> bool:
+def has_effects(target: object) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return False
-    from torch._higher_order_ops.effects import has_effects
+    from torch._higher_order_ops import effects
 
     # Running a collective again would pair it with another rank's next one.
-    return is_collective(target) or (target.namespace != "aten" and bool(has_effects(target)))
+    return is_collective(target) or (
+        target.namespace != "aten" and bool(effects.has_effects(target))
+    )

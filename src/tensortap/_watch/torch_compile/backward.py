@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensortap._watch.torch_compile.graph_run import GraphRun
+from tensortap._watch.judging import Steps
+from tensortap._watch.torch_compile.compiled_call import CompiledCall
 from tensortap._watch.torch_compile.memory import local_parts
-from tensortap._watch.torch_compile.scope import CompiledCall
+
+if TYPE_CHECKING:  # Inductor must not be imported early
+    from tensortap._watch.torch_compile.graph_run import GraphRun
 
 # The engine holds each pass through its callback, and lets go even if the pass fails.
 _passes: weakref.WeakValueDictionary[int, Pass] = weakref.WeakValueDictionary()
@@ -32,16 +35,28 @@ class Pass:
         self._task = task
         self._calls: dict[CompiledCall, None] = {}
         self._suspect: tuple[CompiledCall, Mapping[str, Any]] | None = None  # the first such graph
+        self._endings: list[Callable[[], None]] = []
         self._visited: set[Any] = set()
         self._has_reached_leaf = False
         self._hooks = contextlib.ExitStack()
         self._remove_hooks = weakref.finalize(self, self._hooks.close)
 
-    def run(self, call: CompiledCall, run: GraphRun, forward_inputs: Mapping[str, Any]) -> None:
+    def joined_by(self, call: CompiledCall) -> Callable[[Callable[[], None]], object]:
+        """Report on a call at the end. What this returns takes functions to run before that."""
+        self._calls[call] = None
+        return self._endings.append
+
+    def run(
+        self,
+        call: CompiledCall,
+        run: GraphRun,
+        steps: Steps | None,
+        forward_inputs: Mapping[str, Any],
+    ) -> None:
         self._calls[call] = None
         if self._suspect:
             call.watched.continue_from(self._suspect[0].watched)
-        if not call.run(run):
+        if not call.run(run, steps, is_differentiated=False):
             return
         # The backward pass of an earlier graph may still clean it, as that of `where` does.
         self._suspect = self._suspect or (call, _titled(run))
@@ -76,6 +91,8 @@ class Pass:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def finish(self) -> None:
         self._remove_hooks()
+        while self._endings:
+            self._endings.pop(0)()
         if self._suspect and not self._has_reached_leaf:  # as with `autograd.grad`
             self._require_finite(*self._suspect)
         self._publish()

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 from tensortap._compilers.inductor import runtime
+from tensortap._models.pytorch.draws import Draws, recording
+from tensortap._watch.judging import Steps
 from tensortap._watch.torch_compile import backward
+from tensortap._watch.torch_compile.compiled_call import CompiledCall, running_call
 from tensortap._watch.torch_compile.eager import Eager, GraphInputs
 from tensortap._watch.torch_compile.graph_run import GraphRun
-from tensortap._watch.torch_compile.scope import CompiledCall, running_call
 from tensortap._watch.torch_compile.wiring import Wiring, wiring_of
 
 _LINK = "_tensortap_link"
@@ -27,6 +29,8 @@ class _Link:
     call: CompiledCall
     wiring: Wiring
     given: GraphInputs | None
+    steps: Steps | None
+    draws: Draws | None
 
 
 class WatchDriver(runtime.Driver):
@@ -56,10 +60,13 @@ class WatchDriver(runtime.Driver):
         if compiled not in self._wirings:
             self._wirings[compiled] = wiring_of(compiled, arguments, None, node is not None)
         run = GraphRun(compiled, self._wirings[compiled], arguments, self._eager)
-        call.run(run, is_differentiated=node is not None)
+        steps = call.graph_check.steps if call.graph_check else None
+        call.run(run, steps, is_differentiated=node is not None)
         call.note_finite(run.results)
         if node is not None:
-            setattr(node, _LINK, _Link(call, self._wirings[compiled], run.kept))
+            setattr(
+                node, _LINK, _Link(call, self._wirings[compiled], run.kept, steps, recording.get())
+            )
             call.awaits_backward = True
         return run.outputs
 
@@ -70,7 +77,13 @@ class WatchDriver(runtime.Driver):
         if compiled not in self._wirings:
             self._wirings[compiled] = wiring_of(compiled, arguments, link.wiring, False)
         run = GraphRun(compiled, self._wirings[compiled], arguments, self._eager, forward)
-        backward.current_pass().run(link.call, run, forward.inputs if forward else {})
+        token = recording.set(link.draws)
+        try:
+            backward.current_pass().run(
+                link.call, run, link.steps, forward.inputs if forward else {}
+            )
+        finally:
+            recording.reset(token)
         return run.outputs
 
 

@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame
 from torch.utils import _pytree as pytree
 
 from tensortap._compilers.dynamo.captured import Captured
-from tensortap._compilers.dynamo.compiled import MakeBackend
 from tensortap._core.errors import first_line
-from tensortap._core.results import Fact
-from tensortap._models.pytorch import control_flow, facts, flags, origins
+from tensortap._core.results import NoReference, Results
+from tensortap._models.pytorch import control_flow, gradients, origins
+from tensortap._models.pytorch.apart import Apart, effects_as_errors
 from tensortap._models.pytorch.draws import Draws
+from tensortap._models.pytorch.flags import Modes
 from tensortap._models.pytorch.interpreter import interpret
-from tensortap._models.pytorch.precise import model_in_float64
 from tensortap._models.pytorch.reference import Around
-from tensortap._models.pytorch.run import Run
-from tensortap._models.pytorch.state import RandomState
-from tensortap._watch.execution import NoReference
-from tensortap._watch.torch_compile.kept import KeptCall, fresh_copy
 from tensortap._watch.torch_compile.memory import exact_copy, is_readable
 from tensortap._watch.torch_compile.wiring import Wiring, kind_of
 
-NOT_TWICE = "a collective or another effect must not be run twice"
+NOT_TWICE = "has a collective or another effect, which must not be run twice"
 
 Inputs = Mapping[str, Any]
-_UNMATCHED = "the compiled graph takes its tensors apart, as it does with a DTensor"
+_UNMATCHED = "is given tensors that the compiler takes apart, like a DTensor"
 
 
 @dataclass(frozen=True)
@@ -45,58 +39,43 @@ class GraphInputs:
 
 
 class Eager:
-    """A captured graph as a reference. Make it inside a Dynamo back end, to see its autocast."""
+    """A captured graph, which tells whether a NaN is the compiler's. Make it inside a back end."""
 
-    def __init__(self, captured: Captured, settings: Mapping[str, Any]) -> None:
-        self.paths = captured.paths
+    def __init__(self, captured: Captured) -> None:
         self._module = captured.module
-        self._settings = settings
-        self._stages: dict[MakeBackend, tuple[list[Any], Any]] = {}
         self._names = [captured.name(node) for node in captured.inputs]
-        self._autocast = flags.autocasts()
+        self._modes = Modes()
 
-    def results(
-        self,
-        forward: GraphInputs,
-        backward: GraphInputs | None,
-        precise: bool,
-        around: Sequence[Around],
-        make: MakeBackend | None = None,
-    ) -> Run:
-        """Those of the backward graph, if one is given. With `make`, that back end runs them."""
+    def results(self, forward: GraphInputs, backward: GraphInputs | None, draws: Around) -> Results:
+        """Those of the backward graph, if one is given."""
         wiring, arguments = forward.wiring, self._arguments(forward)
         wanted = _wanted(wiring, backward) if backward else {}
         leaves = {name: arguments[name].detach().requires_grad_() for name in wanted}
-        with _as_reference(forward.draws) as (record, end_forward), contextlib.ExitStack() as stack:
-            stack.enter_context(origins.model_called_from(sys._getframe()))
-            # Whether it records gradients decides what the compiler makes of a graph.
-            stack.enter_context(torch.set_grad_enabled(wiring.is_differentiated))
+        with (
+            _as_reference(forward.draws),
+            origins.model_called_from(sys._getframe()),
+            self._modes.entered(),
+            torch.set_grad_enabled(wiring.is_differentiated),
+        ):
             arguments |= leaves
             arguments |= {x: _writable(arguments[x]) for x in wiring.changed if x in arguments}
-            modes = [] if make else [control_flow.as_plain_python()]
-            for context in (*modes, *around, *[model_in_float64()] * precise):
-                stack.enter_context(context)
-            outputs = self._run(wiring, arguments, precise, make)
-            end_forward()
-
-            def value_of(meaning: Any) -> Any:
-                return _output(meaning, wiring, arguments, outputs)
-
-            if backward:
-                found = dict(
-                    zip(wanted.values(), _gradients(backward, value_of, leaves), strict=True)
+            attributes = {target: arguments[name] for target, name in _attributes(wiring).items()}
+            with control_flow.as_plain_python(), draws:
+                given = [arguments[name] for name in self._names]
+                outputs = pytree.tree_leaves(
+                    interpret(self._module.graph, given, attributes=attributes)
                 )
-            else:
-                found = {given: arguments[given] for given in wiring.outline.mutated.values()}
-                found |= {wiring.outline.title(x.name): value_of(x.meaning) for x in wiring.outputs}
-        tensors = {name: x.detach() for name, x in found.items() if isinstance(x, torch.Tensor)}
-        shared = {} if backward else memory_facts(wiring, arguments, tensors)
-        return Run({**tensors, **shared}, record, tensors)
 
-    def keep(self, forward: GraphInputs) -> KeptCall:
-        arguments, backward = self._arguments(forward), forward.wiring.is_differentiated
-        given = [arguments[name] for name in self._names]
-        return KeptCall(self._module, given, self._settings, self._autocast, backward)
+                def value_of(meaning: Any) -> Any:
+                    return _output(meaning, wiring, arguments, outputs)
+
+                if backward:
+                    found = _gradients(backward, value_of, leaves)
+                    return dict(zip(wanted.values(), found, strict=True))
+            changed = {given: arguments[given] for given in wiring.outline.mutated.values()}
+            return changed | {
+                wiring.outline.title(x.name): value_of(x.meaning) for x in wiring.outputs
+            }
 
     def _arguments(self, given: GraphInputs) -> dict[str, Any]:
         wiring, inputs = given.wiring, given.inputs
@@ -106,60 +85,10 @@ class Eager:
         if inputs.keys() != {*self._names, *_attributes(wiring).values()}:
             raise NoReference(_UNMATCHED)
         if not all(map(is_readable, inputs.values())):
-            raise NoReference("the memory of an input has been released")
+            raise NoReference("has an input whose memory is released")
         return {
             name: _alias(value, name in wiring.need_gradients) for name, value in inputs.items()
         }
-
-    def _run(
-        self, wiring: Wiring, arguments: Inputs, precise: bool, make: MakeBackend | None
-    ) -> list[Any]:
-        given = [arguments[name] for name in self._names]
-        attributes = {target: arguments[name] for target, name in _attributes(wiring).items()}
-        with contextlib.ExitStack() as stack:
-            for device in flags.autocasts():
-                stack.enter_context(torch.autocast(device, enabled=False))
-            for device, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(device, dtype, not precise, cache_enabled=False))
-            if make is None:
-                outputs = interpret(self._module.graph, given, attributes=attributes)
-            else:
-                outputs = self._stage(make, given, attributes)(*given)
-        return list(pytree.tree_leaves(outputs))
-
-    def _stage(self, make: MakeBackend, given: list[Any], attributes: Inputs) -> Any:
-        """A run may need a stage at each judged call, so it is kept for inputs of the same form."""
-        if attributes:  # these are built into it
-            return self._compiled(make, given, attributes)
-        form = [
-            (x.shape, x.stride(), x.requires_grad) if isinstance(x, torch.Tensor) else x
-            for x in given
-        ]
-        if make not in self._stages or self._stages[make][0] != form:
-            self._stages[make] = form, self._compiled(make, given, {})
-        return self._stages[make][1]
-
-    def _compiled(self, make: MakeBackend, given: list[Any], attributes: Inputs) -> Any:
-        module = fresh_copy(self._module)
-        for target, value in attributes.items():
-            owner, _, name = target.rpartition(".")
-            is_parameter = isinstance(operator.attrgetter(target)(module), torch.nn.Parameter)
-            twin = torch.nn.Parameter(value, value.requires_grad) if is_parameter else value
-            setattr(module.get_submodule(owner), name, twin)
-        state = RandomState()
-        with convert_frame.compile_lock, torch.utils._python_dispatch._disable_current_modes():
-            compiled = make(self._settings)(module, given)
-        state.restore()
-        return compiled
-
-
-def memory_facts(wiring: Wiring, inputs: Inputs, results: Mapping[str, Any]) -> dict[str, Fact]:
-    """Which outputs share memory with an input. The inputs that are written to are left out."""
-    unchanged = {name: x for name, x in inputs.items() if name not in wiring.changed}
-    plain = (x for x in wiring.outputs if kind_of(x.meaning) == "PlainAOTOutput")
-    titles = [wiring.outline.title(output.name) for output in plain]
-    found = facts.of_memory(unchanged, {}, {x: results[x] for x in titles if x in results})
-    return {name: fact for name, fact in found if not fact.is_minor}
 
 
 def _wanted(forward: Wiring, backward: GraphInputs) -> dict[str, str]:
@@ -179,13 +108,13 @@ def _gradients(
     tangents = [x for x in wiring.meanings if wiring.outline.inputs[x].role == "gradient"]
     roots = {name: value_of(getattr(wiring.meanings[name], "output", None)) for name in tangents}
     used = [name for name, root in roots.items() if root.requires_grad]
-    gradients: Sequence[Any] = torch.autograd.grad(
+    found: Sequence[Any] = torch.autograd.grad(
         [roots[name] for name in used],
         list(leaves.values()),
         [backward.inputs[name] for name in used],
         materialize_grads=True,
     )
-    return gradients
+    return found
 
 
 def _output(meaning: Any, wiring: Wiring, arguments: Inputs, outputs: Sequence[Any]) -> Any:
@@ -230,19 +159,11 @@ def _name(wiring: Wiring, meaning: Any) -> str:
 
 
 @contextlib.contextmanager
-def _as_reference(draws: Draws) -> Iterator[tuple[Draws, Callable[[], None]]]:
-    """Start from the random state of a graph's run, and leave the program's as it is."""
-    state = RandomState()
-    draws.start.restore()
-    record = Draws()
-    # The hooks of a checkpoint around the call must not count the tensors that we save.
-    as_they_are = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
+def _as_reference(draws: Draws) -> Iterator[None]:
     try:
-        with as_they_are, record.recorded() as end_forward:
-            yield record, end_forward
+        with effects_as_errors(), gradients.apart_from_checkpoints(), Apart(draws.start):
+            yield
     except NoReference:
         raise
     except Exception as error:
-        raise NoReference(f"the graph fails in eager PyTorch ({first_line(error)})") from error
-    finally:
-        state.restore()
+        raise NoReference(f"fails in eager PyTorch ({first_line(error)})") from error

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from tensortap._compilers.dynamo.stages.search import StageSearch
+import torch
+
 from tensortap._compilers.inductor.runtime import ObservedCall
-from tensortap._compilers.inductor.stages import STAGES
-from tensortap._core.findings import Audit
 from tensortap._core.observer import Observer
-from tensortap._core.results import Reference, Results
+from tensortap._core.results import NoReference, Results
+from tensortap._models.pytorch.apart import Apart, effects_as_errors
 from tensortap._models.pytorch.draws import Draws
-from tensortap._models.pytorch.reference import EagerReference, sharing_draws
-from tensortap._models.pytorch.state import RandomState
-from tensortap._models.pytorch.survey import Surveyed
-from tensortap._models.pytorch.traits import is_allocating
-from tensortap._watch.execution import NoReference, OpenSubject
-from tensortap._watch.torch_compile.eager import NOT_TWICE, Eager, GraphInputs, memory_facts
+from tensortap._models.pytorch.generators import RandomState
+from tensortap._models.pytorch.sharing import Sharing
+from tensortap._watch.torch_compile.eager import NOT_TWICE, Eager, GraphInputs
 from tensortap._watch.torch_compile.memory import exact_copy, is_readable
 from tensortap._watch.torch_compile.wiring import Wiring
 
@@ -36,7 +34,6 @@ class GraphRun:
         forward: GraphInputs | None = None,
     ) -> None:
         self.outline = wiring.outline
-        self.forward = forward.wiring.outline if forward else None
         self.kept: GraphInputs | None = None
         self.outputs: Any = None
         self.results: Results = {}
@@ -48,64 +45,33 @@ class GraphRun:
 
     def keep_inputs(self) -> None:
         if self.outline.repeatable:
-            self.kept = GraphInputs(self._wiring, self._writable(self._named()), Draws())
+            inputs = _writable(self._wiring, self._named())
+            self.kept = GraphInputs(self._wiring, inputs, Draws())
 
     def _named(self) -> dict[str, Any]:
         return dict(zip(self._compiled.translation.inputs, self._arguments, strict=True))
 
-    def _writable(self, inputs: Results) -> dict[str, Any]:
-        return {**inputs, **{name: exact_copy(inputs[name]) for name in self._wiring.changed}}
-
     def run(self, observer: Observer | None) -> Results:
-        mutated = self.outline.mutated
-        inputs = self._named() if mutated else {}
-        results = {name: inputs[x] for name, x in mutated.items() if is_readable(inputs[x])}
-        del inputs
+        changed = _changed(self._wiring, self._named())
         if self.kept and self._wiring.may_draw:
             with self.kept.draws.recorded():
                 self.outputs = self._compiled.run(self._arguments, observer)
             self.kept.draws.end = RandomState()
+            self.kept.draws.pass_on()
         else:
             self.outputs = self._compiled.run(self._arguments, observer)
-        self.results = {x.name: self.outputs[x.position] for x in self._wiring.outputs} | results
+        self.results = {x.name: self.outputs[x.position] for x in self._wiring.outputs} | changed
         return self.results
 
-    def rerun(self, observer: Observer) -> None:
-        assert self.kept is not None
-        now = RandomState() if self._wiring.may_draw else None
-        if now:
-            self.kept.draws.start.restore()
-        try:
-            self._compiled.run(list(self._writable(self.kept.inputs).values()), observer)
-        finally:
-            if now:
-                now.restore()
+    @property
+    def rerun(self) -> Callable[[Observer | None], Results] | None:
+        return functools.partial(_rerun, self._compiled, self.kept) if self.kept else None
 
-    def facts(self) -> Results:
-        if self.kept is None or self.outline.graph.phase == "backward":
-            return {}
-        titled = {self.outline.title(name): value for name, value in self.results.items()}
-        return memory_facts(self._wiring, self.kept.inputs, titled)
-
-    def reference(self) -> Reference:
+    def reference(self) -> Results:
         forward, backward = self._runs()
         graphs = [*forward.draws.graphs, *(backward.draws.graphs if backward else ())]
-        record = dataclasses.replace(
-            forward.draws, graphs=graphs, end=forward.draws.end or forward.draws.start
-        )
-        found = sharing_draws(functools.partial(self._eager.results, forward, backward), record)
-        has_fresh_memory = any(is_allocating(op.kind) for op in self.outline.source.operations)
-        unwritten = Surveyed.by(found.run_inside).unwritten if has_fresh_memory else {}
-        return dataclasses.replace(found, coarsest=self._wiring.coarsest, unwritten=unwritten)
-
-    def earlier_stages(self, reference: Reference, wrong: Collection[str]) -> Iterator[Audit]:
-        assert isinstance(reference, EagerReference)
-        run_with = functools.partial(self._eager.results, *self._runs(), False, ())
-        # The reference is the captured graph itself, so Dynamo's stage would show nothing.
-        yield StageSearch(reference, run_with, self._eager.paths, wrong).earliest(STAGES[1:])
-
-    def keep_call(self) -> OpenSubject:
-        return self._eager.keep(self._runs()[0])
+        record = dataclasses.replace(forward.draws, graphs=graphs)
+        return self._eager.results(forward, backward, Sharing(record))
 
     def _runs(self) -> tuple[GraphInputs, GraphInputs | None]:
         is_forward = self.outline.graph.phase == "forward"
@@ -113,3 +79,28 @@ class GraphRun:
         if self.kept is None or forward is None:
             raise NoReference(NOT_TWICE)
         return forward, backward
+
+
+def _writable(wiring: Wiring, inputs: Results) -> dict[str, Any]:
+    return {**inputs, **{name: exact_copy(inputs[name]) for name in wiring.changed}}
+
+
+def _changed(wiring: Wiring, inputs: Results) -> dict[str, Any]:
+    mutated = wiring.outline.mutated
+    return {name: inputs[x] for name, x in mutated.items() if is_readable(inputs[x])}
+
+
+def _rerun(compiled: ObservedCall, kept: GraphInputs, observer: Observer | None) -> Results:
+    inputs, wiring = _writable(kept.wiring, kept.inputs), kept.wiring
+    changed, arguments = _changed(wiring, inputs), list(inputs.values())
+    del inputs
+    apart = Apart(kept.draws.start) if wiring.may_draw else contextlib.nullcontext()
+    with (
+        effects_as_errors(),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        Draws().recorded(),
+        apart,
+    ):
+        outputs = compiled.run(arguments, observer)
+    return {x.name: outputs[x.position] for x in wiring.outputs} | changed

@@ -21,7 +21,11 @@ from tensortap._core.results import Results
 from tensortap._core.subject import Call, Subject
 from tensortap._models.pytorch import origins, rewrite
 from tensortap._models.pytorch.evaluation import example_of
+from tensortap._models.pytorch.flags import Modes
+from tensortap._models.pytorch.interpreter import interpret
 from tensortap._models.pytorch.model import TorchModel
+from tensortap._models.pytorch.reference import Around
+from tensortap._models.pytorch.run import Run
 from tensortap._models.pytorch.state import Copier
 
 _OF_DYNAMO = ("example_value", "grapharg", "unbacked_bindings")
@@ -43,10 +47,11 @@ class KeptCall:
         module: torch.fx.GraphModule,
         arguments: Sequence[Any],
         settings: Mapping[str, Any],
-        autocasts: Mapping[str, torch.dtype],
-        backward: bool,
+        modes: Modes,
     ) -> None:
-        self._module, self._autocasts, self._backward = module, autocasts, backward
+        self._module, self._modes = module, modes
+        needs_gradient = any(getattr(x, "requires_grad", False) for x in arguments)
+        self._backward = modes.records_gradients and needs_gradient
         self._call = Call(tuple(Copier().tree(list(arguments))))
         self._keywords: dict[str, Any] = {"options": dict(settings)} if settings else {}
         if any(isinstance(example_of(node), torch.SymInt) for node in module.graph.nodes):
@@ -58,15 +63,21 @@ class KeptCall:
             stack.enter_context(redirect.suspended())
             # Once a script has ended, Python starts no more work in a pool of threads.
             stack.enter_context(torch._inductor.config.patch(compile_threads=1))
-            for device, dtype in self._autocasts.items():
-                stack.enter_context(torch.autocast(device, dtype))
+            stack.enter_context(self._modes.entered())
             model = _model(fresh_copy(self._module), self._call, self._backward)
             subject = _GraphSubject(model, self._call, self._keywords, self._backward)
             yield stack.enter_context(contextlib.closing(subject))
 
 
+class _GraphModel(TorchModel):
+    """In eager it is interpreted, so that each operator has the lines that it was captured from."""
+
+    def in_eager(self, function: Any, precise: bool = False, around: Sequence[Around] = ()) -> Run:
+        return super().in_eager(lambda *given: interpret(function.graph, given), precise, around)
+
+
 def _model(module: torch.fx.GraphModule, call: Call, backward: bool) -> TorchModel:
-    return TorchModel(module, call, backward, with_facts=True, origin="fragment")
+    return _GraphModel(module, call, backward, with_facts=True, origin="fragment")
 
 
 class _GraphSubject(InductorSubject):

@@ -12,9 +12,7 @@ from torch.fx import Node
 from tensortap._compilers.inductor.runtime import ObservedCall
 from tensortap._core.outline import Input, Outline
 from tensortap._models.pytorch import traits
-from tensortap._models.pytorch.evaluation import example_of
 from tensortap._models.pytorch.origins import lines_of
-from tensortap._models.pytorch.survey import coarsest_of
 from tensortap._models.pytorch.translation import Translation, view_chain
 
 
@@ -33,7 +31,6 @@ class Wiring:
     outputs: tuple[Output, ...]  # without what is only saved for the backward pass
     meanings: dict[str, Any]  # of the inputs
     may_draw: bool
-    coarsest: float  # as in `Reference`
     is_differentiated: bool  # it was compiled with a backward graph
     need_gradients: frozenset[str]  # of the inputs
 
@@ -74,14 +71,12 @@ def wiring_of(
         repeatable=all(op.nature != "opaque" for op in translation.source.operations),
         gradients={name: known[x] for name, x in sources.items() if x in known},
     )
-    dtypes = (getattr(example_of(node), "dtype", None) for node in translation.operations)
     given = zip(translation.inputs, arguments, strict=True)
     return Wiring(
         outline,
         outputs,
         {name: node.meta.get("desc") for node, name in placeholders.items()},
         any(op.nature == "random" or _may_draw(node) for op, node in translation.nodes.items()),
-        max(coarsest_of(dtypes), forward.coarsest if forward else 0.0),
         is_differentiated,
         frozenset(name for name, x in given if getattr(x, "requires_grad", False)),
     )

@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tensortap._core.errors import Error, first_line, is_out_of_memory, reworded
-from tensortap._models.pytorch.state import RandomState
+from tensortap._models.pytorch.generators import RandomState
 
 _serial = itertools.count()
 # The inputs of each call, made anew, with the classes of the module that is given.

@@ -32,8 +32,9 @@ from tensortap._core.observer import Stop
 from tensortap._models.pytorch import code
 from tensortap._models.pytorch.evaluation import example_of
 from tensortap._models.pytorch.failures import explained
+from tensortap._models.pytorch.generators import RandomState
 from tensortap._models.pytorch.interpreter import OnNode, interpret
-from tensortap._models.pytorch.state import Copier, RandomState
+from tensortap._models.pytorch.state import Copier
 from tensortap._models.pytorch.translation import Translation
 
 _MOST_TO_KEEP = 32  # suspects, whose inputs stay in memory during the search

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensortap._core import lines
+from tensortap._effects.tracing import paused
 from tensortap._models.pytorch import origins, traits
 from tensortap._models.pytorch.origins import ModulePaths, Place
 from tensortap._models.pytorch.precise import written_arguments
@@ -63,7 +64,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         if not (is_operator and (op.is_view or torch.Tag.inplace_view in op.tags)):
             operands = _tensors((args, kwargs))
             results = _results(op, args, kwargs, result)
-            self._visit(Executed(op, before, operands, results, bool(written), place))
+            with paused():
+                self._visit(Executed(op, before, operands, results, bool(written), place))
         return result
 
     def _place(self) -> Place:

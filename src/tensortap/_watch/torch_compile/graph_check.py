@@ -1,0 +1,198 @@
+"""Holding each run of a compiled graph to the captured graph in eager."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tensortap._core.crashes import Crash
+from tensortap._core.findings import Audit, Severity
+from tensortap._core.observer import Observer
+from tensortap._core.results import NoReference, Reference, Results
+from tensortap._diagnose import verdict
+from tensortap._diagnose.verdict import Decision
+from tensortap._models.pytorch import failures, gradients
+from tensortap._models.pytorch.draws import Draws, recording
+from tensortap._models.pytorch.eager_call import Derivative
+from tensortap._models.pytorch.originals import Original
+from tensortap._nonfinite import kinds, shared
+from tensortap._numerics.audit import Auditor
+from tensortap._numerics.comparison import Comparison
+from tensortap._watch.judging import Judging, Steps
+from tensortap._watch.torch_compile import derivatives
+from tensortap._watch.torch_compile.boundary import Gradients
+from tensortap._watch.torch_compile.captured_graph import CapturedGraph, GraphCall
+from tensortap._watch.torch_compile.compiled_call import CompiledCall, running_call
+from tensortap._watch.torch_compile.eager_check import EagerCheck
+
+_OVERFLOWED = "the scaled gradients overflow in eager too, which a gradient scaler does on purpose"
+
+
+def judged(compiled: Callable[..., Any], graph: CapturedGraph) -> Callable[..., Any]:
+    """`compiled`, with a check of each run that belongs to a judged call."""
+
+    def run(*arguments: Any) -> Any:
+        call = running_call.get()
+        if not (call and call.is_judged and call.watched.judging) or _is_recomputation():
+            return compiled(*arguments)
+        check = GraphCheck(call, call.watched.judging, graph, arguments)
+        try:
+            with check.real_run():
+                outputs = compiled(*arguments)
+        except Exception as error:
+            check.raised(error)
+            raise
+        check.returned(outputs)
+        return outputs
+
+    return run
+
+
+def _is_recomputation() -> bool:
+    """Of a checkpoint that only wants the saved tensors, and may end the run once it has them."""
+    return bool(torch._C._current_autograd_node()) and gradients.is_inside_checkpoint()
+
+
+class GraphCheck(EagerCheck):
+    """The check of one run of a graph, and of its backward passes."""
+
+    eager: GraphCall | None
+
+    def __init__(
+        self, call: CompiledCall, judging: Judging, graph: CapturedGraph, arguments: Sequence[Any]
+    ) -> None:
+        super().__init__(call, judging)
+        self.steps, self._graph = Steps(), graph
+        self._overwritten: tuple[Original, torch.fx.Node] | None = None
+        self._has_agreed = False  # in the forward pass
+        call.graphs.append(graph)
+        with self.working():
+            self.eager = graph.call_on(arguments)
+            # A graph that draws runs after the real one in any case.
+            if not graph.only_draws:
+                graph.only_draws = self.eager.rehearse().only_draws
+
+    @contextlib.contextmanager
+    def real_run(self) -> Iterator[None]:
+        record = self.eager.record if self.eager else Draws()
+        if self.eager:
+            self.eager.originals.is_past = True
+        self.call.graph_check, token = self, recording.set(record)
+        try:
+            yield
+        finally:
+            self.call.graph_check = None
+            recording.reset(token)
+        if self.eager and self._graph.has_stand_in and self.eager.run is None:
+            with self.working():  # its seeds are the real run's, which cannot be read
+                self._graph.run_stand_in(self.eager, Observer())
+        record.pass_on()
+
+    def leave_out(self, reason: str) -> None:
+        if not self.has_returned:
+            self.reason = reason  # which matters only if the real run has results
+        else:
+            what = "it" if self.phase == "forward" else "the backward pass"
+            self.judging.leave_out(f"{what} {reason}", self.steps.audits)
+
+    def raised(self, error: Exception) -> None:
+        with self.working():
+            if self.eager and self.call.scope.watch.settings.is_check:
+                if self._graph.only_draws:
+                    self.eager.rehearse()
+                self._crashed(error)
+        self.release()
+
+    def failed(self, derivative: Derivative, error: BaseException) -> None:
+        if not (self.eager and self.call.scope.watch.settings.is_check):
+            return
+        with self.working():
+            if not isinstance(error, Exception):
+                self.call.interrupted()
+            elif not self.eager.originals.overwritten():
+                with contextlib.suppress(NoReference):  # then the error is the program's own
+                    self.eager.reference_for(derivative)
+                    self._crashed(error)
+        self.release()
+        self.call.publish()
+
+    def _crashed(self, error: Exception) -> None:
+        if isinstance(crash := failures.describe(error, "fails at run time once compiled"), Crash):
+            crash.phase = self.phase
+            self._add(verdict.on_crash(crash))
+
+    def crossed(self, derivative: Derivative, found: Gradients) -> None:
+        with self.working():
+            if self.eager:
+                self._overwritten = derivatives.overwritten_and_needed(self.eager)
+        super().crossed(derivative, found)
+
+    def asked_for(self, output: str, through: Collection[str]) -> None:
+        with self.working():
+            if self.eager and (decision := derivatives.lost_way(self.eager, output, through)):
+                self.judging.add(decision)
+                self.judging.first_fault.keep(None, None)
+                self.call.publish()
+
+    def judge(self, actual: Results, reference: Reference) -> bool:
+        is_backward, audits = self.phase == "backward", self.steps.audits
+        if is_backward and self.call.may_overflow() and kinds.kinds_in(reference.results):
+            self.steps.excuse(_OVERFLOWED)
+            self.call.overflowed(_OVERFLOWED)
+            return True
+        is_sound = not any(x.mismatch.severity for audit in audits for x in audit.findings)
+        usual = self._graph.usual if is_sound else None
+        comparison = Comparison(
+            actual, reference.allowing(audits), usual, self.judging.largest_step_error()
+        )
+        if self._overwritten:
+            self.judging.add(derivatives.on_overwritten(*self._overwritten, comparison))
+            self.judging.first_fault.keep(None, None)
+        elif not comparison.is_empty:  # another graph of the call may have results
+            stages = verdict.judged_once(functools.partial(self._stages, comparison))
+            self._add(verdict.decide(comparison, audits, stages))
+            self._has_agreed = not comparison.differing
+            self.call.is_unstable |= bool(comparison.far)
+            self.judging.warnings += shared.warnings(comparison, self._rerun)
+            self.judging.warnings += comparison.warnings()
+            if comparison.largest_error is not None:
+                self.judging.errors.append(comparison.largest_error)
+        return True
+
+    def returned(self, returned: Any) -> None:
+        super().returned(returned)
+        self.steps.rerun = None
+
+    def _add(self, decision: Decision) -> None:
+        self.judging.add(decision)
+        if decision.finding and self.eager:
+            keep = (
+                functools.partial(self._graph.keep, self.eager)
+                if self._graph.is_inductors
+                else None
+            )
+            self.judging.first_fault.keep(self.call.as_model(), keep)
+
+    def _rerun(self, observer: Observer) -> None:
+        """A backward graph has used up its inputs, so it takes a stand-in to run it again."""
+        if self.phase == "forward" and self.steps.rerun:
+            self.steps.rerun(observer)
+        elif self._graph.is_inductors and self.eager:
+            self._graph.run_stand_in(self.eager, observer)
+
+    def _stages(self, comparison: Comparison, wrong: Collection[str]) -> Iterator[Audit]:
+        """Beside the stages before the kernels, how the difference builds up in those."""
+        assert self.eager is not None
+        yield (audit := self._graph.earliest_stage(self.eager, comparison.reference, wrong))
+        found = (x for each in (audit, *self.steps.audits) for x in each.findings)
+        if any(finding.mismatch.severity is Severity.MAJOR for finding in found):
+            return
+        self._rerun(auditor := Auditor())
+        yield dataclasses.replace(auditor.audit, rows=[])
+        if not self.steps.audits:
+            yield self._graph.as_one_step(self.eager, comparison, self._has_agreed)
