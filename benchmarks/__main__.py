@@ -10,6 +10,7 @@ BENCHMARKS = [
     *(("on_inductor:check", model) for model in (*SMALL, "SmolLM2")),
     *(("answering:buried", x + dtype) for x in ("slots", "bins") for dtype in ("", "_bfloat16")),
     ("on_inductor:watch", "distilgpt2"),
+    *(("training:checked", model) for model in ("distilgpt2", "SmolLM2")),
     *(("on_onnxruntime:observe_and_check", model) for model in SMALL),
     *(("on_tvm:observe", model) for model in SMALL),
     ("on_tvm:short_steps",),

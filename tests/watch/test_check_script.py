@@ -13,10 +13,11 @@ from tensortap._cli.main import main
 slow = pytest.mark.slow
 FAULTY, HUGGING_FACE = SCRIPTS / "train_faulty.py", SCRIPTS / "hugging_face.py"
 ENDLESS = """\
-import itertools, sys, torch
+import itertools, sys, time, torch
 double = torch.compile(lambda x: x * 2, backend="eager")
 for step in itertools.count():
     print("step", step, double(torch.ones(2)), flush=True)
+    time.sleep(0.2)  # a call that Ctrl-C interrupts is not cleared
     if "fail" in sys.argv:
         raise KeyError("mine")
 """

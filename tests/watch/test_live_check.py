@@ -10,6 +10,7 @@ import torch
 from compilers.dynamo.faults import planted
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 from watch.support import checking, line_of, marked
 
 pytestmark = pytest.mark.usefixtures("without_compiled_code")
@@ -73,6 +74,86 @@ def test_a_missed_guard_is_a_fault_that_needs_the_earlier_call():
     report = checker.report()
     assert report.verdict == "fault" and report.culprit.call == 1, str(report)
     assert line_of(report) == marked(scale, "culprit") and "needs the earlier calls" in str(report)
+
+
+def test_a_missed_guard_on_a_variable_of_a_class_is_located():
+    def scale(x):
+        return x * Noisy.gain  # culprit
+
+    unguarded = {"guard_filter_fn": lambda guards: [False] * len(guards)}
+    compiled = torch.compile(scale, options=unguarded)
+    with checking(budget=0) as checker:
+        for Noisy.gain in (2.0, 3.0):
+            compiled(torch.ones(4))
+    assert line_of(checker.report()) == marked(scale, "culprit"), str(checker.report())
+
+
+def test_a_stale_entry_in_the_cache_is_a_fault(tmp_path):
+    def wave(x):
+        return torch.sin(x) * 0.7654
+
+    with torch._inductor.utils.temporary_cache_dir(str(tmp_path)), torch.no_grad():
+        with planted("autograd", "sin"):
+            torch.compile(wave)(torch.ones(4))
+        torch._dynamo.reset()
+        with checking(budget=0) as checker:
+            torch.compile(wave)(torch.ones(4))
+    report = checker.report()
+    assert (report.verdict, report.undisturbed) == ("fault", False) and "stale" in str(report)
+
+
+def test_a_back_end_that_is_wrong_is_a_fault_and_one_that_flips_a_tie_is_not():
+    def nudging(graph, _):
+        return lambda x: graph(x * torch.tensor([1, 1 + 1e-7]))
+
+    def adding(graph, _):
+        return lambda x: [y + 1 for y in graph(x)]
+
+    for backend, verdict in [(nudging, "benign"), (adding, "fault")]:
+        with checking(budget=0) as checker:
+            torch.compile(lambda x: x.exp().argmax(), backend=backend)(torch.ones(2) * 0.7)
+        assert checker.report().verdict == verdict, str(checker.report())
+
+
+def test_a_subclass_reaches_the_reference_as_it_is():
+    class Halved(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs)
+            return result / 2 if func is torch.sin else result
+
+    with checking() as checker:
+        torch.compile(lambda x: torch.sin(x), backend="eager")(torch.ones(2).as_subclass(Halved))
+    assert (checker.report().verdict, checker.report().unchecked) == ("match", ())
+
+
+def test_a_call_in_inference_mode_that_changes_its_buffers_is_cleared():
+    model = Noisy()
+    with checking() as checker, torch.inference_mode():
+        torch.compile(model, backend="aot_eager")(torch.randn(6, 8).T.contiguous().T)
+    report = checker.report()
+    assert (report.verdict, report.unchecked) == ("match", ()), str(report)
+    assert model.norm.num_batches_tracked == 1
+
+
+def test_a_call_that_is_interrupted_is_not_cleared():
+    def hanging(graph, _):
+        def run(x):
+            raise KeyboardInterrupt
+
+        return run
+
+    with checking() as checker, pytest.raises(KeyboardInterrupt):
+        torch.compile(lambda x: x + 1, backend=hanging)(torch.ones(2))
+    assert checker.report().verdict == "inconclusive" and "may hang" in str(checker.report())
+
+
+def test_a_wrong_call_in_a_forked_worker_is_a_fault():
+    wrong = torch.compile(lambda x: x.sin(), backend=lambda graph, _: lambda x: [x + 1])
+    with checking() as checker:
+        list(DataLoader(torch.ones(2, 3), num_workers=1, collate_fn=lambda rows: wrong(rows[0])))
+    report = checker.report()
+    assert report.verdict == "fault" and "that the script forked" in str(report), str(report)
 
 
 def test_what_the_model_prints_or_logs_comes_out_once(capsys, caplog):

@@ -1,5 +1,7 @@
 """`pytest --tensortap` on a suite that knows nothing of it."""
 
+import re
+
 import pytest
 from watch.support import python
 
@@ -13,12 +15,48 @@ def test_healthy():
     compiled = torch.compile(lambda x: x.cos(), backend="eager")
     assert compiled(torch.ones(3)).shape == compiled(torch.zeros(3)).shape
 
+def wrong():
+    torch.compile(lambda x: x.sin(), backend=drifting)(torch.ones(3))
+
 def test_wrong():
-    assert torch.compile(lambda x: x.sin(), backend=drifting)(torch.ones(3)).shape == (3,)
+    wrong()
+
+def test_wrong_in_a_later_subtest(subtests):
+    for call in (int, wrong):
+        with subtests.test():
+            call()
+
+@pytest.fixture
+def resource():
+    yield
+    wrong()
+
+def test_wrong_in_teardown(resource):
+    pass
+
+attempts = []
+
+@pytest.mark.flaky(reruns=1)
+def test_wrong_in_a_rerun():
+    attempts.append(None)
+    assert len(attempts) > 1
+    wrong()
+
+@pytest.mark.xfail
+def test_wrong_behind_an_xfail():
+    wrong()
+    raise KeyError
 
 def test_expects_an_error():
     with pytest.raises(RuntimeError):
         torch.compile(lambda x: x.view(2), backend="eager")(torch.ones(3))
+
+def test_expects_a_refusal():
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda: torch._dynamo.graph_break(), backend="eager", fullgraph=True)()
+
+def test_inconclusive():
+    assert torch.compile(lambda name: name.upper())("a") == "A"
 
 def test_without_a_compiler():
     assert torch.ones(3).sum() == 3
@@ -32,10 +70,18 @@ def run_suite(text, folder, *flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_test_with_a_wrong_call_fails(workers, tmp_path):
+def test_a_test_fails_for_a_wrong_call_and_for_nothing_else(workers, tmp_path):
     done = run_suite(SUITE, tmp_path, "--tensortap", f"--numprocesses={workers}")
-    assert "1 failed, 3 passed" in done.stdout and "::test_wrong" in done.stdout, done.stdout
-    assert "tensortap: judged 3 calls in 2 tests: 1 match, 1 " in done.stdout
+    failed = set(re.findall(r"(?m)^(?:FAILED|ERROR).*::(\w+)", done.stdout))
+    assert failed == set(re.findall(r"test_wrong\w*", SUITE)), done.stdout
+    assert "in 7 tests: 5 fault, 1 match, 1 inconclusive" in done.stdout
+    assert "RuntimeWarning: tensortap is inconclusive" in done.stdout
+
+
+@pytest.mark.slow
+def test_an_inconclusive_call_can_be_made_an_error(tmp_path):
+    flags = "--tensortap", "-k", "inconclusive", "-W", "error:tensortap is inconclusive"
+    assert run_suite(SUITE, tmp_path, *flags).returncode == 1
 
 
 def test_without_the_flag_nothing_is_imported(tmp_path):

@@ -1,6 +1,7 @@
 """`check_every`: wrong kernels are found, healthy programs are cleared and left as they were."""
 
 import copy
+import dataclasses
 import runpy
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from watch.scripts import train_faulty
 from watch.support import SIZE, marked, ramp
 
 import tensortap as tt
+from tensortap._core.results import Reference
 from tensortap._numerics import audit
+from tensortap._numerics.comparison import Comparison
+from tensortap._numerics.usual import Usual
 
 slow = pytest.mark.slow
 CASE = Path(__file__).parents[1] / "cases" / "inductor_uint8_row_minimum.py"
@@ -44,6 +48,15 @@ def test_a_live_fault_in_a_function_that_was_already_compiled():
     if lines is None:
         pytest.skip("this compiler does not have the bug")
     assert lines[0] == marked(CASE, "culprit")
+
+
+def test_a_difference_that_was_rounding_in_earlier_calls_hides_no_later_fault():
+    usual, expected = Usual(), {"y": torch.linspace(1, 2, 1000)}
+    reference = Reference("eager", expected, lambda precise: {"y": expected["y"].double()})
+    reference = dataclasses.replace(reference, jittered=lambda: {"y": expected["y"] * (1 + 1e-6)})
+    for error, is_usual in [(1e-5, True), (1e-4, False), (1e-5, True)]:
+        comparison = Comparison({"y": expected["y"] * (1 + error)}, reference, usual)
+        assert (comparison.is_usual, bool(comparison.far)) == (is_usual, not is_usual)
 
 
 def test_a_failure_to_judge_is_reported_and_the_program_goes_on(monkeypatch):

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from tensortap._core.errors import Error
 from tensortap._core.observer import Observer, Together
-from tensortap._core.outline import Moment, Outline
+from tensortap._core.outline import Moment
 from tensortap._core.records import Phase, Value
-from tensortap._core.results import Results
-from tensortap._numerics.results import identical
 from tensortap._report.report import Report
 from tensortap._watch import alarm
 from tensortap._watch.execution import Execution
 from tensortap._watch.judging import Judging, Steps
 from tensortap._watch.search import Search
 
-_REPEATS = 3
-
 
 class WatchedCall:
-    """One call under a watch. It holds no value, since its backward pass may never run.
-
-    Given `undisturbed`, it notes there whether each new graph gives the same bits unobserved.
-    """
+    """One call under a watch. It holds no value, since its backward pass may never run."""
 
     def __init__(
         self,
@@ -31,9 +23,7 @@ class WatchedCall:
         observers: Sequence[Observer],
         search: Search | None,
         judging: Judging | None,
-        undisturbed: MutableMapping[Outline, bool | None] | None,
     ) -> None:
-        self._undisturbed = undisturbed
         self.moment = moment
         self.steps = 0
         self.search = search
@@ -53,21 +43,15 @@ class WatchedCall:
         live = search.tracer(outline, first_step) if search and not outline.repeatable else None
         auditor = judging.observer(outline, steps) if judging and steps else None
         observers = [*filter(None, [live, auditor]), *self._observers]
-        known, is_forward = self._undisturbed, outline.graph.phase == "forward"
-        is_new = known is not None and outline not in known
+        is_forward = outline.graph.phase == "forward"
         if search:
             execution.keep_inputs()
-        elif judging and steps and (is_forward or is_new):
+        elif judging and steps and is_forward:
             with judging.guarded():
                 execution.keep_inputs()
         results = execution.run(_as_one(observers))
         if judging and steps:
             steps.rerun = execution.rerun if is_forward else None
-            if known is not None:
-                with judging.guarded():
-                    if is_new:
-                        known[outline] = _is_undisturbed(execution, results)
-                    judging.undisturbed.append(known[outline])
         is_suspect = search is not None and search.examine(execution, results, first_step, live)
         self.is_suspect |= is_suspect
         return is_suspect
@@ -84,18 +68,6 @@ class WatchedCall:
         changed = {name: value() for name, value in self.search.mutated.items()}
         found = self.search.first_alarm({**results, **changed}, phase)
         return alarm.report_on(*found) if found else None
-
-
-def _is_undisturbed(execution: Execution, observed: Results) -> bool | None:
-    """None where the graph cannot run twice, or does not repeat."""
-    if (rerun := execution.rerun) is None:
-        return None
-    try:
-        if identical(plain := rerun(None), observed):
-            return True
-        return False if all(identical(rerun(None), plain) for _ in range(_REPEATS)) else None
-    except Error:  # a custom operator has effects
-        return None
 
 
 def _as_one(observers: Sequence[Observer]) -> Observer | None:

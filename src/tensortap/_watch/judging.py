@@ -26,7 +26,6 @@ from tensortap._watch.first_fault import FirstFault
 _AGAINST_THE_GRAPHS = (
     "The kernels were compared with the captured graph, not with your Python code."
 )
-_DISTURBED = "its graphs give other results when nothing observes them"
 _LINES_IN_EXCERPT, _MOST_LINES = 3, 20
 
 
@@ -55,7 +54,7 @@ class Judging:
         self.warnings: list[str] = []
         self.errors: list[float] = []
         self.unchecked: dict[str, str] = {}  # what is not a step, each with its reason
-        self.undisturbed: list[bool | None] = []  # for each graph, if that was tried
+        self.undisturbed: list[bool | None] = []  # for each graph
         self.has_compared_python = False
         self.was_interrupted = False  # in our own code, and not in the program's
         self._moment = moment
@@ -98,8 +97,7 @@ class Judging:
         return not (self._decisions or self._gaps)
 
     def decision(self) -> Decision:
-        gaps = [*self._gaps, *[(_DISTURBED, ())] * (False in self.undisturbed)]
-        decisions = [*self._decisions, *(verdict.not_compared(*gap) for gap in gaps)]
+        decisions = [*self._decisions, *(verdict.not_compared(*gap) for gap in self._gaps)]
         nothing = Decision("inconclusive", ["It ran no compiled step that has a result."])
         return max(decisions, key=lambda x: BEST_FIRST.index(x.verdict), default=nothing)
 

@@ -8,7 +8,6 @@ import logging
 import os
 import sys
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -96,9 +95,6 @@ class Watch:
         self.has_met_scaler = False
         self.first_fault = first_fault
         self.between_calls = listener.between_calls
-        self._undisturbed = (
-            weakref.WeakKeyDictionary[Outline, bool | None]() if settings.is_check else None
-        )
         self._listener = listener
         self._subscription = Subscription(
             settings.callback, settings.on_event, settings.select, copy=settings.copy
@@ -135,7 +131,7 @@ class Watch:
         is_judged = settings.check_every is not None and iteration % settings.check_every == 0
         search = Search(self._ledger, moment) if self._ledger else None
         judging = Judging(moment, self.first_fault, not settings.is_check) if is_judged else None
-        return WatchedCall(moment, observers, search, judging, self._undisturbed)
+        return WatchedCall(moment, observers, search, judging)
 
     def count(self, outline: Outline, may_overflow: bool) -> None:
         with self._lock:

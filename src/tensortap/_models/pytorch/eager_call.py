@@ -171,7 +171,7 @@ class EagerRun:
         self._state, self._precise, self._around = call.before, precise, around
         self._outer = call.around
         given, record = call.arguments(self.aliases), Draws(start=call.record.start)
-        with _explained("in eager PyTorch" if compile is None else "under that stage"):
+        with _explained("in eager PyTorch" if compile is None else "in another compile"):
             with call.modes.entered():
                 function = compile(given.args) if compile else call.function
             with self._on_copies():

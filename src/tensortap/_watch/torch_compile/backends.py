@@ -93,7 +93,17 @@ class _Watched:
         compiled = judged(backend(module, examples), graph)
         if call:
             call.failed_graph = None
+        if self._is_check and not (obstacle or graph.has_state or _is_inside_ddp()):
+            graph.plain = self._plain(module, examples)
         return _unobserved(compiled, obstacle, is_judged=True) if obstacle else compiled
+
+    def _plain(self, module: torch.fx.GraphModule, examples: Sequence[Any]) -> Backend:
+        """The program's own compile, which unlike ours may come from a cache."""
+        try:
+            compiled: Backend = self._own(module, examples)
+        except Exception as error:
+            return functools.partial(_raising, error)
+        return compiled
 
     def _obstacle(self, module: torch.fx.GraphModule) -> str | None:
         """Why the steps cannot be seen. Unlike a watch, a check leaves CUDA graphs on."""
@@ -121,6 +131,15 @@ class _Watched:
 
     def reset(self) -> None:
         getattr(self._own, "reset", lambda: None)()
+
+
+def _is_inside_ddp() -> bool:
+    """It keeps count of the compiles of its buckets."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def _raising(error: Exception, *_: Any) -> None:
+    raise error
 
 
 def _failing(compiled: Backend, error: Exception) -> Backend:

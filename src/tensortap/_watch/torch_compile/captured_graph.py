@@ -18,6 +18,7 @@ from tensortap._compilers.inductor.compiler import IN_PYTHON, ObservedInductor
 from tensortap._compilers.inductor.stages import STAGES
 from tensortap._core.findings import Audit, Drift, Finding
 from tensortap._core.observer import Observer
+from tensortap._core.records import Phase
 from tensortap._core.results import NoReference, Reference, Results
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import generators, objects
@@ -50,6 +51,8 @@ class CapturedGraph:
         self.is_inductors = settings is not None
         self.has_stand_in = self.is_inductors and not is_observed
         self.only_draws = False  # it draws random numbers, and writes to none of its inputs
+        self.plain: Callable[..., Any] | None = None  # as the program would have compiled it
+        self.undisturbed: dict[Phase, bool | None] = {}  # whether that has given the same bits
         self._captured = captured
         self._compiled: dict[MakeBackend, tuple[list[Any], Any]] = {}
         # The weights that it holds as attributes, as a compiled optimizer does, become inputs.
@@ -66,6 +69,11 @@ class CapturedGraph:
         outputs = graph.output_node().args[0]
         self.outputs: list[Node | None] = [x if isinstance(x, Node) else None for x in outputs]
         self.name = captured.name
+
+    @property
+    def has_state(self) -> bool:
+        """Whether its compiled code changes tensors that are not its arguments."""
+        return bool(self._state)
 
     def call_on(self, arguments: Sequence[Any]) -> GraphCall:
         if any(isinstance(argument, list) for argument in arguments):

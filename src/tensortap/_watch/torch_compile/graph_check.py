@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tensortap._core.crashes import Crash
-from tensortap._core.findings import Audit, Severity
+from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.observer import Observer
 from tensortap._core.results import NoReference, Reference, Results
 from tensortap._diagnose import verdict
@@ -21,6 +21,7 @@ from tensortap._models.pytorch.draws import Draws, recording
 from tensortap._models.pytorch.eager_call import Derivative
 from tensortap._models.pytorch.originals import Original
 from tensortap._nonfinite import kinds, shared
+from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
 from tensortap._watch.judging import Judging, Steps
@@ -30,6 +31,11 @@ from tensortap._watch.torch_compile.captured_graph import CapturedGraph, GraphCa
 from tensortap._watch.torch_compile.compiled_call import CompiledCall, running_call
 from tensortap._watch.torch_compile.eager_check import EagerCheck
 
+_REPEATS = 3
+_ONLY_UNOBSERVED = (
+    "The same graph is right when it is compiled afresh and observed. The cause may be a stale "
+    "entry in Inductor's cache: try TORCHINDUCTOR_FORCE_DISABLE_CACHES=1."
+)
 _OVERFLOWED = "the scaled gradients overflow in eager too, which a gradient scaler does on purpose"
 
 
@@ -156,6 +162,7 @@ class GraphCheck(EagerCheck):
         elif not comparison.is_empty:  # another graph of the call may have results
             stages = verdict.judged_once(functools.partial(self._stages, comparison))
             self._add(verdict.decide(comparison, audits, stages))
+            self._hold_to_plain(comparison)
             self._has_agreed = not comparison.differing
             self.call.is_unstable |= bool(comparison.far)
             self.judging.warnings += shared.warnings(comparison, self._rerun)
@@ -163,6 +170,30 @@ class GraphCheck(EagerCheck):
             if comparison.largest_error is not None:
                 self.judging.errors.append(comparison.largest_error)
         return True
+
+    def _hold_to_plain(self, observed: Comparison) -> None:
+        """Once for each graph, the program's own compile of it runs on copies."""
+        graph, eager, plain = self._graph, self.eager, self._graph.plain
+        if eager and plain and self.phase not in graph.undisturbed:
+            graph.undisturbed[self.phase] = None
+            try:
+                self._compare_plain(lambda: eager.results(False, (), lambda _: plain), observed)
+            except NoReference as reason:
+                self.judging.unchecked["the unobserved form of a graph"] = f"it {reason}"
+        self.judging.undisturbed.append(graph.undisturbed.get(self.phase))
+
+    def _compare_plain(self, run: Callable[[], Results], observed: Comparison) -> None:
+        plain = observed.written(run())
+        if results.identical(plain, observed.actual):
+            self._graph.undisturbed[self.phase] = True
+            return
+        if all(results.identical(observed.written(run()), plain) for _ in range(_REPEATS)):
+            self._graph.undisturbed[self.phase] = False
+        comparison = Comparison(plain, observed.reference)
+        if comparison.far and not (observed.far or comparison.doubt):
+            worst = comparison.far[0]
+            finding = Finding(None, comparison.mismatch(worst), (), self.phase, result=worst.name)
+            self._add(verdict.on_finding(finding, _ONLY_UNOBSERVED))
 
     def returned(self, returned: Any) -> None:
         super().returned(returned)

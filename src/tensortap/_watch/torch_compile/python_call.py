@@ -90,7 +90,7 @@ class PythonCall(EagerCall):
         return {name for name in used if isinstance(name, str)}
 
     def variables(self, run: EagerRun) -> places.State:
-        """What the run overwrote, and what the user's code in it can have read of modules and classes."""
+        """What the run overwrote, and what its own code can have read of modules and classes."""
         codes, names = run.guard.codes if run.guard else {}, self.names(run)
         own = (each for each in codes.items() if lines.is_users(each[0].co_filename))
         found = [places.variable(held, x) for code, held in own for x in code.co_names if x in held]
