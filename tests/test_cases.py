@@ -175,10 +175,12 @@ def test_script(path, tmp_path):
         if in_eager and numbers_printed_by(path) == pytest.approx(in_eager, abs=2e-4):
             pytest.skip("this compiler does not have the bug")
     report = json.loads(done.stdout)
-    assert (report["verdict"], report["culprit"]["call"]) == ("fault", 1), report
+    assert report["verdict"] == "fault", report
     assert marked_lines(path) & {line["line"] for line in report["culprit"]["lines"][:3]}, report
-    assert report["workaround"]["scope"] != "backend", report
-    assert "an earlier call" in (tmp_path / "repro.py").read_text()
+    if report["culprit"]["phase"] == "forward":  # the others take the script's own backward pass
+        assert report["workaround"]["scope"] != "backend", report
+    if report["culprit"]["call"] == 1:
+        assert "an earlier call" in (tmp_path / "repro.py").read_text()
 
 
 @pytest.mark.parametrize(

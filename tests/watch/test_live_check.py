@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib.util
 import logging
 import weakref
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from compilers.dynamo.faults import planted
 from torch import nn
+from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from watch.support import checking, line_of, marked
@@ -92,7 +94,7 @@ def test_a_stale_entry_in_the_cache_is_a_fault(tmp_path):
     def wave(x):
         return torch.sin(x) * 0.7654
 
-    with torch._inductor.utils.temporary_cache_dir(str(tmp_path)), torch.no_grad():
+    with fresh_cache(dir=tmp_path), torch.no_grad():
         with planted("autograd", "sin"):
             torch.compile(wave)(torch.ones(4))
         torch._dynamo.reset()
@@ -104,10 +106,10 @@ def test_a_stale_entry_in_the_cache_is_a_fault(tmp_path):
 
 def test_a_back_end_that_is_wrong_is_a_fault_and_one_that_flips_a_tie_is_not():
     def nudging(graph, _):
-        return lambda x: graph(x * torch.tensor([1, 1 + 1e-7]))
+        return lambda x: graph(x * torch.tensor([1, 1 + 3e-7]))
 
     def adding(graph, _):
-        return lambda x: [y + 1 for y in graph(x)]
+        return lambda x: [y + 2 for y in graph(x)]
 
     for backend, verdict in [(nudging, "benign"), (adding, "fault")]:
         with checking(budget=0) as checker:
@@ -122,8 +124,9 @@ def test_a_subclass_reaches_the_reference_as_it_is():
             result = super().__torch_function__(func, types, args, kwargs)
             return result / 2 if func is torch.sin else result
 
+    plain = torch.compile(lambda x: torch.sin(x).as_subclass(torch.Tensor), backend="eager")
     with checking() as checker:
-        torch.compile(lambda x: torch.sin(x), backend="eager")(torch.ones(2).as_subclass(Halved))
+        plain(torch.ones(2).as_subclass(Halved))
     assert (checker.report().verdict, checker.report().unchecked) == ("match", ())
 
 
@@ -210,3 +213,50 @@ def test_memory_stays_flat():
         given = weakref.ref(x)
         del x
         assert counts[0] == counts[1] and given() is None
+
+
+@pytest.mark.parametrize(("fullgraph", "expected"), [(True, "match"), (False, "inconclusive")])
+def test_a_call_without_a_graph_is_cleared_only_if_it_was_captured(fullgraph, expected):
+    renamed = torch.compile(lambda x: {"new": x["old"]}, backend="eager", fullgraph=fullgraph)
+    with checking() as checker:
+        renamed({"old": torch.ones(3)})
+    assert checker.report().verdict == expected, str(checker.report())
+
+
+def test_a_call_that_looks_for_a_module_is_held_to_its_python():
+    def double(x):
+        if not torch.compiler.is_compiling():
+            importlib.util.find_spec("an_optional_dependency")
+        return x * 2
+
+    with checking() as checker:
+        torch.compile(double, backend="eager")(torch.ones(3))
+    report = checker.report()
+    assert report.verdict == "match" and not report.unchecked, str(report)
+
+
+def test_an_output_is_not_a_view_of_what_a_temporary_held():
+    class Box:
+        def fill(self, content):
+            self.content = content
+
+        __init__ = fill  # as after a decorator, which hides that the box is new
+
+    with checking() as checker:
+        torch.compile(lambda x: Box(x * 2).content, backend="eager")(torch.ones(3))
+    report = checker.report()
+    assert report.verdict == "match" and "view of" not in str(report), str(report)
+
+
+def test_the_steps_on_a_tensor_subclass_are_checked():
+    class Tagged(torch.Tensor):
+        pass
+
+    def step(x, total):
+        return x.sin() * total.add_(1).sum()
+
+    x, total = Tagged([1, 2, 3]), Tagged([4, 5, 6])
+    with checking() as checker:
+        torch.compile(step)(x.requires_grad_(), total).sum().backward()
+    report = checker.report()
+    assert report.verdict == "match" and not report.unchecked, str(report)

@@ -71,7 +71,7 @@ class Tracer:
         if getattr(_paused, "is_on", False):
             return None
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if code.co_name == "_find_and_load" and "importlib" in module:
+        if code.co_name in ("_find_and_load", "find_spec") and "importlib" in module:
             return self._through_import()
         is_followed = code is _call.__code__ or self._is_the_models(frame, module)
         try:
@@ -108,7 +108,7 @@ class Tracer:
         return self._follow
 
     def _through_import(self) -> Any:
-        """A module is imported once, whichever run asks for it first."""
+        """A module is imported once, whichever run asks first. To look for one changes nothing."""
         _paused.is_on = True
 
         def until_return(frame: FrameType, event: str, _: object) -> Any:

@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from tensortap._compilers.dynamo import redirect
 from tensortap._compilers.inductor.draws import Sites
 from tensortap._core.graph import Graph
 from tensortap._core.observer import Observer, Tap, Together
 from tensortap._models.pytorch.draws import recording
+from tensortap._models.pytorch.originals import unobserved
 from tensortap._models.pytorch.translation import Translation
 
 IMPORT = f"from {__name__} import report_step"
@@ -27,7 +30,15 @@ def report_step(index: int, *values: Any) -> None:
     running = _running.get()
     if running is not None:
         kernel = running[0].kernels[index]
-        running[1].step(kernel, dict(zip(kernel.holds, values, strict=True)), None)
+        running[1].step(kernel, dict(zip(kernel.holds, map(plain, values), strict=True)), None)
+
+
+def plain(value: Any) -> Any:
+    """Kernels take no notice of a tensor's class, so what is computed beside them must not."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter) or not isinstance(value, torch.Tensor):
+        return value
+    with unobserved():
+        return value.detach().as_subclass(torch.Tensor)
 
 
 class Driver(Observer, ABC):
@@ -71,12 +82,13 @@ class ObservedCall:
 
     def _run(self, arguments: list[Any], observer: Observer | None) -> Any:
         inputs, outputs = self.translation.inputs, self.translation.outputs
-        tap = observer and observer.enter(self.graph, dict(zip(inputs, arguments, strict=True)))
+        given = zip(inputs, map(plain, arguments), strict=True)
+        tap = observer and observer.enter(self.graph, dict(given))
         token = _running.set((self.graph, tap) if tap else None)
         try:
             results = self._call(arguments)
             if tap:
-                tap.leave({n: x for n, x in zip(outputs, results, strict=False) if n})
+                tap.leave({n: plain(x) for n, x in zip(outputs, results, strict=False) if n})
             return results
         finally:
             _running.reset(token)

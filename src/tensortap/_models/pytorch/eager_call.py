@@ -220,7 +220,8 @@ class EagerRun:
         self.changed = [x for x, twin in aliases.of.items() if x in written or _is_changed(twin)]
         outputs = {x.name: aliases.of[x] for x in self.changed} | call.outputs_in(returned, self)
         tensors = {name: x for name, x in outputs.items() if isinstance(x, torch.Tensor)}
-        outputs |= {name: aliases.alias(x) for name, x in tensors.items()}
+        if self.guard:  # Python may return any tensor of the program's, and compiled code may not
+            outputs |= {name: aliases.alias(x) for name, x in tensors.items()}
         # The outputs that a backward pass may start from.
         self.roots = {name: outputs[name] for name in tensors if outputs[name].requires_grad}
         given = {x.name: self.memory.current(twin) for x, twin in aliases.of.items()}

@@ -144,6 +144,8 @@ class CaptureCheck(EagerCheck):
         if comparison.far:
             self._suspect(comparison)
         else:
+            if self.call.is_captured_whole and self.judging.is_empty:
+                self.judging.add(verdict.decide(comparison, (), lambda _: ()))
             self.judging.warnings += comparison.warnings()
             self.judging.has_compared_python = True
             compiled.differentiated.add(self._form)

@@ -42,6 +42,7 @@ class CompiledCall:
         self.owner = weakref.ref(owner)
         self.is_running = True
         self.is_judged = watched.judging is not None
+        self.is_captured_whole = False  # so Dynamo's code runs, even where it makes no graph
         self.awaits_backward = False
         self.has_overflowed = False
         self.is_unstable = False  # a graph has turned rounding into a large difference

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensortap._compilers.inductor.runtime import ObservedCall
+from tensortap._compilers.inductor.runtime import ObservedCall, plain
 from tensortap._core.observer import Observer
 from tensortap._core.results import NoReference, Results
 from tensortap._models.pytorch.apart import Apart, effects_as_errors
@@ -49,7 +49,9 @@ class GraphRun:
             self.kept = GraphInputs(self._wiring, inputs, Draws())
 
     def _named(self) -> dict[str, Any]:
-        return dict(zip(self._compiled.translation.inputs, self._arguments, strict=True))
+        return dict(
+            zip(self._compiled.translation.inputs, map(plain, self._arguments), strict=True)
+        )
 
     def run(self, observer: Observer | None) -> Results:
         changed = _changed(self._wiring, self._named())
@@ -60,7 +62,8 @@ class GraphRun:
             self.kept.draws.pass_on()
         else:
             self.outputs = self._compiled.run(self._arguments, observer)
-        self.results = {x.name: self.outputs[x.position] for x in self._wiring.outputs} | changed
+        outputs = {x.name: plain(self.outputs[x.position]) for x in self._wiring.outputs}
+        self.results = outputs | changed
         return self.results
 
     @property

@@ -61,7 +61,9 @@ class PythonCall(EagerCall):
             self._entries[id(run)] = list(_entries_in(run.guard.before))
         stored = (objects.named_leaves(x, entry.name) for entry, x in self._stored(run))
         tensors = {name: x for each in stored for name, x in each if isinstance(x, torch.Tensor)}
-        return {**tensors, **named_outputs(returned)}
+        # These come first, or they would count as views of entries that may be temporaries.
+        outputs = named_outputs(returned)
+        return {**outputs, **{name: x for name, x in tensors.items() if name not in outputs}}
 
     def facts_of(self, returned: Any, run: EagerRun) -> Results:
         stored = (

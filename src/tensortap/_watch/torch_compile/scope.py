@@ -68,6 +68,7 @@ class Scope:
         context, function = variables["self"], frames.model_of(variables["fn"])
         backend, keywords = redirect.backend_in(context), redirect.keywords_in(context)
         judging.about = about.compiler(name_of(backend), keywords)
+        call.is_captured_whole = getattr(context, "fullgraph", False)
         shared = getattr(function, "__func__", function)
         key = getattr(shared, "__code__", type(shared)), name_of(backend), repr(keywords)
         if key not in self._functions:
