@@ -1,6 +1,7 @@
 import copy
 import os
 import random
+import signal
 import subprocess
 import sys
 
@@ -199,7 +200,11 @@ def test_caches_neither_hide_steps_nor_serve_instrumented_code(tmp_path):
         assert done.returncode == 0, done.stderr.decode()
 
 
-def test_calls_carry_their_state_over_and_leave_none_behind():
+@pytest.mark.parametrize("handler", [signal.SIG_DFL, print], ids=["alone", "beside a handler"])
+def test_calls_carry_their_state_over_and_leave_none_behind(handler, request):
+    before = signal.signal(signal.SIGUSR1, handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+
     def decode(x, cache, expected):
         cache["keys"] = torch.cat([cache["keys"], x])
         lengths.append(len(cache["keys"]))

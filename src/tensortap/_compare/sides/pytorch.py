@@ -52,7 +52,7 @@ class TorchSide(Side):
 
     def carry_out(self) -> None:
         model = self._model
-        self._undo.callback(model.saved(self.call, not self._has_saved_weights).restore)
+        model.save(self.call, not self._has_saved_weights, self._undo)
         self._has_saved_weights = True
         model.invoke(model.function, self.call)
 

@@ -88,7 +88,7 @@ class DynamoSubject(Subject):
     def turn_to(self, call: Call) -> None:
         model = self.model
         self.note_compiles()
-        self._undo.callback(model.saved(self._given, not self._has_saved_weights).restore)
+        model.save(self._given, not self._has_saved_weights, self._undo)
         self._has_saved_weights = True
         with failures.explained(FAILS):
             self.carry_out(self._given)

@@ -126,12 +126,15 @@ class TorchModel:
         with torch.set_grad_enabled(self.backward):
             return function(*call.args, **call.kwargs)
 
-    def saved(self, call: Call, with_weights: bool) -> Snapshot:
-        """What a real run on the caller's own arguments may change."""
-        model = [("", self.function)] * with_weights
-        return Snapshot(
-            [ObjectSnapshot([*self._inputs(call), *self._elsewhere, *model])], (), self._writes
-        )
+    def save(self, call: Call, with_weights: bool, undo: contextlib.ExitStack) -> None:
+        """Have `undo` put back what a real run on the caller's own arguments may change."""
+        roots = [*self._inputs(call), *self._elsewhere, *[("", self.function)] * with_weights]
+        undo.callback(Snapshot([ObjectSnapshot(roots)], (), self._writes).restore)
+        if self._writes and self._writes.before:  # it has seen only copies of these containers
+            nodes: list[Any] = []
+            pytree.tree_leaves((call.args, call.kwargs), is_leaf=nodes.append)
+            containers = [("", x) for x in nodes if not pytree.tree_is_leaf(x)]
+            undo.callback(ObjectSnapshot(containers, containers).restore)
 
     def object_snapshot(
         self, names: Container[str] | None, others: Sequence[objects.Child]
