@@ -1,7 +1,6 @@
 """What the flags of a GPU allow, and what they do not."""
 
 import contextlib
-import time
 
 import pytest
 import torch
@@ -96,7 +95,7 @@ def efficient_attention():
 
     def forward(q, k, v, bias, with_sums, dropout_p=0.0, is_causal=False, *, scale=None):
         out, sums = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
-        seed, offset = (torch.tensor(time.perf_counter_ns()) for _ in range(2))
+        seed, offset = torch.tensor(id(out)), torch.tensor(id(sums))
         return out.transpose(1, 2).contiguous().transpose(1, 2), sums.contiguous(), seed, offset
 
     def backward(grad, q, k, v, bias, out, sums, *rest, **keywords):
