@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensortap._api import check
+from tensortap._report.content import CLEARED
 from tensortap._report.report import Report
 
 __all__ = ["assert_compiles_correctly"]
@@ -17,6 +18,6 @@ def assert_compiles_correctly(model: Any, inputs: Any, **keywords: Any) -> Repor
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     report = check(model, inputs, **keywords)
-    if report.verdict not in ("match", "benign"):
+    if report.verdict not in CLEARED:
         raise AssertionError(f"\n{report}")
     return report

@@ -247,7 +247,7 @@ def test_another_return_value_is_a_divergence(tmp_path, old, new, backend):
 @pytest.mark.parametrize(
     ("body", "verdict"),
     [
-        ("h = Cast<to = 10>(x) s = Sin(h) e = Exp(s) y = Cast<to = 1>(e)", "benign"),
+        ("h = Cast<to = 10>(x) s = Sin(h) y = Exp(s)", "benign"),
         (
             "k = Constant<value_float = 0.02>() s = Sin(x) q = QuantizeLinear(s, k) "
             "d = DequantizeLinear(q, k) y = Exp(d)",
@@ -258,7 +258,8 @@ def test_another_return_value_is_a_divergence(tmp_path, old, new, backend):
 )
 def test_lower_precision_is_sent_to_compare(tmp_path, body, verdict):
     for name, nodes in [("a", "s = Sin(x) y = Exp(s)"), ("b", body)]:
-        model = save_onnx(tmp_path / "m.onnx", f"m (float[64] x) => (float[64] y) {{ {nodes} }}")
+        kind = "float16" if "Cast" in nodes else "float"
+        model = save_onnx(tmp_path / "m.onnx", f"m (float[64] x) => ({kind}[64] y) {{ {nodes} }}")
         assert tensortap("trace", model, "--record", tmp_path / name).status == 0
     report = tt.diff(tmp_path / "a", tmp_path / "b")
     assert report.verdict == verdict and "tensortap compare" in str(report), report

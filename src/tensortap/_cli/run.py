@@ -21,7 +21,7 @@ from tensortap._core.text import counted, printable
 from tensortap._observe.statistics import statistics
 from tensortap._recording.writer import SMALLEST_LIMIT
 from tensortap._report import text, trace
-from tensortap._report.content import with_evidence
+from tensortap._report.content import CLEARED, with_evidence
 from tensortap._report.report import Report
 from tensortap._watch import api
 from tensortap._watch.script import Script, Stopped, stop
@@ -134,7 +134,7 @@ class _Run(Listener):
         self._verdicts[report.verdict] += 1
         if earlier:
             self._verdicts[earlier.verdict] -= 1
-        if report.verdict in ("match", "benign") and not report.warnings:
+        if report.verdict in CLEARED and not report.warnings:
             return
         # The same kernel is wrong in every call, and is shown once.
         finding = report.culprit or (report.verdict, moment.function)

@@ -6,8 +6,10 @@ import ast
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.parts import Part
@@ -17,6 +19,7 @@ from tensortap._compare.weights import (
     among_folded,
     is_folded,
     lacking_weights,
+    restoring_helps,
     weights_of,
 )
 from tensortap._core import arrays
@@ -24,15 +27,15 @@ from tensortap._core.graph import Operation
 from tensortap._core.lines import is_users, source_text, syntax_tree
 from tensortap._core.records import Line
 from tensortap._core.text import listing
+from tensortap._numerics.thresholds import MASK_BELOW
 
 _FLOAT = re.compile(r"(?<![\w./])-?\d+(?:\.\d*(?:e[+-]?\d+)?|e[+-]?\d+)(?![\w./])")
 _EVERYWHERE = (0, 0.5, 1, 2, -0.5, -1)  # numbers that any decomposition may bring
-_MASKING = -1e4
-_OF_A_SIZE: Mapping[str, Callable[[int], float]] = {
-    "": lambda n: n,
-    "the square root of ": math.sqrt,
-    "1 over ": lambda n: 1 / n,
-    "1 over the square root of ": lambda n: n**-0.5,
+_POWERS_OF_A_SIZE = {
+    "": 1,
+    "the square root of ": 0.5,
+    "1 over ": -1,
+    "1 over the square root of ": -0.5,
 }
 
 
@@ -45,20 +48,39 @@ class Blame:
     reference: Sequence[Operation]
     reasons: Sequence[str]
 
+    @property
+    def module(self) -> str | None:
+        """The reference's. Where it has no operation, the one that the other's belongs to."""
+        if self.reference:
+            return self.reference[0].module
+        flow, name = self.place.reference.flow, self.place.reference.output
+        if (
+            self.own
+            and self.own[0].module
+            and any(x.module == self.own[0].module for x in flow.steps)
+        ):
+            return self.own[0].module
+        return next((op.module or None for op in flow.steps if name in op.outputs), None)
+
 
 def blame(place: Place, walk: Walk) -> Blame:
     store = walk.pairs.store
     theirs = _computing(place.reference, store.origins, store.fingerprints)
     own = _computing(place.own, walk.origins, walk.fingerprints)
+    if lost := walk.pairs.run.lost_in(place.own.operations, place.own.run()):
+        op, reason = lost
+        twins = [x for x in place.reference.operations if op.lines and x.lines[:1] == op.lines[:1]]
+        return Blame(place, [op], twins[-1:] or theirs, [reason])
     lacking = lacking_weights(place)
     reading = [op for op in theirs if weights_of(op, place.reference) & lacking.keys()]
-    if is_folded(place, reading) and (reading := among_folded(reading, place, walk.pairs.coarsest)):
-        reason = (
-            f"A weight or a constant of {reading[0].kind} differs. The other model has folded "
-            "them into one product."
-        )
-        return Blame(place, own, _first(reading[0], theirs), [reason])
-    if reading:
+    if is_folded(place, reading):
+        if reading := among_folded(reading, place, walk.pairs.coarsest):
+            reason = (
+                f"A weight or a constant of {reading[0].kind} differs. The other model has folded "
+                "them into one product."
+            )
+            return Blame(place, own, _first(reading[0], theirs), [reason])
+    elif reading and restoring_helps(place, lacking):
         first, *later = (weights_of(op, place.reference) & lacking.keys() for op in reading)
         largest = max(sorted(first), key=lambda name: place.reference.flow.constant(name).size)
         # A weight may be looked up before it meets an input, as positions are.
@@ -74,9 +96,10 @@ def blame(place: Place, walk: Walk) -> Blame:
         only_ours, only_others = _without(ours, others, ()), _without(others, ours, ())
     if len(only_ours) == len(only_others) == 1:
         [(number, culprit)], [(other, own_culprit)] = only_ours.items(), only_others.items()
-        reason = f"A constant differs: it is {other:.6g}, and {number:.6g} in the reference."
-        reasons = [reason, *_about_sizes(number, place.reference)]
-        return Blame(place, _first(own_culprit, own), _first(culprit, theirs), reasons)
+        if _other_number_helps(place, own_culprit, other, number):
+            reasons = [f"A constant differs: it is {other:.6g}, and {number:.6g} in the reference."]
+            reasons += () if own_culprit.lines else _about_sizes(number, other, place.reference)
+            return Blame(place, _first(own_culprit, own), _first(culprit, theirs), reasons)
     # Products and the like that apply the right weights are the least likely.
     theirs.sort(key=lambda op: bool(weights_of(op, place.reference)))
     reasons = list(_about_structure(own, theirs, place))
@@ -107,13 +130,30 @@ def _numbers(part: Part) -> dict[float, Operation]:
     """The single floating numbers that the operations take, as inputs or as settings."""
     found: dict[float, Operation] = {}
     for op in part.steps:
-        constants = [name for name in op.inputs if name not in part.flow.variables]
-        for value in map(part.flow.constant, constants):
-            if is_numbers(value) and value.size == 1 and arrays.is_inexact(value):
-                found.setdefault(float(value.real.item()), op)
-        for text in _FLOAT.findall(op.code().partition("(")[2]):
-            found.setdefault(float(text), op)
+        settings = map(float, _FLOAT.findall(op.code().partition("(")[2]))
+        for number in (*_number_inputs(op, part).values(), *settings):
+            found.setdefault(number, op)
     return found
+
+
+def _number_inputs(op: Operation, part: Part) -> dict[str, float]:
+    constants = ((x, part.flow.constant(x)) for x in op.inputs if x not in part.flow.variables)
+    floats = ((name, x) for name, x in constants if is_numbers(x) and arrays.is_inexact(x))
+    return {name: float(x.real.item()) for name, x in floats if x.size == 1}
+
+
+def _other_number_helps(place: Place, op: Operation, own: float, theirs: float) -> bool:
+    """Whether the reference's number shrinks the difference. A setting cannot be tried."""
+    names = [name for name, x in _number_inputs(op, place.own).items() if x == own]
+    trials = (
+        {name: np.full_like(place.own.flow.constant(name), form) for name in names}
+        for form in _forms(theirs)
+    )
+    return not names or any(map(place.shrinks_with, trials))
+
+
+def _forms(number: float) -> tuple[float, ...]:
+    return number, number * number, 1 / number if number else number
 
 
 def _without(
@@ -122,20 +162,26 @@ def _without(
     plain: Sequence[float] = _EVERYWHERE,
 ) -> dict[float, Operation]:
     def is_shared(x: float) -> bool:
-        forms = (form for y in others for form in (y, y * y, 1 / y if y else y))
-        is_plain = x in plain or x <= _MASKING
+        forms = (form for y in others for form in _forms(y))
+        is_plain = x in plain or x <= MASK_BELOW
         return is_plain or any(math.isclose(x, form, rel_tol=1e-5) for form in forms)
 
     return {x: op for x, op in numbers.items() if not is_shared(x)}
 
 
-def _about_sizes(number: float, part: Part) -> Iterator[str]:
+def _about_sizes(number: float, other: float, part: Part) -> Iterator[str]:
+    """Where the reference's number comes from a size, and the other's from another size."""
+
+    def is_of_a_size(power: float) -> bool:
+        size = other ** (1 / power) if other > 0 else 0
+        return 1 <= size < 1e6 and math.isclose(size, round(size), rel_tol=1e-5)
+
     sizes = (
         f"{words}the size of axis {axis} of {name}"
         for name, value in part.flow.inputs.items()
         for axis, size in enumerate(getattr(value, "shape", ()))
-        for words, function in _OF_A_SIZE.items()
-        if size > 1 and math.isclose(function(size), number, rel_tol=1e-6)
+        for words, power in _POWERS_OF_A_SIZE.items()
+        if size > 1 and math.isclose(size**power, number, rel_tol=1e-6) and is_of_a_size(power)
     )
     for size in itertools.islice(sizes, 1):
         yield (
@@ -175,9 +221,11 @@ def _about_structure(
 
 
 def _condition(line: Line) -> Line | None:
-    """The innermost `if` around a line."""
+    """The innermost `if` around a line whose test may depend on the inputs."""
     if (tree := syntax_tree(line.file)) is None:
         return None
     tests = (node for node in ast.walk(tree) if isinstance(node, ast.If | ast.IfExp))
-    around = [x.lineno for x in tests if x.lineno <= line.line <= (x.end_lineno or 0)]
+    inside = (x for x in tests if x.lineno <= line.line <= (x.end_lineno or 0))
+    names = ((x, {n.id for n in ast.walk(x.test) if isinstance(n, ast.Name)}) for x in inside)
+    around = [x.lineno for x, read in names if read - {"self"}]
     return Line(line.file, max(around)) if around else None

@@ -4,32 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tensortap._compare import inputs
-from tensortap._compare.culprits import beyond, saying
-from tensortap._compare.outcome import Outcome
-from tensortap._compare.reporting import report_on_call
-from tensortap._compare.sides.side import Side, returned
+from tensortap._compare import inputs, package
+from tensortap._compare.auditing import Parts, parts_of
 from tensortap._core import lazy, progress, registry
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
+from tensortap._core.findings import Drift
 from tensortap._core.results import Results
 from tensortap._core.subject import Call, Subject
-from tensortap._core.text import counted
+from tensortap._core.text import counted, listing
+from tensortap._diagnose import verdict
 from tensortap._diagnose.checker import Checker, checked_budget, rank
-from tensortap._numerics import matching
-from tensortap._pipeline.choice import format_of, is_package, open_subject, refuse_package
+from tensortap._diagnose.reporting import report_on
+from tensortap._numerics.comparison import Comparison
+from tensortap._numerics.matching import LARGEST_ERROR, Matched
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, LARGE_ERROR
+from tensortap._pipeline import choice
 from tensortap._report import about
-from tensortap._report.content import evidence_of, with_about, with_evidence
+from tensortap._report.content import CLEARED, evidence_of, saying, with_about, with_evidence
 from tensortap._report.report import CompileError, Report
 
 _Run: TypeAlias = Callable[[], Results]
-_LOWERED = "tensortap._compare.lowered"  # which needs ONNX Runtime
+_REFERENCE = "the reference"
 _AS_WRITTEN = "As written, the other model computes what the reference does."
+_NEXT_STEP = "If that is too much for your task, keep this place in float32 and compare again."
+_ADAPT = "If that is meant, wrap the reference in a function that returns what both have."
 
 
 def compare(
@@ -47,28 +52,10 @@ def compare(
     if options is not None and not isinstance(options, Mapping):
         raise Error(f"options must be a mapping, not {type(options).__name__}.")
     budget = checked_budget(budget)
-    if is_package(other):
-        refuse_package(reference)
-        if backend not in (None, "aoti") or format_of(reference) != "PyTorch":
-            raise Error(
-                "An AOTInductor package runs by itself, and is held to the PyTorch model that it "
-                "was compiled from. Give that as the reference, and leave out the backend."
-            )
-        on_package = registry.load("tensortap._compare.package:report_on")
-        report: Report = on_package(reference, other, calls, options or {}, budget)
-        report = with_about(report, about.two_models(reference, other, "AOTInductor", options))
-    else:
-        with _Comparer(reference, other, backend, options, max_error, budget) as comparer:
-            report = comparer.report(calls)
-    if (
-        max_error
-        and (report.error or 0) > max_error
-        and report.verdict not in ("diverged", "fault")
-    ):
-        return saying(
-            dataclasses.replace(report, verdict="diverged", cause=None), beyond(max_error)
-        )
-    return report
+    if choice.is_package(other):
+        return package.report_on(reference, other, calls, backend, options, max_error, budget)
+    with _Comparer(reference, other, backend, options, max_error, budget) as comparer:
+        return comparer.report(calls)
 
 
 class _Comparer(contextlib.ExitStack):
@@ -84,7 +71,7 @@ class _Comparer(contextlib.ExitStack):
         budget: float,
     ) -> None:
         super().__init__()
-        self._is_eager = backend is None and format_of(other) == "PyTorch"
+        self._is_eager = backend is None and choice.registration_of(other).runs_itself
         if self._is_eager and options:
             raise Error("Eager PyTorch takes no options. Name the backend that they are for.")
         self._backend, self._options = backend, options
@@ -92,17 +79,22 @@ class _Comparer(contextlib.ExitStack):
         self._max_error, self._budget = max_error, budget
         progress.announce("loading the models")
         self._reference, self._other = (
-            self.enter_context(contextlib.closing(Side.of(x))) for x in (reference, other)
+            self.enter_context(contextlib.closing(choice.open_side(x))) for x in (reference, other)
         )
         self._subject: Subject | None = None
         self._errors: list[float] = []  # of each call that was made
-        self._warnings: dict[str, None] = {}
 
     def report(self, calls: Sequence[Call]) -> Report:
         reference, other = self._reference, self._other
-        both_onnx = {format_of(reference.model), format_of(other.model)} == {"ONNX"}
-        is_lowered = both_onnx and other.narrowness > reference.narrowness
-        report = self._on_lowered(calls) if is_lowered else self._on_each(calls)
+        lowered = choice.registration_of(other.model).lowered
+        if lowered and type(reference) is type(other) and other.narrowness > reference.narrowness:
+            options = (self._options or {}) if self._is_on_runtime else {}
+            opened = registry.load(lowered)(
+                reference, other, options, self._max_error, self._budget
+            )
+            report = self._on_lowered(calls, self.enter_context(opened))
+        else:
+            report = self._on_each(calls)
         error = max(self._errors, default=None)
         evidence = evidence_of(report)
         if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
@@ -112,12 +104,12 @@ class _Comparer(contextlib.ExitStack):
         report = with_evidence(
             self._with_about(report), scope=scope, models=(reference.title, other.title)
         )
-        notes = [*report.warnings, *self._warnings, *reference.notes, *other.notes]
+        notes = [*report.warnings, *reference.notes, *other.notes]
         return dataclasses.replace(
             report,
             warnings=tuple(dict.fromkeys(notes)),
             calls=max(len(self._errors), 1),
-            error=error,
+            error=error if error != LARGEST_ERROR else None,
         )
 
     def _with_about(self, report: Report) -> Report:
@@ -128,75 +120,97 @@ class _Comparer(contextlib.ExitStack):
 
     def _on_each(self, calls: Sequence[Call]) -> Report:
         worst: Report | None = None
-        run_other = self._other.results if self._is_eager else self._compiled_results
+        reference, other = self._reference, self._other
+        run_other = other.results if self._is_eager else self._compiled_results
         for index, call in enumerate(calls):
             try:
-                outcome = self._make(index, call, self._reference.results, run_other)
+                matched = self._make(index, call, reference.results, run_other)
             except _OtherFails:
-                report = report_on_call(self._reference, self._other, None)
-                if (
-                    report.verdict != "diverged"
-                    and report.coverage.checked == report.coverage.steps > 0
-                ):
-                    report = self._on_back_end(report, "The other model runs as written.")
-                if report.culprit is None:
+                if (report := self._on_failure()).culprit is None:
                     raise
                 return _in_call(report, index, len(calls))
-            if worst and not outcome.differing:
+            comparison = matched.comparison(_REFERENCE, reference.results)
+            if worst and not (comparison.differing or matched.lacking):
                 continue
-            report = report_on_call(self._reference, self._other, outcome)
-            if report.verdict == "benign" and self._subject:
-                report = self._on_back_end(report, _AS_WRITTEN)
-            report = _in_call(dataclasses.replace(report, error=outcome.error), index, len(calls))
+            parts = parts_of(reference, other, matched, comparison)
+            is_due = bool(self._subject and comparison.differing)
+            report = self._decided(matched, comparison, parts, _AS_WRITTEN * is_due)
+            if report.cause and matched.error >= LARGE_ERROR and evidence_of(report).code:
+                report = saying(report, _NEXT_STEP)
+            report = _in_call(dataclasses.replace(report, error=matched.error), index, len(calls))
             worst = max(filter(None, [worst, report]), key=rank)
             if report.verdict in ("diverged", "fault"):
                 break
         assert worst is not None
         return worst
 
-    def _on_lowered(self, calls: Sequence[Call]) -> Report:
-        with lazy.on_disk(self._in_runtime(calls)) as made:
-            worst, reference_call, other_call = max(made, key=lambda entry: entry[0].error)
-            self._reference.turn_to(reference_call)
-            self._other.turn_to(other_call)
-            report, as_written = registry.load(f"{_LOWERED}.reporting:report_on")(
-                self._reference,
-                self._other,
-                lazy.Mapped(lambda entry: (entry[0], entry[1].kwargs), made),
-                (self._options or {}) if self._is_on_runtime else {},
-                self._max_error,
-                self._budget,
-            )
-        if worst.differing and worst.error > 2 * as_written:
-            self._compiled_results()
-            written = f"As written, the other model differs by a relative {as_written:.2g}."
-            report = self._on_back_end(report, written)
-        return _in_call(report, worst.call, len(calls))
-
-    def _in_runtime(self, calls: Sequence[Call]) -> Iterator[tuple[Outcome, Call, Call]]:
-        """Ranking is in the runtime, so errors are measured against it, not the specification."""
-        in_runtime = registry.load(f"{_LOWERED}.ranking:in_runtime")
-        expected = in_runtime(self._reference, {"optimization_level": "disable"})
-        actual = (
-            in_runtime(self._other, self._options or {})
-            if self._is_on_runtime
-            else self._compiled_results
+    def _on_failure(self) -> Report:
+        """The report on a call that the back end fails on: the model's fault, or its own."""
+        nothing = Matched({}, {}, {})
+        comparison = nothing.comparison(_REFERENCE)
+        parts = parts_of(self._reference, self._other, nothing, comparison)
+        is_due = parts.coverage.checked == parts.coverage.steps > 0
+        return self._decided(
+            nothing, comparison, parts, "The other model runs as written." * is_due
         )
-        for index, call in enumerate(calls):
-            yield self._make(index, call, expected, actual), self._reference.call, self._other.call
 
-    def _make(self, index: int, call: Call, run_reference: _Run, run_other: _Run) -> Outcome:
+    def _on_lowered(self, calls: Sequence[Call], lowered: Any) -> Report:
+        reference, other = self._reference, self._other
+        expected, actual = (functools.partial(lowered.results, x) for x in (reference, other))
+
+        def make() -> Iterator[tuple[Matched, Call, Call]]:
+            for index, call in enumerate(calls):
+                run = actual if self._is_on_runtime else self._compiled_results
+                yield self._make(index, call, expected, run), reference.call, other.call
+
+        with lazy.on_disk(make()) as made:
+            worst, *given = made[index := self._errors.index(max(self._errors))]
+            for side, call in zip((reference, other), given, strict=True):
+                side.turn_to(call)
+            comparison = worst.comparison(_REFERENCE)
+            parts = lowered.parts(
+                lazy.Mapped(lambda x: (x[0], x[1].kwargs), made), worst, comparison
+            )
+        written = max((drift.error for drift in parts.audit.drifts), default=math.inf)
+        sentence = f"As written, the other model differs by a relative {written:.2g}."
+        if is_due := bool(comparison.differing and worst.error > AS_GOOD_AS_REFERENCE * written):
+            self._compiled_results()
+        report = self._decided(worst, comparison, parts, sentence * is_due)
+        report = lowered.completed(dataclasses.replace(report, error=worst.error))
+        return _in_call(report, index, len(calls))
+
+    def _decided(
+        self, matched: Matched, comparison: Comparison, parts: Parts, as_written: str
+    ) -> Report:
+        """Given the sentence `as_written`, the back end is checked unless a part has diverged."""
+        audit, gaps = parts.audit, list[str]()
+        if as_written and not audit.divergence:
+            checked = self._on_back_end(as_written)
+            if checked.verdict not in CLEARED:
+                return checked
+            audit.drifts.append(Drift(None, checked.error or 0.0))
+        if names := listing(matched.lacking, most=4):
+            told = gaps if not matched.offers_a_part else audit.warnings
+            told.append(f"Not compared: only the reference returns {names}.")
+        if names := listing(matched.surplus, most=4):
+            audit.warnings.append(f"Not compared: only the other model returns {names}.")
+        reference = comparison.reference.with_declared_precision([audit])
+        comparison = Comparison(comparison.actual, reference)
+        gaps += [_ADAPT] * bool(gaps)
+        decision = verdict.decide(comparison, [audit], gaps=gaps, max_error=self._max_error)
+        return report_on(decision, [audit], parts.scope, coverage=parts.coverage)
+
+    def _make(self, index: int, call: Call, run_reference: _Run, run_other: _Run) -> Matched:
         reference, other = self._reference, self._other
         progress.announce(f"running both models{f', call {index}' if index else ''}")
         for side in (reference, other) if index else ():
             if side is reference or self._is_eager:
                 side.carry_out()
         inputs.give(call, reference, other)
-        expected, actual = run_reference(), run_other()
-        outcome = Outcome(index, expected, actual, matching.matched(expected, actual))
-        self._errors.append(outcome.error)
-        self._warnings.update(dict.fromkeys(outcome.warnings()))
-        return outcome
+        if not (matched := Matched.of(run_reference(), run_other())).names:
+            raise matched.refusal()
+        self._errors.append(matched.error)
+        return matched
 
     def _compiled_results(self) -> Results:
         other = self._other
@@ -204,26 +218,29 @@ class _Comparer(contextlib.ExitStack):
             if self._subject:
                 self._subject.turn_to(other.call)
             else:
-                opened = open_subject(other.model, other.call, self._backend, self._options, False)
+                opened = choice.open_subject(
+                    other.model, other.call, self._backend, self._options, False
+                )
                 self._subject = self.enter_context(contextlib.closing(opened))
             found = self._subject.plain()
         except Crash as crash:
             raise _OtherFails(f"{other.title} does not run. {crash}") from crash
-        return returned(found) if other.parameters.is_python else found
+        return other.returned(found)
 
-    def _on_back_end(self, report: Report, as_written: str) -> Report:
-        """The report of `check` on the other model, if its back end is not in the clear."""
+    def _on_back_end(self, as_written: str) -> Report:
+        """The report of `check` on the other model."""
         assert self._subject is not None
         checker = Checker(self._budget)
         checker.judge(self._subject)
         checked = checker.report()
-        if checked.verdict in ("match", "benign"):
-            return dataclasses.replace(report, warnings=(*report.warnings, *self._subject.notes))
-        what = "is at fault" if checked.culprit else "may be at fault"
-        checked = saying(checked, f"{as_written} {self._subject.name} {what}.")
+        self._other.notes |= dict.fromkeys(self._subject.notes)
+        first = (
+            f"{as_written} {self._subject.name} {'is' if checked.culprit else 'may be'} at fault."
+        )
+        checked = with_evidence(checked, findings=(first, *evidence_of(checked).findings))
         if checked.verdict == "crash":
             raise CompileError(self._with_about(checked)) from checker.crash
-        return dataclasses.replace(checked, losses=report.losses)
+        return checked
 
 
 class _OtherFails(Error):

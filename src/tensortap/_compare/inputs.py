@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from tensortap._compare.sides.side import Side
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.records import Value
+from tensortap._core.side import Side
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
 

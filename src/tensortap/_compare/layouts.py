@@ -33,18 +33,18 @@ class Fingerprint(NamedTuple):
     mean: float
     bits: int
     is_inexact: bool
+    is_masked: bool
 
     @staticmethod
     def of(array: Array) -> Fingerprint:
         flat = array.ravel("K")
         bits = int(flat.view(f"u{min(flat.itemsize, 8)}").sum(dtype=np.uint64))
         numbers = flat if flat.dtype == np.float32 else measure.as_real(flat).ravel()
-        if not (rms := measure.rms(numbers)) < _HUGE:
+        if is_masked := not (rms := measure.rms(numbers)) < _HUGE:
             numbers = np.where(np.abs(numbers) < _HUGE, numbers, 0)
             rms = measure.rms(numbers)
-        return Fingerprint(
-            array.size, rms, float(numbers.mean(dtype=np.float64)), bits, arrays.is_inexact(array)
-        )
+        mean = float(numbers.mean(dtype=np.float64))
+        return Fingerprint(array.size, rms, mean, bits, arrays.is_inexact(array), is_masked)
 
     @property
     def is_bookkeeping(self) -> bool:
@@ -71,6 +71,12 @@ class Layout:
         sizes = _long_axes(self.shape)
         middle = array.squeeze().transpose(self.before).reshape([sizes[x] for x in self.after])
         return middle.transpose(np.argsort(self.after).astype(int)).reshape(self.shape)
+
+    def undo(self, array: Array, shape: tuple[int, ...]) -> Array:
+        """The array of that shape which `apply` makes this one of."""
+        sizes = _long_axes(shape)
+        middle = array.squeeze().transpose(self.after).reshape([sizes[x] for x in self.before])
+        return middle.transpose(np.argsort(self.before).astype(int)).reshape(shape)
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

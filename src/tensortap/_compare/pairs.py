@@ -12,16 +12,20 @@ import numpy as np
 
 from tensortap._compare import layouts
 from tensortap._compare.layouts import Fingerprint, Layout, is_numbers
-from tensortap._compare.parts import Part, precise_deviation, quick_deviation
+from tensortap._compare.parts import Part
+from tensortap._compare.precision import Precisions, at_a_glance, if_rounding
 from tensortap._compare.store import Store
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import Dataflow, stream
+from tensortap._core.dataflow import Dataflow, OperationFailed, in_float64, stream
 from tensortap._core.findings import Picture
 from tensortap._core.graph import Operation
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Value
 from tensortap._numerics import measure, noise
 from tensortap._numerics.allowance import Deviation
+from tensortap._numerics.matching import conformed
+from tensortap._numerics.thresholds import HALF_ROUNDOFF
 
 _NEAR = 1e-3  # a relative error within which a run in float64 may yet excuse a difference
 
@@ -36,6 +40,7 @@ class Pair:
     dtype: np.dtype[Any]
     deviation: Deviation = Deviation()  # noqa: RUF009
     picture: Picture | None = None
+    is_finite: bool = False  # so it must not get the infinities of the reference's mask
 
 
 class Pairs(Mapping[str, Value]):
@@ -47,7 +52,9 @@ class Pairs(Mapping[str, Value]):
         # The latest between two shapes, for a value that is too wrong to show its own.
         self._layouts: dict[tuple[tuple[int, ...], tuple[int, ...]], Layout] = {}
         self.live: dict[str, Value] = {}
-        self.coarsest = store.coarsest
+        self.run = Precisions()
+        # The largest roundoff in either model so far. It guides the search, and excuses nothing.
+        self.coarsest = store.run.coarsest()
         self.paired = set(flow.inputs)
         self.counterparts = set(store.flow.inputs)  # by their origins
         self.passed: set[Operation] = set()  # the reference's, behind its paired values
@@ -68,11 +75,16 @@ class Pairs(Mapping[str, Value]):
 
     def value(self, name: str) -> Value:
         """Computed again if it is not at hand."""
-        return self[name] if name in self else dict(stream(self.flow.source, [name], self))[name]
+        if name in self:
+            return self[name]
+        return dict(stream(self.flow.source, [name], self, self.run))[name]
 
     def expected(self, pair: Pair) -> Array:
         with np.errstate(all="ignore"):
-            return pair.layout.apply(self.store[pair.counterpart]).astype(pair.dtype, copy=False)
+            value = pair.layout.apply(self.store[pair.counterpart]).astype(pair.dtype, copy=False)
+        if pair.is_finite and arrays.is_inexact(value) and np.isneginf(value.real).any():
+            value = np.maximum(value, arrays.float_info(value.dtype).min)
+        return value
 
     def add(self, pair: Pair) -> None:
         store, origin = self.store, self.store.origins[pair.counterpart]
@@ -110,19 +122,39 @@ class Pairs(Mapping[str, Value]):
                 if error <= 4 * near:
                     pair = self.judged(Pair(name, twin, layout, value.dtype), value, assumed)
                     if not pair.deviation.is_wrong:
-                        return pair
+                        return replace(
+                            pair, is_finite=found.is_masked and bool(np.isfinite(value).all())
+                        )
         return None
 
     def judged(
         self, pair: Pair, value: Array, assumed: Pair | None = None, near: float = _NEAR
     ) -> Pair:
         """With its deviation. `value` was computed with the pair `assumed` in force."""
-        expected = pair.layout.apply(self.store[pair.counterpart])
-        found = quick_deviation(value, expected, self.coarsest)
-        if found.is_wrong and measure.relative_error(value, expected) <= max(
-            near, 32 * self.coarsest
+        counterpart = self.store[pair.counterpart]
+        expected = pair.layout.apply(counterpart)
+        found = at_a_glance(value, expected, min(self.coarsest, FLOAT32_ROUNDOFF))
+        if not found.is_wrong:
+            return replace(pair, deviation=found)
+        own, reference = self.parts(pair, assumed)
+        miscounts = self.run.miscounts if not self.store.run.miscounts else {}
+        if any(op in miscounts for op in own.operations):
+            return replace(pair, deviation=found)
+        coarsest = max(self.run.coarsest(own.names), self.store.run.coarsest(reference.names))
+        found = at_a_glance(value, expected, coarsest) if coarsest > HALF_ROUNDOFF else found
+        value = conformed(value, expected)
+        is_near = measure.relative_error(value, expected) <= max(near, 32 * coarsest)
+        if (
+            found.is_wrong
+            and is_near
+            and (value.shape, value.dtype) == (expected.shape, expected.dtype)
         ):
-            found = precise_deviation(value, *self.parts(pair, assumed), pair.layout, self.coarsest)
+            actual, exact = (
+                pair.layout.undo(x, counterpart.shape) for x in (value, _in_float64(own, value))
+            )
+            inputs = {name: self.store[name] for name in reference.reads}
+            judged = reference.operations, inputs, pair.counterpart, actual
+            found = if_rounding(*judged, coarsest, self.store.computes, exact) or found
         return replace(pair, deviation=found)
 
     def parts(self, pair: Pair, assumed: Pair | None = None) -> tuple[Part, Part]:
@@ -173,10 +205,9 @@ class Pairs(Mapping[str, Value]):
             if assumed and (values.keys().isdisjoint(op.inputs) or assumed.name in op.outputs):
                 continue
             try:
-                with np.errstate(all="ignore"):
-                    given = [values[x] if x in values else self.value(x) for x in op.inputs]
-                    outputs = dict(zip(op.outputs, op.evaluate(given, False), strict=True))
-            except Exception:
+                given = [values[x] if x in values else self.value(x) for x in op.inputs]
+                outputs = dict(zip(op.outputs, self.run(op, given), strict=True))
+            except OperationFailed:
                 return
             values |= outputs
             yield from outputs.items()
@@ -189,6 +220,15 @@ class _Either:
 
     def __contains__(self, name: object) -> bool:
         return name in self.first or name in self.second
+
+
+def _in_float64(own: Part, value: Array) -> Array:
+    """What a part yields in float64, or else the value that it yielded."""
+    try:
+        exact = own.run(run=in_float64)
+    except OperationFailed:
+        return value
+    return exact if np.shape(exact) == value.shape else value
 
 
 def is_telling(value: Array, found: Fingerprint) -> bool:

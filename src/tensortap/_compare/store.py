@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensortap._compare.layouts import Fingerprint, is_numbers
+from tensortap._compare.precision import Precisions
 from tensortap._core.dataflow import Dataflow, stream
 from tensortap._core.errors import Error
+from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._numerics import measure
 
 _SMALL = 4096  # bytes
 _MOST_ALIKE = 6
@@ -34,13 +35,13 @@ class Store(Mapping[str, Value]):
         self.origins: dict[str, str] = {}  # the first of each value's twins
         self.twins: defaultdict[str, list[str]] = defaultdict(list)  # by their origin
         self.fingerprints: dict[str, Fingerprint] = {}
-        self.coarsest = 0.0  # roundoff
+        self.run = Precisions()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self.close = self._file.close
         self._values: dict[str, Value] = {}
         self._by_size: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
         names = [*flow.inputs, *(name for op in flow.steps for name in op.outputs)]
-        for name, value in stream(flow.source, names, flow.inputs):
+        for name, value in stream(flow.source, names, flow.inputs, self.run):
             self._add(name, value)
         for entries in self._by_size.values():
             entries.sort()
@@ -50,7 +51,6 @@ class Store(Mapping[str, Value]):
         if not is_numbers(value):
             return
         self.fingerprints[name] = found = Fingerprint.of(value)
-        self.coarsest = max(self.coarsest, measure.roundoff(value.dtype))
         op = self.flow.source.producers.get(name)
         reads = (x for x in (op.inputs if op else ()) if x in self.fingerprints)
         twin = next((x for x in reads if self.fingerprints[x].is_twin(found)), None)
@@ -91,6 +91,10 @@ class Store(Mapping[str, Value]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+    def computes(self, op: Operation) -> bool:
+        """Whether an operation makes new numbers from the inputs, and does not just move them."""
+        return any(self.origins.get(name) == name for name in op.outputs)
 
     def alike(self, found: Fingerprint, tolerance: float) -> list[str]:
         """The origins that may hold these numbers, likeliest first."""

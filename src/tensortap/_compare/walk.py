@@ -11,7 +11,7 @@ import functools
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,18 +23,21 @@ from tensortap._compare.pairs import Pair, Pairs, is_telling
 from tensortap._compare.parts import Part
 from tensortap._compare.store import Store
 from tensortap._core import arrays
-from tensortap._core.dataflow import Dataflow
-from tensortap._core.errors import is_out_of_memory
+from tensortap._core.arrays import Array
+from tensortap._core.dataflow import Dataflow, OperationFailed
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
+from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation
+from tensortap._numerics.matching import LARGEST_ERROR, conformed
 from tensortap._numerics.picture import picture
 
 _TAIL = 8  # operations after an anchor, within which its result should meet the reference's
-_MOST_FOOTINGS = 16  # that are tried for one anchor
+_MOST_ASSUMED = 16  # pairs that are tried for one anchor
 _GUESSES = 3  # for each value
 _MOST_TRIALS = 64  # to narrow one difference
 _LONGEST_NARROWED = 400  # operations
+_SHRUNK = 0.9  # of a difference; something else may differ in the same part
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,30 @@ class Place:
     pair: Pair
     own: Part  # the other model's
     reference: Part
+    wrong: Array  # which elements of the other model's value
+
+    def shrinks_with(self, replaced: Mapping[str, Value]) -> bool:
+        """Whether other values for some of the other model's constants bring the two nearer."""
+        expected = self.pair.layout.apply(self.reference.values[self.reference.output])
+        try:
+            before, after = (
+                measure.relative_error(conformed(x, expected), expected, LARGEST_ERROR)
+                for x in (self.own.run(), self.own.run(replaced))
+            )
+        except OperationFailed:
+            return False
+        return after < _SHRUNK * before
 
 
 class Walk:
-    """`results` has the reference's value for each value of the other that is a result."""
+    """A run of the other model, step by step, that pairs its values and lists the `places`.
+
+    `results` has the reference's value for each value of the other that is a result.
+    """
 
     def __init__(self, flow: Dataflow, store: Store, results: list[tuple[str, str]]) -> None:
         self.pairs, self.places = Pairs(flow, store), list[Place]()
-        self.failures: list[
-            tuple[Operation, Exception]
-        ] = []  # the step that raised, with its error
+        self.failures: list[OperationFailed] = []  # it ends at the first
         self.steps_run = 0
         # The first of the values that each one only rearranges.
         self.origins = {name: name for name in flow.inputs}
@@ -92,12 +109,9 @@ class Walk:
         pairs = self.pairs
         try:
             inputs = list(map(pairs.value, op.inputs))
-            with np.errstate(all="ignore"):
-                outputs = op.evaluate(inputs, False)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            self.failures.append((op, error.with_traceback(None)))
+            outputs = pairs.run(op, inputs)
+        except OperationFailed as failure:
+            self.failures.append(failure.with_traceback(None))
             return None
         for name, value in zip(op.outputs, outputs, strict=True):
             if name not in pairs.paired and self._is_read(name):
@@ -105,7 +119,7 @@ class Walk:
         anchor = self._spotter.anchor(op, inputs)
         if anchor is None or self._is_right(anchor.reads) or op.outputs[0] in pairs.paired:
             return None
-        return self._find_footing(anchor)
+        return self._resynchronize(anchor)
 
     def _take(self, op: Operation, name: str, value: Value) -> None:
         self.pairs.live[name], self.origins[name] = value, name
@@ -130,17 +144,19 @@ class Walk:
             else Fingerprint.of(self.pairs[pair.name])
         )
 
-    def _find_footing(self, anchor: Anchor) -> int | None:
+    def _resynchronize(self, anchor: Anchor) -> int | None:
         pairs, tail = self.pairs, self._tail(anchor.operation)
-        if self._landing(tail, tail, None):  # what it reads has no counterpart, but is right
+        if self._first_pair_after(
+            tail, tail, None
+        ):  # what it reads has no counterpart, but is right
             return None
         origin = self.origins.get(anchor.reads, anchor.reads)
         known = _Before(self.positions, origin)
         views = () if anchor.reads in known else self._flow.source.behind([anchor.reads], known)
         candidates, ends = self._anchors.candidates(anchor), [anchor.operation, *tail]
         names, landed = dict.fromkeys([origin, *(op.outputs[0] for op in views)]), []
-        for guess in pairs.guesses(names, candidates)[:_MOST_FOOTINGS]:
-            if landing := self._landing([*views, *ends], ends, guess):
+        for guess in pairs.guesses(names, candidates)[:_MOST_ASSUMED]:
+            if landing := self._first_pair_after([*views, *ends], ends, guess):
                 # An operation on rows also takes them in a wrong order, and then yields them in it.
                 if pairs.is_usual(landing):
                     return self._settle(guess)
@@ -161,7 +177,7 @@ class Walk:
                     heapq.heappush(pending, position)
         return tail
 
-    def _landing(
+    def _first_pair_after(
         self, way: list[Operation], ends: list[Operation], assumed: Pair | None
     ) -> Pair | None:
         """The first value of `ends` that the reference has too, other than the assumed one."""
@@ -260,8 +276,17 @@ class Walk:
         if all(
             (x.pair.name, x.pair.counterpart) != (pair.name, pair.counterpart) for x in self.places
         ):
-            drawn = picture(value, pair.layout.apply(self._store[pair.counterpart]))
-            self.places.append(Place(replace(pair, picture=drawn), *self.pairs.parts(pair)))
+            expected = pair.layout.apply(self._store[pair.counterpart])
+            drawn, wrong = picture(value, expected), _wrong_elements(value, expected, pair)
+            self.places.append(Place(replace(pair, picture=drawn), *self.pairs.parts(pair), wrong))
+
+
+def _wrong_elements(value: Array, expected: Array, pair: Pair) -> Array:
+    if value.shape != expected.shape or not pair.deviation.mismatch:
+        return np.ones(value.shape, bool)
+    with np.errstate(all="ignore"):
+        error = np.abs(arrays.widen(conformed(value, expected)) * 1.0 - arrays.widen(expected))
+    return np.asarray(~(error <= pair.deviation.mismatch.allowed) & (value != expected))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,10 +12,11 @@ from tensortap._compare.parts import Part
 from tensortap._compare.walk import Place
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import is_stored
+from tensortap._core.dataflow import is_stored, stream
 from tensortap._core.graph import Operation
 from tensortap._core.text import listing
 from tensortap._numerics import measure
+from tensortap._numerics.thresholds import most_rounding
 
 _MOST_SEARCHED = 8  # weights that are looked for inside larger ones, or in pieces
 
@@ -58,9 +59,37 @@ def lacking_weights(place: Place) -> dict[str, str | None]:
         lacking[name] = nearest = min(distances, key=distances.__getitem__, default=None)
         # A converter to half precision also moves the smallest numbers.
         is_rounded = nearest and distances[nearest] < 2 * _half_roundoff(others(nearest), weight)
-        if is_rounded or _is_in_pieces(weight, map(others, list(unclaimed)[:_MOST_SEARCHED])):
+        is_held = is_rounded or _is_in_pieces(weight, map(others, list(unclaimed)[:_MOST_SEARCHED]))
+        if is_held or (nearest is None and _is_computed(weight, place.own)):
             del lacking[name]
     return lacking
+
+
+def _is_computed(weight: Array, part: Part) -> bool:
+    """Whether a part works the same numbers out from its constants, as for rotary frequencies."""
+    names = [x for op in part.operations if not is_stored(op) for x in op.outputs]
+    found = stream(part.flow.source, [x for x in names if x not in part.flow.variables], {})
+    alike = (x for _, x in found if _is_weight(x) and x.size == weight.size)
+    return any(_distance(x, weight) <= most_rounding(measure.roundoff(x.dtype)) for x in alike)
+
+
+def restoring_helps(place: Place, lacking: Mapping[str, str | None]) -> bool:
+    """Whether the reference's weights shrink the difference, if they can be put in."""
+    if None in lacking.values():
+        return True
+    pairs = [(str(x), place.reference.flow.constant(name)) for name, x in lacking.items()]
+
+    def restored(pick: Callable[[Array, Array], Array]) -> dict[str, Array]:
+        own = ((name, x, place.own.flow.constant(name)) for name, x in pairs)
+        return {name: pick(x, target).astype(target.dtype) for name, x, target in own}
+
+    # Of a weight that is all new, no numbers tell whether it is stored transposed.
+    picks: list[Callable[[Array, Array], Array]] = [
+        lambda x, target: layouts.nearest(x, target)[1].apply(x),
+        lambda x, target: x.reshape(target.shape),
+        lambda x, target: x.T.reshape(target.shape),
+    ]
+    return any(place.shrinks_with(restored(pick)) for pick in picks)
 
 
 def share_no_weight(places: Sequence[Place]) -> bool:
@@ -130,7 +159,7 @@ def among_folded(reading: list[Operation], place: Place, coarsest: float) -> lis
     if has_activation and _is_bent(actual, expected, layout.apply(values[last])):
         return []
     # On zeros, the product's own weight has no effect.
-    on_zeros = place.own.run(on_zeros=True), layout.apply(place.reference.run(on_zeros=True))
+    on_zeros = place.own.on_zeros(), layout.apply(place.reference.on_zeros())
     error = measure.relative_error(actual, expected)
     return (
         reading[:1]

@@ -9,14 +9,23 @@ from functools import cached_property
 import numpy as np
 
 from tensortap._core import arrays
+from tensortap._core.errors import Error, first_line, is_out_of_memory
 from tensortap._core.graph import Operation, Source
 from tensortap._core.records import Value
-from tensortap._core.replay import Runner, natively
+from tensortap._core.replay import Runner
+
+
+class OperationFailed(Error):
+    """An operation of a model raised. Its own error is the cause."""
+
+    def __init__(self, operation: Operation, error: Exception) -> None:
+        super().__init__(first_line(error))
+        self.operation = operation
 
 
 @dataclass(frozen=True, eq=False)
 class Dataflow:
-    """Its values are NumPy's. A weight is an internal operation without inputs."""
+    """The operations of one call, on NumPy's arrays. A weight is one without inputs."""
 
     source: Source
     inputs: Mapping[str, Value]
@@ -41,8 +50,19 @@ class Dataflow:
         return dict(stream(self.source, [name], {}))[name]
 
 
+def natively(op: Operation, inputs: Sequence[Value], precise: bool = False) -> Sequence[Value]:
+    """The outputs of an operation. Raises `OperationFailed`."""
+    try:
+        with np.errstate(all="ignore"):
+            return op.evaluate(inputs, precise)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise OperationFailed(op, error) from error.with_traceback(None)
+
+
 def in_float64(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-    return op.evaluate([widened(value) for value in inputs], True)
+    return natively(op, [widened(value) for value in inputs], True)
 
 
 def widened(value: Value) -> Value:

@@ -3,6 +3,11 @@
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parents[1])
+# Native code that we call raises other errors, and has no frame that would tell it from ours.
+_MISTAKES = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
 # Each is told of every failure of our own that a running program was kept from.
 internal_listeners: list[Callable[[BaseException], None]] = []
@@ -45,6 +50,13 @@ def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = lines[0][:300] if lines else ""
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+def reason(error: BaseException) -> str:
+    """Why some work with a compiler or a model failed: their message, unless the bug is ours."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    is_ours = isinstance(error, _MISTAKES) and any(x.startswith(_PACKAGE) for x in files[-1:])
+    return described(error) if is_ours else first_line(error)
 
 
 def described(error: BaseException) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tensortap._core.crashes import Crash
 from tensortap._core.graph import Operation, Source
 from tensortap._core.lines import merge
-from tensortap._core.precision import ReducedPrecision
+from tensortap._core.precision import FLOAT32_ROUNDOFF, ReducedPrecision
 from tensortap._core.records import Line, Phase, Stage, Step
 
 Cause: TypeAlias = Literal["rounding", "tie", "randomness", "quantization"]
@@ -65,6 +66,32 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Counterpart:
+    """What the reference has in the culprit's place: its lines, and its operations as code."""
+
+    lines: tuple[Line, ...]
+    code: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A difference between two models or runs that is not rounding, and that reaches a result.
+
+    All but `module` and `counterpart` is of the other. Without `values`, it has no place.
+    """
+
+    sentences: tuple[str, ...]
+    values: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    code: tuple[str, ...] = ()
+    lines: tuple[Line, ...] = ()
+    module: str | None = None
+    phase: Phase = "forward"
+    row: int | None = None
+    counterpart: Counterpart | None = None
+
+
+@dataclass(frozen=True)
 class Picture:
     """A value at a glance."""
 
@@ -98,11 +125,11 @@ class Row:
 class Growth:
     """A place where the relative difference between a run and its reference grows."""
 
-    cause: Cause
     before: float
     after: float
     factor: float  # `after` over `before`, or over one rounding where that is more
     operation: Operation | None
+    cause: Cause = "rounding"
     step: Step | None = None
     # The positions in its audit of findings at this step or at those that it reads.
     fed_by: tuple[int, ...] = ()
@@ -125,20 +152,28 @@ class Drift:
     error: float = 0.0
     growths: tuple[Growth, ...] = ()
 
-    def through(self, growth: Growth, size: int) -> Drift:
-        """That of a value computed from this one. It keeps the leaps and the largest other rise."""
-        found = (*self.growths, growth)
+    def after_step(
+        self, error: float, size: int, roundoff: float, operation: Operation | None, **growth: Any
+    ) -> Drift:
+        """The drift after one more step. It keeps the leaps and the largest other rise."""
+        factor = error / max(self.error, roundoff or FLOAT32_ROUNDOFF)
+        found = (*self.growths, Growth(self.error, error, factor, operation, **growth))
         rise = max((x for x in found if not x.is_leap), key=lambda x: x.weight, default=None)
         kept = tuple(x for x in found if x.is_leap or (x is rise and x.weight > 0))
-        return Drift(size, growth.after, kept)
+        return Drift(size, error, kept)
+
+    @staticmethod
+    def largest(drifts: Iterable[Drift | None]) -> Drift:
+        return max(filter(None, drifts), key=lambda drift: drift.error, default=Drift(0))
 
 
 @dataclass
 class Audit:
-    """The judgement of one stage of the compiler."""
+    """The judgement of the steps of one stage of a compiler, of a second model or of a run."""
 
     rows: list[Row] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    divergence: Divergence | None = None
     # The differences that this stage was seen to build up, in the order of the values.
     drifts: list[Drift] = field(default_factory=list)
     overflow: Operation | None = None  # the first whose result is too large for float16

@@ -59,6 +59,15 @@ class Operation:
     moves: bool = False
 
 
+def as_operation(kind: str, lines: tuple[Line, ...], module: str | None = None) -> Operation:
+    """An operation that can be blamed, but not run."""
+
+    def evaluate(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
+        raise NotImplementedError
+
+    return Operation(kind, (), (kind,), evaluate, lambda: kind, lines, module)
+
+
 def full_precision(op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
     """All the bits of the dtype, and float32 for the partial sums of a half type."""
     return None

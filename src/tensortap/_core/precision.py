@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 # The names of operators that make or read numbers on a grid of 16 bits or fewer.
 QUANTIZED = re.compile(r"[Qq]uantize|^Q(?:Linear|Gemm|Attention|MoE)|Integer|NBits|Bnb4|FpQ4")
+FLOAT32_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-10  # some kernels cut the bits off, where others round
 _CUT_ROUNDOFFS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}
 # A sum in a half type that errs by more has stopped growing, which is not just rounding.
@@ -23,6 +24,10 @@ class ReducedPrecision:
     # It may keep partial sums in a half type, and so err by up to this many roundings.
     half_roundings: float = 0.0
     operand_type: str = "TF32"  # that has this roundoff
+
+
+# A quantized part is judged by its own levels. For a whole model, four bits are the fewest in use.
+ON_LEVELS = ReducedPrecision(operand_roundoff=2.0**-4, operand_type="levels")
 
 
 def operand_roundoff(declared: Iterable[ReducedPrecision | None]) -> float:

@@ -1,4 +1,4 @@
-"""The one list of compilers, conversions and array types. Each is imported on first use."""
+"""The one list of formats, compilers, conversions and array types. Each loads on first use."""
 
 from __future__ import annotations
 
@@ -7,16 +7,53 @@ import os
 import pkgutil
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from tensortap._core.errors import Error, first_line
 
-Format: TypeAlias = Literal["PyTorch", "ExportedProgram", "ONNX", "Relax"]
+Format: TypeAlias = str  # a key of `FORMATS`, or a form that only a conversion makes
 
 # ONNX Runtime and OpenVINO send usage data unless these are set before they are imported, which a
 # user's builder or script may be the first to do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+
+
+@dataclass(frozen=True)
+class FormatRegistration:
+    """A format of models: how one is recognized, and the `Side` that stands for it."""
+
+    side: str
+    described: str  # as in "an ONNX model"
+    suffixes: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()  # the names of its objects' classes, or of their bases
+    runs_itself: bool = False  # so under `compare` it needs no back end
+    input_specs: str | None = None  # gives the `InputSpec`s that a model declares
+    data_files: str | None = None  # gives the other files that a model's file needs
+    lowered: str | None = None  # reports on a copy of lower precision in the same format
+
+
+# Any other callable is a PyTorch model too.
+FORMATS = {
+    "PyTorch": FormatRegistration(
+        "tensortap._models.pytorch.side:TorchSide",
+        "a PyTorch module or function, an ExportedProgram",
+        (".pt2",),
+        runs_itself=True,
+    ),
+    "ONNX": FormatRegistration(
+        "tensortap._models.onnx.side:OnnxSide",
+        "an ONNX model",
+        (".onnx",),
+        ("ModelProto",),
+        input_specs="tensortap._models.onnx.inputs:input_specs",
+        data_files="tensortap._models.onnx.inputs:data_files",
+        lowered="tensortap._compare.lowered.auditing:Lowered",
+    ),
+    "Relax": FormatRegistration(
+        "tensortap._compilers.tvm.side:RelaxSide", "a Relax IRModule", classes=("IRModule",)
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +68,10 @@ class Registration:
     accepts: tuple[Format, ...]
     package: str
     extra: str
+    # `precompiled(model, file, call, options)` makes the `Subject` of what a user has compiled.
+    precompiled: str | None = None
+    # `mixed(options)` runs the models with which the nodes of a lowered copy are ranked.
+    mixed: str | None = None
 
     def takes(self, given: Format) -> bool:
         return given in self.accepts or self.opener(given) is not None
@@ -47,7 +88,11 @@ COMPILERS = {
     ),
     "fx": Registration("tensortap._compilers.fx.subject:open_fx", ("PyTorch",), "torch", "torch"),
     "onnxruntime": Registration(
-        "tensortap._compilers.onnxruntime.compiler:OrtCompiler.of", ("ONNX",), "onnxruntime", "onnx"
+        "tensortap._compilers.onnxruntime.compiler:OrtCompiler.of",
+        ("ONNX",),
+        "onnxruntime",
+        "onnx",
+        mixed="tensortap._compilers.onnxruntime.mixed:MixedRunner",
     ),
     "tvm": Registration(
         "tensortap._compilers.tvm.compiler:TvmCompiler.of",
@@ -56,7 +101,11 @@ COMPILERS = {
         "tvm",
     ),
     "aoti": Registration(
-        "tensortap._compilers.aoti.subject:AotiSubject", ("PyTorch",), "torch", "torch"
+        "tensortap._compilers.aoti.subject:AotiSubject",
+        ("PyTorch",),
+        "torch",
+        "torch",
+        precompiled="tensortap._compilers.aoti.given:GivenPackage",
     ),
     "openvino": Registration(
         "tensortap._compilers.openvino.compiler:OpenVinoCompiler.of",
@@ -71,17 +120,20 @@ _MODELS = {
     ("PyTorch", "ExportedProgram"): "tensortap._convert.from_torch:TorchAsExported",
     ("PyTorch", "ONNX"): "tensortap._convert.to_onnx.conversion:TorchAsOnnx",
 }
-# What stands for a model of each format under `compare`.
-SIDES = {
-    "PyTorch": "tensortap._compare.sides.pytorch:TorchSide",
-    "ONNX": "tensortap._compare.sides.onnx:OnnxSide",
-    "Relax": "tensortap._compare.sides.relax:RelaxSide",
-}
 # Beside NumPy's, by the package and the name of their class.
 ARRAY_TYPES = {
     ("torch", "Tensor"): "tensortap._torch.tensors:TENSORS",
     ("tensortap", "DeviceArray"): "tensortap._torch.device_arrays:DEVICE_ARRAYS",
 }
+
+
+def suffixes() -> dict[str, Format]:
+    return {suffix: name for name, entry in FORMATS.items() for suffix in entry.suffixes}
+
+
+def model_files() -> str:
+    """As in "a .onnx or .pt2 file"."""
+    return f"a {' or '.join(sorted(suffixes()))} file"
 
 
 def extras() -> dict[str, str]:

@@ -55,10 +55,12 @@ class Reference:
     coarsest: float = 0.0
     # The roundoff to which a setting lets either side cut float32 operands, as for TF32.
     reduced: float = 0.0
+    # What is held to it is the same model, compiled, and not another model or run.
+    is_compiled: bool = True
     warnings: list[str] = field(default_factory=list)
 
-    def allowing(self, audits: Iterable[Audit]) -> Reference:
-        """This, for a run whose kernels have declared their precision to those audits."""
+    def with_declared_precision(self, audits: Iterable[Audit]) -> Reference:
+        """A copy that allows the coarsest rounding that a step has declared."""
         declared = operand_roundoff(each for audit in audits for each in audit.reduced)
         return replace(self, reduced=declared) if declared > self.reduced else self
 

@@ -8,9 +8,9 @@ import functools
 from collections.abc import Callable, Generator
 from pathlib import Path
 
-from tensortap._core import progress
+from tensortap._core import errors, progress
 from tensortap._core.crashes import Crash
-from tensortap._core.errors import Error, first_line
+from tensortap._core.errors import Error
 from tensortap._core.experiments import Failure, WrongResult
 from tensortap._core.findings import Audit
 from tensortap._core.progress import announce
@@ -25,7 +25,7 @@ from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
 from tensortap._observe.log import logged
-from tensortap._report.content import with_evidence
+from tensortap._report.content import CLEARED, with_evidence
 from tensortap._report.report import Report
 
 _REPEATS = 3
@@ -83,15 +83,15 @@ class CallCheck:
         subject, early = self._subject, self._comparison
         observed = self._observe()
         if early and not subject.stand_in:
-            reference = early.reference.allowing(self._kernels)
+            reference = early.reference.with_declared_precision(self._kernels)
         else:
             run = plain if observed is None else observed
-            reference = subject.reference_for(run, own).allowing(self._kernels)
+            reference = subject.reference_for(run, own).with_declared_precision(self._kernels)
         comparison = (
             early if early and early.reference is reference else Comparison(plain, reference)
         )
         if observed is not None:
-            comparison = self._beside(observed, comparison)
+            comparison = self._reconcile_runs(observed, comparison)
             self._warnings += shared.warnings(comparison, subject.observed)
         if comparison is not early:
             self._compare(comparison)
@@ -113,8 +113,8 @@ class CallCheck:
             )
             return None
 
-    def _beside(self, observed: Results, comparison: Comparison) -> Comparison:
-        """The comparison to go by, once the observed run has been held to the plain one."""
+    def _reconcile_runs(self, observed: Results, comparison: Comparison) -> Comparison:
+        """Compare the observed run with the plain one, and choose which to judge."""
         subject, reference = self._subject, comparison.reference
         self._undisturbed = self._is_undisturbed(observed, comparison)
         self._scope = [explain.undisturbed(self._undisturbed, subject.stand_in)]
@@ -122,23 +122,28 @@ class CallCheck:
             return comparison
         if not subject.stand_in:
             # Of a program that does not repeat, only that run had the reference's draws.
-            return Comparison(observed, reference) if self._undisturbed is None else comparison
+            has_draws = self._undisturbed is None and (reference.shares_draws or reference.unshared)
+            if has_draws or stand_in.shows_all(observed, comparison):
+                return Comparison(observed, reference) if self._undisturbed is None else comparison
+            self._kernels[0].blind_spots.append(explain.ONLY_UNOBSERVED)
+            self._warnings.append(explain.ONLY_UNOBSERVED)
+            return comparison
         if reference.shares_draws and results.differing(
-            comparison.written(observed), comparison.actual
+            comparison.comparable(observed), comparison.actual
         ):
             unshared = f"the random numbers can be read only in {subject.stand_in}"
             comparison = Comparison(
                 comparison.actual, dataclasses.replace(reference, unshared=unshared)
             )
         (steps,) = self._kernels
-        self._kernels = [stand_in.audit_that_counts(subject, steps, observed, comparison)]
+        self._kernels = [stand_in.choose_audit(subject, steps, observed, comparison)]
         if self._kernels[0] is not steps:
             self._scope = [explain.as_one_step(subject.stand_in)]
         return comparison
 
     def _is_undisturbed(self, observed: Results, comparison: Comparison) -> bool | None:
         def is_as_before(run: Results) -> bool:
-            return results.identical(comparison.written(run), comparison.actual)
+            return results.identical(comparison.comparable(run), comparison.actual)
 
         if is_as_before(observed):
             return True
@@ -146,7 +151,9 @@ class CallCheck:
 
     def _is_right(self, actual: Results, subject: Callable[[], Subject] | None) -> bool:
         assert self._own is not None
-        reference = self._subject.reference_for(actual, self._own).allowing(self._kernels)
+        reference = self._subject.reference_for(actual, self._own).with_declared_precision(
+            self._kernels
+        )
         fixed, faulty = Comparison(actual, reference), self._comparison
         if verdict.is_cure(fixed, faulty):
             return True
@@ -154,7 +161,7 @@ class CallCheck:
             return False
         # What is left may be ties, as between the levels of a quantized model. The steps tell.
         with progress.hidden(), contextlib.closing(subject()) as changed:
-            return CallCheck(changed).report().verdict in ("match", "benign")
+            return CallCheck(changed).report().verdict in CLEARED
 
     def probed(self, budget: float) -> Generator[Report, None, None]:
         """Probe the fault. Before each experiment, this gives the report so far."""
@@ -188,7 +195,7 @@ class CallCheck:
         try:
             return Reproducer.of(_preferred(failure.wrong)).save
         except Exception as error:
-            self._warnings.append(f"No reproducer can be written: {first_line(error)}")
+            self._warnings.append(f"No reproducer can be written: {errors.reason(error)}")
             return None
 
 

@@ -13,9 +13,11 @@ from tensortap._core.errors import Error, Unrepeatable
 from tensortap._core.subject import Call, Subject
 from tensortap._core.text import counted, listing
 from tensortap._diagnose.check import CallCheck
+from tensortap._diagnose.reporting import report_on
+from tensortap._diagnose.verdict import Decision
 from tensortap._report import text
 from tensortap._report.about import About
-from tensortap._report.content import BEST_FIRST, Evidence, Unchecked, evidence_of, with_evidence
+from tensortap._report.content import BEST_FIRST, Unchecked, evidence_of, with_evidence
 from tensortap._report.report import Report
 
 _MOST_REMARKS = 12
@@ -67,8 +69,7 @@ class Checker:
         try:
             check, call = CallCheck(subject), self.calls
         except Unrepeatable as error:
-            refusal = with_evidence(Report("inconclusive"), findings=(str(error),))
-            self.take(refusal, self.calls, None)
+            self.take(report_on(Decision([str(error)])), self.calls, None)
             self._is_over = True
             return
         self.crash = check.crash
@@ -130,8 +131,7 @@ class Checker:
     def report(self) -> Report:
         report, warnings = self._worst, list(self._warnings)
         if report is None:
-            nothing = Report("inconclusive", warnings=tuple(warnings))
-            return with_evidence(nothing, Evidence(findings=(_NO_CALL,)))
+            return dataclasses.replace(report_on(Decision([_NO_CALL]), warnings=warnings), calls=0)
         scope, unchecked = evidence_of(report).scope, report.unchecked
         if report.culprit:
             warnings = []

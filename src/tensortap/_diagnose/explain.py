@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -16,6 +17,10 @@ from tensortap._report.content import Coverage, Culprit
 NEARER_THOUGH_OFF = (
     "A step is off, but the compiled result is nearer to float64 than the reference is, so "
     "neither can be called right."
+)
+ONLY_UNOBSERVED = (
+    "The results are further off when nothing observes them, so the judged steps do not explain "
+    "them. Suspect a race, or memory that is used again too early."
 )
 # An error is large from this on, or from that many roundings of a half type.
 _LARGE_ERROR, _MANY_ROUNDINGS = 0.01, 64
@@ -100,6 +105,18 @@ def differs(comparison: Comparison, found: Difference) -> str:
     return f"{found.name} differs from {name} by a relative {found.error:.2g}."
 
 
+def result(comparison: Comparison, found: Difference) -> str:
+    """How one result of two models or runs differs."""
+    got, want = comparison.actual[found.name], comparison.expected[found.name]
+    error = measure.relative_error(got, want, math.inf)
+    how = f"by a relative {error:.2g}" if 0 < error < math.inf else comparison.mismatch(found).text
+    return f"The result {found.name} differs {how}."
+
+
+def beyond(max_error: float) -> str:
+    return f"The results differ by more than the {max_error:g} that max_error allows."
+
+
 def unexplained(comparison: Comparison, found: Sequence[Difference]) -> str:
     if comparison.doubt:
         names = listing([each.name for each in found], most=3)
@@ -117,7 +134,7 @@ def harmless(comparison: Comparison, worst: Difference, overflow: Operation | No
     elif is_unstable(comparison, worst):
         sentences.append(
             "The model is numerically unstable on these inputs: it turns rounding into an error "
-            "of that size, with this compiler or any other."
+            f"of that size{', with this compiler or any other' * comparison.reference.is_compiled}."
         )
     if comparison.reference.shares_draws:
         sentences.append("Both runs had the compiled run's own random numbers.")
@@ -126,7 +143,7 @@ def harmless(comparison: Comparison, worst: Difference, overflow: Operation | No
 
 def settings(kernels: Sequence[Audit]) -> Iterator[str]:
     """A sentence for each setting that lets steps give up precision."""
-    steps = Counter(reduced for audit in kernels for reduced in audit.reduced)
+    steps = Counter(reduced for audit in kernels for reduced in audit.reduced if reduced.setting)
     for reduced, count in steps.items():
         how = "with partial sums in a half type"
         how = f"in {reduced.operand_type}" if reduced.operand_roundoff else how
@@ -139,7 +156,7 @@ def is_unstable(comparison: Comparison, found: Difference) -> bool:
 
 def _better_error(comparison: Comparison, found: Difference) -> float | None:
     """The compiled result's error, where the difference is the reference's own."""
-    if comparison.is_usual:
+    if comparison.is_usual or not comparison.reference.is_compiled:
         return None
     values = comparison.actual[found.name], comparison.expected[found.name]
     exact = results.in_float64(found.name, values[1], comparison.exact)

@@ -9,8 +9,8 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from tensortap._core import errors
 from tensortap._core.crashes import Crash, native
-from tensortap._core.errors import first_line
 from tensortap._core.experiments import Failure, Scope, UntriedWorkaround
 from tensortap._core.findings import Finding
 from tensortap._core.progress import Budget, OutOfBudget
@@ -63,7 +63,7 @@ class Probing:
                 self.warnings.append(f"The budget of {seconds:g} s ran out while {activity}.")
                 return
             except Exception as error:
-                self.warnings.append(f"A probe failed while {activity}: {first_line(error)}")
+                self.warnings.append(f"A probe failed while {activity}: {errors.reason(error)}")
         if self.workaround is None:
             self.warnings.append(
                 f"No workaround that was tried made the results right.{self._last_failure}"
@@ -108,7 +108,7 @@ class Probing:
             if self.failure:
                 return
             if search.last_error:
-                reason = f" A probe failed: {first_line(search.last_error)}"
+                reason = f" A probe failed: {errors.reason(search.last_error)}"
         self.warnings.append(f"The fault did not show in any part of the model alone.{reason}")
 
     def _thin_out(self, budget: Budget) -> None:
@@ -178,7 +178,7 @@ class Probing:
                     continue
                 results = native.run(untried.run)
             except Exception as error:
-                self._last_failure = f" One could not run: {first_line(error)}"
+                self._last_failure = f" One could not run: {errors.reason(error)}"
                 continue
             if self._is_right(results, untried.subject):
                 self.workaround = Workaround(untried.scope, untried.text, verified=True)

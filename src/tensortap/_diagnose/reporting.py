@@ -1,4 +1,4 @@
-"""The report on a verdict, for a check and for a watched call alike."""
+"""The report on a decision, for every command."""
 
 from __future__ import annotations
 
@@ -9,24 +9,50 @@ from tensortap._core.findings import Audit, Finding, Row
 from tensortap._core.records import Step
 from tensortap._diagnose import explain
 from tensortap._diagnose.verdict import Decision
-from tensortap._report.content import Evidence, coverage_of, with_evidence
+from tensortap._report.content import (
+    CLEARED,
+    Coverage,
+    Culprit,
+    Evidence,
+    coverage_of,
+    with_evidence,
+)
 from tensortap._report.report import Report
 
 
 def report_on(
     decision: Decision,
-    kernels: Sequence[Audit],
-    scope: Sequence[str],
-    warnings: Sequence[str],
+    kernels: Sequence[Audit] = (),
+    scope: Sequence[str] = (),
+    warnings: Sequence[str] = (),
     narrowed: Finding | None = None,
+    coverage: Coverage | None = None,
 ) -> Report:
-    """`scope` has sentences on what was judged. `narrowed` is what probing made of the finding."""
+    """`scope` has sentences on what was judged. `narrowed` is what probing made of the finding.
+
+    `coverage` is for rows that are not one for each step. `scope` must then tell of it.
+    """
     rows = tuple(row for audit in kernels for row in audit.rows)
-    coverage, unchecked = coverage_of(rows)
-    covered = (explain.coverage(coverage),) if kernels else ()
+    counted, unchecked = coverage_of(rows)
+    covered = (explain.coverage(counted),) if kernels and not coverage else ()
     evidence = Evidence(scope=(*covered, *scope), rows=rows)
     culprit = None
-    if finding := narrowed or decision.finding:
+    if found := decision.divergence:
+        theirs = found.counterpart.lines if found.counterpart else ()
+        lines = tuple(dict.fromkeys([*found.lines, *theirs]))
+        if found.values:
+            culprit = Culprit(None, None, found.phase, found.ops, found.values, lines, found.module)
+        evidence = dataclasses.replace(
+            evidence,
+            findings=found.sentences,
+            # Where both run the same line, the operations say more.
+            lines=() if set(found.lines[:1]) <= set(theirs) else found.lines,
+            module=found.module,
+            code=found.code,
+            step=found.row,
+            counterpart=found.counterpart,
+        )
+    elif finding := narrowed or decision.finding:
         twins = (x for audit in kernels for x in audit.findings if _repeats(x, finding))
         step = _among(finding.step, rows) or next((twin.step for twin in twins), None)
         finding = dataclasses.replace(finding, step=step)
@@ -52,7 +78,9 @@ def report_on(
             step=step.index if step else None,
         )
     told = tuple(dict.fromkeys([*warnings, *_warnings(decision, kernels)]))
-    report = Report(decision.verdict, decision.cause, None, coverage, unchecked, told, culprit)
+    report = Report(
+        decision.verdict, decision.cause, None, coverage or counted, unchecked, told, culprit
+    )
     return dataclasses.replace(with_evidence(report, evidence), calls=1)
 
 
@@ -69,7 +97,7 @@ def _warnings(decision: Decision, kernels: Sequence[Audit]) -> Iterator[str]:
     for audit in audits:
         told = [decision.finding, *others]
         others += [f for f in audit.findings if not any(_repeats(f, old) for old in told)]
-    yield from explain.other_findings(others, decision.verdict not in ("match", "benign"))
+    yield from explain.other_findings(others, decision.verdict not in CLEARED)
 
 
 def _repeats(finding: Finding, culprit: Finding | None) -> bool:

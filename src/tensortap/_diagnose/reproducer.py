@@ -17,8 +17,8 @@ from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, WrongResult
 from tensortap._numerics import measure
-from tensortap._numerics.allowance import margin_for
 from tensortap._numerics.bands import bands_of
+from tensortap._numerics.thresholds import margin_for
 
 _PROMISE = "This prints MISMATCH and exits 1 while that is so."
 _TEMPLATE = '''\

@@ -7,13 +7,15 @@ import math
 
 from tensortap._core import arrays
 from tensortap._core.findings import Audit, Drift, Severity
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.progress import announce
 from tensortap._core.results import Results
 from tensortap._core.subject import Subject
 from tensortap._numerics import measure, results
 from tensortap._numerics.audit import Auditor
-from tensortap._numerics.comparison import AS_GOOD_AS_REFERENCE, Comparison
+from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.difference import Difference
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE
 
 _SAME_SHARE = 0.1  # of a result's difference, which the stand-in need not show
 _LIKE_SIZE = 3.0  # the most that one program's rounding error is of another's
@@ -41,11 +43,11 @@ def _unplaced(drift: Drift) -> Drift:
     return dataclasses.replace(drift, growths=tuple(growths))
 
 
-def audit_that_counts(
+def choose_audit(
     subject: Subject, steps: Audit, observed: Results, comparison: Comparison
 ) -> Audit:
-    """`steps` are the stand-in's. They neither clear nor blame a program that errs otherwise."""
-    observed = comparison.written(observed)
+    """The stand-in's audit, `steps`, if it shows the real error, else one of the whole program."""
+    observed = comparison.comparable(observed)
     doubtful = comparison.beyond(AS_GOOD_AS_REFERENCE)
     is_blamed = any(x.mismatch.severity is Severity.MAJOR for x in steps.findings)
     if all(
@@ -69,6 +71,20 @@ def audit_that_counts(
     return whole
 
 
+def shows_all(observed: Results, comparison: Comparison) -> bool:
+    """Whether the observed run errs about as much as the plain one, in each result that is far."""
+
+    def shows(name: str) -> bool:
+        values = [x.get(name) for x in (observed, comparison.actual, comparison.expected)]
+        if not all(map(arrays.is_array, values)):
+            return _shows(name, observed, comparison)
+        seen, real = (measure.relative_error(x, values[2]) for x in values[:2])
+        return real <= _LIKE_SIZE * seen
+
+    observed = comparison.comparable(observed)
+    return all(shows(found.name) for found in comparison.far)
+
+
 def _shows(name: str, observed: Results, comparison: Comparison) -> bool:
     seen, real, right = (x.get(name) for x in (observed, comparison.actual, comparison.expected))
     if not all(map(arrays.is_array, (seen, real, right))):
@@ -81,7 +97,7 @@ def _rounds_alike(
 ) -> bool:
     """In a half type, two programs round at other places. Only the size of their errors agrees."""
     values = [x.get(found.name) for x in (observed, comparison.actual, comparison.expected)]
-    is_coarse = comparison.roundoff(found) > measure.FLOAT32_ROUNDOFF
+    is_coarse = comparison.roundoff(found) > FLOAT32_ROUNDOFF
     if not (is_coarse and all(map(arrays.is_inexact, values))):
         return False
     seen, real, right = map(arrays.on_device, values)
@@ -98,4 +114,4 @@ def _rounds_alike(
 def _errs_far_more(found: Difference, observed: Results, comparison: Comparison) -> bool:
     roundoff = comparison.roundoff(found)
     shown = comparison.measured(found.name, observed.get(found.name)).error
-    return roundoff > measure.FLOAT32_ROUNDOFF and found.error > _LIKE_SIZE * max(shown, roundoff)
+    return roundoff > FLOAT32_ROUNDOFF and found.error > _LIKE_SIZE * max(shown, roundoff)

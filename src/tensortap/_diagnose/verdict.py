@@ -1,4 +1,4 @@
-"""The verdict on a compiled run. `docs/judging.md` has the same rule as a table."""
+"""The one rule for every verdict. `docs/judging.md` has it as a table."""
 
 from __future__ import annotations
 
@@ -6,18 +6,27 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
+from tensortap._core import errors
 from tensortap._core.crashes import Crash
-from tensortap._core.errors import first_line
-from tensortap._core.findings import Audit, Cause, Drift, Finding, Growth, Mismatch, Severity
+from tensortap._core.findings import (
+    Audit,
+    Cause,
+    Divergence,
+    Drift,
+    Finding,
+    Growth,
+    Mismatch,
+    Severity,
+)
+from tensortap._core.precision import ON_LEVELS
 from tensortap._core.progress import announce
 from tensortap._diagnose import explain
-from tensortap._numerics.comparison import AS_GOOD_AS_REFERENCE, Comparison
+from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.difference import Difference
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, EXPLAINED_SHARE
+from tensortap._report.content import Verdict
 
-# The steps must have been seen to build up this share of a difference, to be its explanation.
-_EXPLAINED_SHARE = 0.02
 _MOST_AMPLIFIERS = 3
 _SPRINGS = 32.0  # the factor by which a difference grows where it springs from a step
 _MOST_AFTER_CURE = 32.0  # times the reference's distance from float64, for an error cut tenfold
@@ -28,31 +37,65 @@ EarlierStages = Callable[[tuple[str, ...]], Iterable[Audit]]
 
 @dataclass(frozen=True)
 class Decision:
-    """A verdict, and the sentences that give its reason."""
+    """What a comparison has established, and the sentences that say so. By default, nothing."""
 
-    verdict: Literal["match", "benign", "fault", "crash", "inconclusive"]
     sentences: Sequence[str] = ()
-    cause: Cause | None = None
     finding: Finding | None = None
-    growths: Sequence[Growth] = ()  # of a harmless difference, largest first
+    divergence: Divergence | None = None
+    is_cleared: bool = False
+    cause: Cause | None = None  # of a harmless difference
+    growths: Sequence[Growth] = ()  # of that difference, largest first
     earlier: Sequence[Audit] = field(default=(), compare=False)  # the stages that were judged
 
+    @property
+    def verdict(self) -> Verdict:
+        if self.finding:
+            return "crash" if self.finding.crash else "fault"
+        if self.divergence:
+            return "diverged"
+        if not self.is_cleared:
+            return "inconclusive"
+        return "benign" if self.cause else "match"
 
-def decide(comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStages) -> Decision:
-    """Nothing is cleared by default: each result must agree, or have its difference explained."""
+
+def decide(
+    comparison: Comparison,
+    steps: Sequence[Audit],
+    stages: EarlierStages = lambda _: (),
+    gaps: Sequence[str] = (),
+    max_error: float | None = None,
+) -> Decision:
+    """Nothing is cleared by default: each result must agree, or have its difference explained.
+
+    `gaps` are sentences on what should have been compared, and was not.
+    """
+    if divergence := next(filter(None, (audit.divergence for audit in steps)), None):
+        return Decision(divergence=divergence)
+    decision = _on_results(comparison, steps, stages)
+    error = math.inf if comparison.largest_error is None else comparison.largest_error
+    if decision.finding or decision.divergence:
+        return decision
+    if max_error is not None and comparison.differing and error > max_error:
+        return Decision(divergence=Divergence((explain.beyond(max_error), *decision.sentences)))
+    return Decision([*decision.sentences, *gaps], earlier=decision.earlier) if gaps else decision
+
+
+def _on_results(
+    comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStages
+) -> Decision:
     if comparison.is_empty:
         return not_compared(
             "the model neither returns nor changes a tensor that can be compared", kernels
         )
     if not comparison.differing:
         cause: Cause | None = "randomness" if comparison.reference.shares_draws else None
-        return Decision("benign" if cause else "match", [explain.agreement(comparison)], cause)
+        return Decision([explain.agreement(comparison)], is_cleared=True, cause=cause)
     doubtful = comparison.beyond(AS_GOOD_AS_REFERENCE)
     if not doubtful:
         # Float64 can vouch for a large difference only if the reference repeats.
         large = list(filter(comparison.is_large, comparison.differences))
         if large and comparison.doubt:
-            return Decision("inconclusive", [explain.unexplained(comparison, large)])
+            return Decision([explain.unexplained(comparison, large)])
         return _benign(comparison, kernels, ())
     # A stage can be blamed only for what is far, or for what a kernel would be blamed for.
     is_due = comparison.far or _first(kernels, Severity.MAJOR)
@@ -60,7 +103,7 @@ def decide(comparison: Comparison, kernels: Sequence[Audit], stages: EarlierStag
     decision = _explained(comparison, kernels, earlier)
     if decision.finding and all(found.is_nearer for found in doubtful):
         sentences = [explain.differs(comparison, doubtful[0]), explain.NEARER_THOUGH_OFF]
-        return Decision("inconclusive", sentences, earlier=earlier)
+        return Decision(sentences, earlier=earlier)
     return decision
 
 
@@ -73,7 +116,7 @@ def before_the_kernels(comparison: Comparison, stages: EarlierStages) -> Decisio
         return None
     earlier = list(stages(tuple(found.name for found in doubtful)))
     major = _first(earlier, Severity.MAJOR)
-    return Decision("fault", finding=major, earlier=earlier) if major else None
+    return Decision(finding=major, earlier=earlier) if major else None
 
 
 def on_crash(crash: Crash) -> Decision:
@@ -82,19 +125,19 @@ def on_crash(crash: Crash) -> Decision:
     finding = Finding(
         crash.stage, Mismatch(crash.reason), suspects, crash.phase, lines=lines, crash=crash
     )
-    return Decision("crash", finding=finding)
+    return Decision(finding=finding)
 
 
 def on_finding(finding: Finding, *sentences: str) -> Decision:
     """For a fault that is known to reach a result, and that lies in no step."""
-    return Decision("fault", sentences, finding=finding)
+    return Decision(sentences, finding=finding)
 
 
 def not_compared(reason: str, kernels: Sequence[Audit] = ()) -> Decision:
     """For a run without a reference. A step has one of its own, and may still be found wrong."""
     if major := _first(kernels, Severity.MAJOR):
-        return Decision("fault", finding=major)
-    return Decision("inconclusive", [f"The results were not compared, since {reason}."])
+        return Decision(finding=major)
+    return Decision([f"The results were not compared, since {reason}."])
 
 
 def is_cure(fixed: Comparison, faulty: Comparison | None) -> bool:
@@ -113,7 +156,7 @@ def _explained(
     comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[Audit]
 ) -> Decision:
     def fault(finding: Finding) -> Decision:
-        return Decision("fault", finding=finding, earlier=earlier)
+        return Decision(finding=finding, earlier=earlier)
 
     audits, far = [*earlier, *kernels], comparison.far
     if major := _first(audits, Severity.MAJOR):
@@ -132,9 +175,11 @@ def _explained(
         if mistyped := _first(audits, Severity.DTYPE):
             return fault(mistyped)
     for found in comparison.malformed():
-        if found in unexplained:
+        if found in unexplained and comparison.reference.is_compiled:
             return fault(Finding(None, comparison.mismatch(found), (), result=found.name))
-    return Decision("inconclusive", [explain.unexplained(comparison, unexplained)], earlier=earlier)
+        if found in unexplained:
+            return Decision(divergence=Divergence((explain.result(comparison, found),)))
+    return Decision([explain.unexplained(comparison, unexplained)], earlier=earlier)
 
 
 def _benign(comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[Audit]) -> Decision:
@@ -143,11 +188,14 @@ def _benign(comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[
     overflow = next(filter(None, (audit.overflow for audit in kernels)), None)
     sentences = [*explain.harmless(comparison, worst, overflow), *explain.settings(kernels)]
     cause = growths[0].cause if growths else "rounding"
-    if explain.is_unstable(comparison, worst):
-        return Decision("benign", sentences, cause, None, growths[:_MOST_AMPLIFIERS], earlier)
-    if comparison.reference.shares_draws:  # beside which the rest is not what a user sees
-        return Decision("benign", sentences, "randomness", earlier=earlier)
-    return Decision("benign", sentences, cause, None, growths[:1], earlier)
+    shown = growths[:1]
+    if any(ON_LEVELS in audit.reduced for audit in kernels):
+        cause = "quantization"
+    elif explain.is_unstable(comparison, worst):
+        shown = growths[:_MOST_AMPLIFIERS]
+    elif comparison.reference.shares_draws:  # beside which the rest is not what a user sees
+        cause, shown = "randomness", []
+    return Decision(sentences, is_cleared=True, cause=cause, growths=shown, earlier=earlier)
 
 
 def judged_once(stages: EarlierStages) -> EarlierStages:
@@ -161,7 +209,9 @@ def judged_once(stages: EarlierStages) -> EarlierStages:
             for audit in stages(wrong):
                 found.append(audit)  # one by one, to keep those before a failure
         except Exception as error:
-            found.append(Audit(blind_spots=[f"the stages before the kernels: {first_line(error)}"]))
+            found.append(
+                Audit(blind_spots=[f"the stages before the kernels: {errors.reason(error)}"])
+            )
         return found
 
     return audits
@@ -172,8 +222,8 @@ def _first(audits: Sequence[Audit], severity: Severity) -> Finding | None:
     return next((finding for finding in findings if finding.mismatch.severity == severity), None)
 
 
-def _drifts(found: Difference, audit: Audit) -> list[Drift]:
-    """Those of the values that may be this result. Code outside the steps can change its size."""
+def _drifts_of_same_size(found: Difference, audit: Audit) -> list[Drift]:
+    """The drifts of the values as large as this result, or all if there is none."""
     if found.as_whole is None:
         return []
     alike = [drift for drift in audit.drifts if drift.size in (found.as_whole[0], None)]
@@ -181,8 +231,10 @@ def _drifts(found: Difference, audit: Audit) -> list[Drift]:
 
 
 def _is_built_up(found: Difference, audits: Sequence[Audit]) -> bool:
-    least = _EXPLAINED_SHARE * found.as_whole[1] if found.as_whole else math.inf
-    return any(drift.error >= least > 0 for audit in audits for drift in _drifts(found, audit))
+    least = EXPLAINED_SHARE * found.as_whole[1] if found.as_whole else math.inf
+    return any(
+        drift.error >= least > 0 for audit in audits for drift in _drifts_of_same_size(found, audit)
+    )
 
 
 def _growths(found: Difference, audits: Sequence[Audit]) -> list[tuple[Audit, Growth]]:
@@ -190,12 +242,14 @@ def _growths(found: Difference, audits: Sequence[Audit]) -> list[tuple[Audit, Gr
     error = found.as_whole[1] if found.as_whole else 0.0
     growths: list[tuple[Audit, Growth]] = []
     for audit in audits:
-        drifts = [drift for drift in reversed(_drifts(found, audit)) if drift.error and error]
+        drifts = [
+            drift for drift in reversed(_drifts_of_same_size(found, audit)) if drift.error and error
+        ]
         nearest = min(drifts, key=lambda x: abs(math.log(x.error / error)), default=Drift(0))
         growths += [(audit, growth) for growth in nearest.growths]
     # A place where the difference is still tiny cannot be what made it large.
     return sorted(
-        growths, key=lambda x: (x[1].after >= _EXPLAINED_SHARE * error, x[1].weight), reverse=True
+        growths, key=lambda x: (x[1].after >= EXPLAINED_SHARE * error, x[1].weight), reverse=True
     )
 
 

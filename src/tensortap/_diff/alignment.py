@@ -13,7 +13,7 @@ from tensortap._core.records import anatomy_of
 from tensortap._diff.difference import RecordedDifference, by_statistics
 from tensortap._diff.flow import Flow
 from tensortap._diff.revision import Weight
-from tensortap._numerics.allowance import margin_for
+from tensortap._numerics.thresholds import margin_for
 
 _Key: TypeAlias = Callable[[Flow, int], Hashable | None]
 _COUNTERS = re.compile(r"[_@][0-9]+")

@@ -5,35 +5,42 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from tensortap._core import progress
+from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._core.findings import Cause, Picture, Row
-from tensortap._core.precision import QUANTIZED
+from tensortap._core.findings import Audit, Cause, Divergence, Drift, Growth, Picture, Row
+from tensortap._core.graph import as_operation
+from tensortap._core.precision import FLOAT32_ROUNDOFF, QUANTIZED, ReducedPrecision
 from tensortap._core.text import counted, listing
+from tensortap._diagnose import explain, verdict
+from tensortap._diagnose.reporting import report_on
+from tensortap._diagnose.verdict import Decision
 from tensortap._diff import difference
 from tensortap._diff.divergence import CallComparison, CarriedError, Judged
 from tensortap._diff.edits import find_edit
 from tensortap._diff.flow import Flow
-from tensortap._diff.returned import MOST_ERROR, Returned, capped
 from tensortap._diff.revision import Revision
+from tensortap._numerics.comparison import Comparison
+from tensortap._numerics.matching import LARGEST_ERROR, Matched
 from tensortap._numerics.picture import picture
+from tensortap._numerics.thresholds import UNRECOGNIZABLE, most_rounding
 from tensortap._recording.layout import files_in
 from tensortap._recording.reader import Recording, first_part, parts_of
 from tensortap._report.about import About, versions
 from tensortap._report.content import (
     Coverage,
-    Culprit,
-    Evidence,
     Unchecked,
+    saying,
     with_evidence,
 )
 from tensortap._report.report import Report
 
 _ACCUMULATES = "Differences accumulate here: unlike check, diff does not judge each step alone."
 _RANKING = "To learn where precision is lost, run tensortap compare on the two models."
-_UNRECOGNIZABLE = 0.3  # a relative difference beyond which nothing can be called the same
 _ONLY_IN = ("in A, but not aligned with B", "in B, but not aligned with A")
 
 
@@ -51,20 +58,21 @@ def diff(a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike
 
 
 class _Diff:
-    """Holds only the comparison that it will show, however many calls there are."""
+    """Two recordings side by side. It holds only the call that it will show."""
 
     def __init__(self, a: Recording, b: Recording) -> None:
         self._a, self._b = a, b
         self._shown: CallComparison | None = None
         self._calls = 0
-        self._all_same = True
         self._compared: dict[str, bool] = {}  # whether its elements were always kept
         self._unchecked: dict[Unchecked, None] = {}
         self._gaps: dict[str, None] = {}  # why agreement would prove too little
         self._warnings: dict[str, None] = {}
-        self._returned: Returned | None = None
+        self._returned: Matched | None = None  # only `trace` records what a call returns
         try:
-            self._returned = Returned.of(first_part(a), first_part(b))
+            first, second = first_part(a).results(), first_part(b).results()
+            if first is not None and second is not None:
+                self._returned = Matched.of(first, second)
         except Error as error:
             self._gaps[str(error)] = None
         for comparisons in self._by_call():
@@ -90,15 +98,12 @@ class _Diff:
             ]
 
     def _tally(self, comparison: CallComparison) -> None:
-        if comparison.judged and (
-            self._shown is None or _last_error(comparison) > _last_error(self._shown)
-        ):
+        if comparison.judged and (self._shown is None or _rank(comparison) > _rank(self._shown)):
             self._shown = comparison
         for judged in comparison.judged:
             a, b = comparison.a.events[judged.pair.a], comparison.b.events[judged.pair.b]
             name = b.name
             self._compared[name] = self._compared.get(name, True) and a.kept and b.kept
-            self._all_same &= judged.found.same
             if judged.heals and comparison.first is None:
                 self._warnings[f"{name} differs, but what is computed from it agrees."] = None
         flows = (comparison.a, comparison.b)
@@ -107,47 +112,70 @@ class _Diff:
                 {Unchecked(flow.events[x].name, reason): None for x in positions}
             )
         self._gaps.update(dict.fromkeys(comparison.damage))
-        if comparison.first is None and self._returned:
-            self._gaps.update(dict.fromkeys(self._returned.gaps()))
+        if self._returned:
+            alone = {"A": self._returned.lacking, "B": self._returned.surplus}
+            told = (f"Only {side} returns {listing(x, most=4)}." for side, x in alone.items() if x)
+            self._gaps.update(dict.fromkeys(told))
         elif comparison.first is None and (results := comparison.uncompared_results()):
             self._gaps[f"Nothing in the other recording corresponds to {listing(results)}."] = None
 
     def report(self) -> Report:
-        gaps = [*self._gaps, *_missing(self._a, self._b)]
+        gaps, shown = [*self._gaps, *_missing(self._a, self._b)], self._shown
+        audit = Audit(_rows(shown) if shown else [])
+        if shown is None:
+            decision = Decision(["The recordings have no value in common to compare."])
+        elif _quantizes(self._a) != _quantizes(self._b):
+            decision = Decision([f"Only one is quantized, so nearly all values differ. {_RANKING}"])
+        else:
+            decision = self._decided(shown, audit, bool(gaps))
         checked = len(self._compared)
-        report = Report(
-            "inconclusive",
-            coverage=Coverage(checked + len(self._unchecked), checked),
-            unchecked=tuple(self._unchecked),
+        coverage = Coverage(checked + len(self._unchecked), checked)
+        warnings = (*gaps, *self._remarks(), *self._warnings)
+        report = report_on(
+            decision, [audit], (self._coverage(), _ACCUMULATES), warnings, None, coverage
         )
-        evidence = Evidence(
-            scope=(self._coverage(), _ACCUMULATES),
-            rows=_rows(self._shown) if self._shown else (),
-            source=(self._shown.b.part if self._shown else first_part(self._b)).source,
+        if shown and decision.cause and _dtypes(shown.a) != _dtypes(shown.b):
+            report = saying(report, _RANKING)
+        error = self._returned.error if self._returned else LARGEST_ERROR
+        return with_evidence(
+            dataclasses.replace(
+                report,
+                unchecked=tuple(self._unchecked),
+                calls=self._calls,
+                error=error if error < LARGEST_ERROR else None,
+            ),
+            source=(shown.b.part if shown else first_part(self._b)).source,
             about=_about(self._a, self._b),
-            caption=tuple(self._caption(self._shown)) if self._shown else (),
+            caption=tuple(self._caption(shown)) if shown else (),
             is_diff=True,
         )
-        report = with_evidence(report, evidence)
-        if self._shown is None or not checked:
-            report = _saying(report, "The recordings have no value in common to compare.")
-        elif _quantizes(self._a) != _quantizes(self._b):
-            report = _saying(
-                report, f"Only one is quantized, so nearly all values differ. {_RANKING}"
+
+    def _decided(self, shown: CallComparison, audit: Audit, has_gaps: bool) -> Decision:
+        matched = self._returned if self._returned and self._returned.names else _ends(shown)
+        comparison = matched.comparison("A")
+        roundoff = max(judged.found.roundoff for judged in shown.judged)
+        audit.reduced.append(ReducedPrecision(operand_roundoff=roundoff))
+        audit.drifts.append(_drift(shown, audit.rows))
+        if shown.first and (comparison.differing or matched is not self._returned or has_gaps):
+            audit.divergence = self._diverged(shown, shown.first)
+        elif shown.first:
+            name = shown.b.events[shown.first.pair.b].name
+            self._warnings[f"{name} differs, but the results agree."] = None
+        elif matched is self._returned:
+            audit.divergence = _returns_another(shown, matched, comparison)
+        steep = [x for x in shown.judged if x.is_steep and matched.error > most_rounding(roundoff)]
+        if min(_last_error(shown), shown.judged[-1].incoming) > UNRECOGNIZABLE:
+            audit.blind_spots.append("The runs have drifted too far apart to show a jump.")
+        elif steep:
+            audit.blind_spots.append(
+                f"The difference grows from {steep[0].incoming:.1g} to {steep[0].found.error:.1g} "
+                f"at {self._where(shown, steep[0])}. Only a replay could tell if that is rounding."
             )
-        elif self._shown.first:
-            report = self._diverged(report, self._shown, self._shown.first)
-        elif other := self._returned and self._returned.beyond(_allowance(self._shown)):
-            report = self._returns_another(report, self._shown, *other)
-        elif min(_last_error(self._shown), self._shown.judged[-1].incoming) > _UNRECOGNIZABLE:
-            report = self._drifted(report, self._shown)
-        elif gaps:
-            report = _saying(report, "The compared values agree, but some could not be compared.")
-        elif self._all_same:
-            report = _saying(dataclasses.replace(report, verdict="match"), "The recordings agree.")
-        else:
-            report = self._drifted(dataclasses.replace(report, verdict="benign"), self._shown)
-        return dataclasses.replace(report, warnings=(*gaps, *self._remarks(), *self._warnings))
+        comparison = Comparison(
+            comparison.actual, comparison.reference.with_declared_precision([audit])
+        )
+        gaps = [*["Not everything could be compared."] * has_gaps, *audit.blind_spots]
+        return verdict.decide(comparison, [audit], gaps=gaps)
 
     def _coverage(self) -> str:
         values = counted(len(self._compared), "value")
@@ -156,11 +184,14 @@ class _Diff:
         return f"{values} compared{calls}, {len(self._unchecked):,} not aligned.{unseen}"
 
     def _caption(self, shown: CallComparison) -> Iterator[str]:
-        if self._returned:
-            yield self._returned.sentence()
+        if errors := self._returned and self._returned.errors:
+            worst = max(errors, key=errors.__getitem__)
+            which = f"The worst result, {worst}," if len(errors) > 1 else "The result"
+            differs = f"{which} differs by a relative {_capped(errors[worst])}."
+            yield differs if errors[worst] else "The results that both return are equal."
         peak = max(shown.judged, key=lambda judged: judged.found.error)
         if error := peak.found.error:
-            yield f"The difference peaks at {capped(error)}, in {self._where(shown, peak)}."
+            yield f"The difference peaks at {_capped(error)}, in {self._where(shown, peak)}."
         is_one_of_many = len(self._b.calls) > 1 or len(self._b.ranks) > 1
         moment = f", in call {shown.b.call} on rank {shown.b.part.rank}" * is_one_of_many
         yield f"The code, names and histograms are those of B{moment}."
@@ -182,64 +213,61 @@ class _Diff:
         phase = ", backward" if event.step.phase == "backward" else ""
         return f"{event.name} (step {event.step.index}{call}{rank}{phase})"
 
-    def _diverged(self, report: Report, comparison: CallComparison, judged: Judged) -> Report:
+    def _diverged(self, comparison: CallComparison, judged: Judged) -> Divergence:
         a, b = comparison.a.events[judged.pair.a], comparison.b.events[judged.pair.b]
         edit = find_edit(comparison, judged.pair)
         event = comparison.b.events[edit.position]
-        lines = tuple(dict.fromkeys([*edit.lines, *event.lines, *event.step.lines]))
-        module = event.module if not lines or lines[0] in event.lines else None
-        step = event.step
+        lines, step = (
+            tuple(dict.fromkeys([*edit.lines, *event.lines, *event.step.lines])),
+            event.step,
+        )
         what = f"{self._where(comparison, judged)} {difference.describe(a, b, judged.found)}"
-        report = with_evidence(
-            report,
-            findings=(f"{what}. The values compared before it agree.", edit.sentence),
-            lines=edit.lines or lines,
-            module=module,
-            code=(str(step),),
-            step=judged.pair.b,
-        )
-        culprit = Culprit(None, None, step.phase, step.ops, (event.name,), lines, module)
-        return dataclasses.replace(report, verdict="diverged", culprit=culprit)
+        sentences = (f"{what}. The values compared before it agree.", edit.sentence)
+        module = event.module if not lines or lines[0] in event.lines else None
+        place = lines, module, step.phase, judged.pair.b
+        return Divergence(sentences, (event.name,), step.ops, (str(step),), *place)
 
-    def _returns_another(
-        self, report: Report, comparison: CallComparison, name: str, sentence: str
-    ) -> Report:
-        edits = comparison.b.revised.items()
-        lines = tuple(reversed([line for line, change in edits if change.b == line]))
-        cause = "All compared values agree, so B returns a different or an unrecorded value."
-        report = with_evidence(report, findings=(f"The result {sentence}", cause), lines=lines)
-        culprit = Culprit(None, None, "forward", (), (name,), lines, None)
-        return dataclasses.replace(report, verdict="diverged", culprit=culprit)
 
-    def _drifted(self, report: Report, comparison: CallComparison) -> Report:
-        """Say how large a difference without a jump became, and where it grew most."""
-        sound = [judged for judged in comparison.judged if not judged.heals] or comparison.judged
-        steepest = max(sound, key=_growth)
-        event = comparison.b.events[steepest.pair.b]
-        cause: Cause = "tie" if steepest.found.error and not steepest.found.roundoff else "rounding"
-        errors = (x.found.error for x in reversed(sound) if x.found.roundoff and x.found.error)
-        ending = f"Toward the end, the values differ by a relative {next(errors, 0.0):.1g}"
-        if report.verdict == "benign":
-            findings = [f"{ending}, and no step adds more than rounding explains."]
-        else:
-            findings = [f"{ending}, but no single step explains it."]
-        if steepest.found.error:
-            findings.append(
-                f"The difference grows most at {self._where(comparison, steepest)}, "
-                f"from {steepest.incoming:.1g} to {steepest.found.error:.1g}."
-            )
-        if _dtypes(comparison.a) != _dtypes(comparison.b):
-            findings.append(_RANKING)
-        report = with_evidence(
-            report,
-            findings=tuple(findings),
-            lines=event.lines[:1],
-            module=event.module,
-            code=(str(event.step),),
-            step=steepest.pair.b,
-        )
-        benign = report.verdict == "benign"
-        return dataclasses.replace(report, cause=cause if benign else None)
+def _ends(comparison: CallComparison) -> Matched:
+    """What stands for the results: the last values, or their range and mean if that is all."""
+    found: tuple[dict[str, Array], dict[str, Array]] = {}, {}
+    for judged in comparison.ends:
+        a, b = comparison.a.events[judged.pair.a], comparison.b.events[judged.pair.b]
+        for side, event in zip(found, (a, a if judged.found.same else b), strict=True):
+            numbers = event.statistics.low, event.statistics.high, event.statistics.mean
+            value = event.value if judged.found.by_value else [x or 0.0 for x in numbers]
+            side[b.name] = np.asarray(value).ravel()
+    return Matched(*found, {name: name for name in found[0]})
+
+
+def _returns_another(
+    shown: CallComparison, matched: Matched, comparison: Comparison
+) -> Divergence | None:
+    """A result is a compared value, or is made from such without a step."""
+    allowance = max(max(x.allowance, 2 * x.found.error) for x in shown.judged)
+    for found in comparison.differences:
+        if matched.errors[found.name] > max(allowance, most_rounding(comparison.roundoff(found))):
+            edited = [line for line, change in shown.b.revised.items() if change.b == line]
+            cause = "All compared values agree, so B returns a different or an unrecorded value."
+            sentences = explain.result(comparison, found), cause
+            return Divergence(sentences, (matched.names[found.name],), lines=tuple(edited[::-1]))
+    return None
+
+
+def _drift(comparison: CallComparison, rows: Sequence[Row]) -> Drift:
+    """How large the difference became, and where it grew most."""
+    sound = [judged for judged in comparison.judged if not judged.heals] or comparison.judged
+    steepest = max(sound, key=_growth)
+    step, found = rows[steepest.pair.b].step, steepest.found
+    operation = as_operation("".join(step.ops[-1:]) or step.name, step.lines, step.module)
+    operation = dataclasses.replace(operation, code=lambda: str(step))
+    cause: Cause = "rounding" if found.roundoff else "tie"
+    growth = Growth(steepest.incoming, found.error, _growth(steepest), operation, cause, step)
+    return Drift(None, min(max(x.found.error for x in sound), 1.0), (growth,) * (found.error > 0))
+
+
+def _capped(error: float) -> str:
+    return f"{error:.2g}" if error < LARGEST_ERROR else f"{LARGEST_ERROR:g} or more"
 
 
 def _about(a: Recording, b: Recording) -> About:
@@ -252,15 +280,6 @@ def _about(a: Recording, b: Recording) -> About:
     return about | ({"Versions": first} if first == second else used)
 
 
-def _saying(report: Report, sentence: str) -> Report:
-    return with_evidence(report, findings=(sentence,))
-
-
-def _allowance(comparison: CallComparison) -> float:
-    """For a result, which is a compared value or is made from such without a step."""
-    return max(max(x.allowance, 2 * x.found.error) for x in comparison.judged)
-
-
 def _quantizes(recording: Recording) -> bool:
     return any(QUANTIZED.search(op) for step in first_part(recording).steps for op in step.ops)
 
@@ -270,7 +289,11 @@ def _dtypes(flow: Flow) -> set[str]:
 
 
 def _growth(judged: Judged) -> float:
-    return judged.found.error / max(judged.incoming, judged.found.roundoff, 2.0**-24)
+    return judged.found.error / max(judged.incoming, judged.found.roundoff, FLOAT32_ROUNDOFF)
+
+
+def _rank(comparison: CallComparison) -> tuple[bool, float]:
+    return not all(judged.found.same for judged in comparison.ends), _last_error(comparison)
 
 
 def _last_error(comparison: CallComparison) -> float:
@@ -292,7 +315,7 @@ def _missing(a: Recording, b: Recording) -> Iterator[str]:
             yield f"Only {label} has call {listing([str(call) for call in calls], most=3)}."
 
 
-def _rows(comparison: CallComparison) -> tuple[Row, ...]:
+def _rows(comparison: CallComparison) -> list[Row]:
     """One for each of B's values."""
     by_position = {judged.pair.b: judged for judged in comparison.judged}
     divergence = comparison.first.pair.b if comparison.first else len(comparison.b.events)
@@ -310,12 +333,12 @@ def _rows(comparison: CallComparison) -> tuple[Row, ...]:
         if judged is None:
             rows.append(Row(step, reads, unchecked=_ONLY_IN[1]))
         else:
-            error, wrong = min(judged.found.error, MOST_ERROR), judged.parts
+            error, wrong = min(judged.found.error, LARGEST_ERROR), judged.parts
             drawn = _picture(comparison, judged) if judged.found.by_value else None
             # An allowance that follows a difference from its birth says nothing any more.
             allowance = None if position > divergence and error and not wrong else judged.allowance
             rows.append(Row(step, reads, error, allowance, wrong=wrong, picture=drawn))
-    return tuple(rows)
+    return rows
 
 
 def _picture(comparison: CallComparison, judged: Judged) -> Picture | None:

@@ -10,12 +10,10 @@ import numpy as np
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._numerics import measure, results
+from tensortap._numerics.thresholds import MASK_BELOW, UNMASKED_WITHIN
 from tensortap._observe.statistics import Statistics
 from tensortap._recording.part import RecordedEvent
 from tensortap._recording.tensors import known_dtype
-
-# Attention masks would drown the other elements, and each dtype has a mask value of its own.
-_MASK_BELOW, _UNMASKED_WITHIN = -9e3, 450.0
 
 
 @dataclass(frozen=True)
@@ -84,14 +82,14 @@ def _roundoff(a: Statistics, b: Statistics) -> float:
 
 
 def _is_masked(found: Statistics) -> bool:
-    if found.low is None or found.high is None or abs(found.high) > _UNMASKED_WITHIN:
+    if found.low is None or found.high is None or abs(found.high) > UNMASKED_WITHIN:
         return False
-    return found.low <= _MASK_BELOW or found.infinities > 0
+    return found.low <= MASK_BELOW or found.infinities > 0
 
 
 def _unmasked(first: Array, second: Array) -> tuple[Array, Array]:
     x, y = measure.as_real(first), measure.as_real(second)
-    mask = (x <= _MASK_BELOW) & (y <= _MASK_BELOW)
+    mask = (x <= MASK_BELOW) & (y <= MASK_BELOW)
     return np.where(mask, 0.0, x), np.where(mask, 0.0, y)
 
 

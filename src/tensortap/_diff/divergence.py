@@ -18,12 +18,14 @@ from tensortap._core.errors import Error
 from tensortap._diff.alignment import Pair, align, looks_alike, may_be_result
 from tensortap._diff.difference import RecordedDifference, by_statistics, difference
 from tensortap._diff.flow import Flow
-from tensortap._numerics.allowance import margin_for
+from tensortap._numerics.thresholds import (
+    MOST_GROWTH,
+    USUAL_GROWTH,
+    margin_for,
+    most_rounding,
+    part_rounding,
+)
 
-# How many times a difference may grow in one step: where the source was edited, and elsewhere.
-_GROWTH_IF_EDITED, _GROWTH = 4.0, 16.0
-_HALF_ROUNDOFF = 1e-5
-_HALF_MARGIN, _FULL_MARGIN = 8.0, 1024.0  # in roundings, for long sums in another order
 _RECENT = 9
 
 
@@ -34,6 +36,7 @@ class Judged:
     incoming: float  # the difference that its inputs had
     allowance: float
     heals: bool = False  # it is beyond the allowance, but what follows it agrees again
+    is_steep: bool = False  # it is within the allowance, but need not be rounding
 
     @property
     def parts(self) -> bool:
@@ -65,7 +68,7 @@ class CarriedError:
 
 
 class CallComparison:
-    """Two recordings of one call on one rank. `drift` carries over from the call before."""
+    """The judged pairs of one call on one rank. `drift` carries over from the call before."""
 
     def __init__(self, a: Flow, b: Flow, drift: CarriedError) -> None:
         self.a, self.b = a, b
@@ -104,6 +107,12 @@ class CallComparison:
         """In A and in B, the values on the way to a pair since the last that were compared."""
         in_a, in_b = self._paired_by_value if by_value else self._paired
         return self.a.behind(pair.a, in_a.__contains__), self.b.behind(pair.b, in_b.__contains__)
+
+    @cached_property
+    def ends(self) -> list[Judged]:
+        """The compared values that no later one is computed from."""
+        feeding = self._outlooks()
+        return [judged for judged in self.judged if judged.pair.b not in feeding]
 
     def unpaired(self) -> tuple[list[int], list[int]]:
         in_a, in_b = self._paired
@@ -171,13 +180,14 @@ class CallComparison:
     ) -> Judged:
         roundoff = max(found.roundoff, behind.roundoff)
         incoming = max(behind.error, self._drift.typical)
-        tight = margin_for(roundoff) * roundoff + _GROWTH_IF_EDITED * incoming
-        margin = _HALF_MARGIN if roundoff > _HALF_ROUNDOFF else _FULL_MARGIN
-        loose = margin * roundoff + _GROWTH * incoming
+        tight = margin_for(roundoff) * roundoff + USUAL_GROWTH * incoming
+        loose = part_rounding(roundoff) + MOST_GROWTH * incoming
+        usual = most_rounding(roundoff) + USUAL_GROWTH * incoming
         if not found.roundoff:
-            tight = loose = self._flips_allowed(pair, found, loose) if behind.error else 0.0
+            tight = loose = usual = self._flips_allowed(pair, found, loose) if behind.error else 0.0
         elif found.size:  # a small difference of large terms keeps their absolute error
-            loose = max(loose, 2 * max(incoming, roundoff) * behind.size / found.size)
+            cancelled = 2 * max(incoming, roundoff) * behind.size / found.size
+            loose, usual = max(loose, cancelled), max(usual, cancelled)
         if found.error > tight and self._was_edited(pair):
             return Judged(pair, found, incoming, tight)
         heals = False
@@ -185,7 +195,7 @@ class CallComparison:
             # Large terms that were not recorded may show only in what is computed next.
             is_negligible = found.roundoff > 0 and found.error * found.size <= loose * outlook.size
             heals = is_negligible or self._may_be_mispaired(pair)
-        return Judged(pair, found, incoming, loose, heals)
+        return Judged(pair, found, incoming, loose, heals, found.error > usual and not heals)
 
     def _may_be_mispaired(self, pair: Pair) -> bool:
         """A step more or less shifts the numbers in all later names."""
@@ -199,6 +209,9 @@ class CallComparison:
 
     def _flips_allowed(self, pair: Pair, found: RecordedDifference, noise: float) -> float:
         """Integers and masks flip where a choice was a near tie. Any one of them may be."""
+        kinds = {x.step.ops[-1:] for x in (self.a.events[pair.a], self.b.events[pair.b])}
+        if len(kinds) > 1:  # another operation, which must choose alike but for the noise
+            return math.sqrt(noise) if found.by_value else noise
         if not found.by_value:  # one flipped index can be the new minimum or maximum
             return 1.0
         elements = math.prod(self.b.events[pair.b].statistics.shape)

@@ -18,11 +18,8 @@ from tensortap._numerics import measure
 from tensortap._numerics.bands import Band, bands_in, split
 from tensortap._numerics.binades import in_one_pass
 from tensortap._numerics.limits import Limits
+from tensortap._numerics.thresholds import margin_for
 
-# A kernel computes a half type in float32 and rounds once, but its float32 library functions and
-# orders of summation are good only to a dozen or so roundings.
-_HALF_MARGIN, _FULL_MARGIN = 2.0, 32.0
-_HALF_ROUNDOFF = 1e-5
 _MOST_DOUBTS = 1 << 13  # elements
 
 
@@ -64,10 +61,6 @@ class Doubts:
             left[inside], more = limits.excuse(*(x[inside] for x in piece))
             verdicts.append(limits.relative(more))
         return left, Deviation(*max(verdicts, key=_fullness), self.faint)
-
-
-def margin_for(roundoff: float) -> float:
-    return _HALF_MARGIN if roundoff > _HALF_ROUNDOFF else _FULL_MARGIN
 
 
 def deviation(

@@ -7,9 +7,10 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from tensortap._core import arrays
-from tensortap._core.findings import Audit, Drift, Finding, Growth, Mismatch, Row
+from tensortap._core.findings import Audit, Drift, Finding, Mismatch, Row
 from tensortap._core.graph import Graph, Kernel, Operation, Source, outside_inputs
 from tensortap._core.observer import Observer, Tap
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Stage, Step, Value
 from tensortap._core.replay import RANDOM, replay
 from tensortap._numerics import measure
@@ -151,21 +152,16 @@ class _AuditTap(Tap):
         for name, error in errors.items():
             behind = source.behind([name])
             reads = outside_inputs(behind)
-            before = max(
-                (self._drifts[read] for read in reads if read in self._drifts),
-                key=lambda drift: drift.error,
-                default=Drift(0),
-            )
+            before = Drift.largest(map(self._drifts.get, reads))
             array = arrays.on_device(values[name])
-            roundoff = measure.roundoff(array.dtype) or measure.FLOAT32_ROUNDOFF
-            factor = error / max(before.error, roundoff)
             # What is too small to measure can make a difference grow only in a later step.
             own = [x for x, found in judgement.deviations.items() if found.is_wrong]
             near = tuple(self._findings[x] for x in (*reads, *own) if x in self._findings)
-            growth = Growth("rounding", before.error, error, factor, _amplifier(behind), step, near)
-            if growth in before.through(growth, 0).growths and (op := flipped()) in behind:
-                growth = dataclasses.replace(growth, cause=cause_of(op), operation=op)
-            self._drifts[name] = before.through(growth, array.size)
+            measured = error, array.size, measure.roundoff(array.dtype)
+            after = functools.partial(before.after_step, *measured, step=step, fed_by=near)
+            self._drifts[name] = drift = after(amplifier(behind))
+            if any(x.step is step for x in drift.growths) and (op := flipped()) in behind:
+                self._drifts[name] = after(op, cause=cause_of(op))
             self._audit.drifts.append(self._drifts[name])
         return max(errors.values())
 
@@ -205,9 +201,9 @@ class _AuditTap(Tap):
 
 def _badness(item: tuple[str, Deviation]) -> tuple[bool, float]:
     found = item[1]
-    return found.is_wrong, found.error / (found.allowance or measure.FLOAT32_ROUNDOFF)
+    return found.is_wrong, found.error / (found.allowance or FLOAT32_ROUNDOFF)
 
 
-def _amplifier(behind: Sequence[Operation]) -> Operation:
+def amplifier(behind: Sequence[Operation]) -> Operation:
     """The operation likeliest to have magnified a difference on the way to a value."""
     return next((op for op in reversed(behind) if op.sums), behind[-1])

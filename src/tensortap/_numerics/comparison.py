@@ -11,15 +11,15 @@ import numpy as np
 
 from tensortap._core import arrays
 from tensortap._core.findings import Mismatch
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Value
 from tensortap._core.results import Fact, Reference, Results
 from tensortap._core.text import listing
 from tensortap._numerics import measure, results
-from tensortap._numerics.allowance import margin_for
-from tensortap._numerics.difference import Difference, difference, most_rounding
+from tensortap._numerics.difference import Difference, difference
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, margin_for, most_rounding
 from tensortap._numerics.usual import Usual
 
-AS_GOOD_AS_REFERENCE = 2.0  # times the reference's own distance from float64
 # Two runs that round differently are further apart than either is from float64.
 _JITTER_SHARE = 0.5
 _MOST_GROWTH = 8.0  # of a difference that float64 has cleared, in a later call
@@ -28,10 +28,11 @@ _REPEATS = 3  # a coin may fall the same way twice
 
 
 class Comparison:
-    """The reference runs again, or in float64, only for a property that needs it.
+    """The results of a run beside those of its reference.
 
-    `usual` knows the differences of earlier calls, and learns from this one. `stepwise` is the
-    largest error that a step of this run has been cleared of.
+    The reference runs again, or in float64, only for a property that needs it. `usual` knows the
+    differences of earlier calls, and learns from this one. `stepwise` is the largest error that a
+    step of this run has been cleared of.
     """
 
     def __init__(
@@ -43,12 +44,12 @@ class Comparison:
     ) -> None:
         self.reference, self._usual, self._stepwise = reference, usual, stepwise
         self._coarsest = max(reference.coarsest, reference.reduced)
-        self.actual = self.written(actual)
-        self.expected = self.written(reference.results)
+        self.actual = self.comparable(actual)
+        self.expected = self.comparable(reference.results)
         self.differing = results.differing(self.actual, self.expected)
 
-    def written(self, found: Results) -> Results:
-        """Without those that are hidden, and with zeros for elements that have no right value."""
+    def comparable(self, found: Results) -> Results:
+        """The results, less the hidden ones and with zeros for unwritten elements."""
         found = {name: x for name, x in found.items() if not self.reference.is_hidden(name, x)}
         blanked = {}
         for name, unwritten in self.reference.unwritten.items():
@@ -68,7 +69,7 @@ class Comparison:
 
     @functools.cached_property
     def exact(self) -> Results:
-        return self.written(self.reference.exact)
+        return self.comparable(self.reference.exact)
 
     @functools.cached_property
     def differences(self) -> list[Difference]:
@@ -94,13 +95,13 @@ class Comparison:
         def is_covered(name: str) -> bool:
             roundoff = self.roundoff(Difference(name))
             # A step in a half type errs by about as much as a whole model may.
-            stepwise = min(self._stepwise, most_rounding(measure.FLOAT32_ROUNDOFF))
+            stepwise = min(self._stepwise, most_rounding(FLOAT32_ROUNDOFF))
             least = _JITTER_SHARE * margin_for(roundoff) * roundoff + _MOST_GROWTH * stepwise
             return usual.covers(name, *self._pair(name), least)
 
         unknown = list(itertools.filterfalse(is_covered, self.differing))
         if unknown and all(arrays.is_inexact(self.actual.get(name)) for name in unknown):
-            for name, value in self.written(self.reference.jittered()).items():
+            for name, value in self.comparable(self.reference.jittered()).items():
                 self._allow(
                     name, value, _JITTER_SHARE * margin_for(self.roundoff(Difference(name)))
                 )
@@ -209,7 +210,7 @@ class Comparison:
         """For each further run of the reference, the results that move, and the forms of all."""
 
         def repeat() -> tuple[list[str], dict[str, object]]:
-            run = self.written(self.reference.run(False))
+            run = self.comparable(self.reference.run(False))
             ours = ({x: y[x] for x in self.differing if x in y} for y in (run, self.expected))
             moved = (self.measured(name, run.get(name)) for name in results.differing(*ours))
             names = [found.name for found in moved if found.excess > AS_GOOD_AS_REFERENCE]

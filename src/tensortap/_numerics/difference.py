@@ -14,12 +14,12 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.records import Value
 from tensortap._numerics import measure
-from tensortap._numerics.allowance import margin_for, ordinary
+from tensortap._numerics.allowance import ordinary
 from tensortap._numerics.bands import Band, bands_of, split
 from tensortap._numerics.binades import in_one_pass
 from tensortap._numerics.measure import Norms
+from tensortap._numerics.thresholds import most_rounding
 
-_MOST_ROUNDINGS = 8  # in margins: how far a whole model's reference may be from float64
 _NOISE = 8.0  # times what float64 leaves of a value: it is then zero but for rounding
 _NOISE_LEEWAY = 4.0  # two ways to round the same terms leave more or less of them
 _NEARER, _MUCH_NEARER = 1.1, 2.0  # times
@@ -159,11 +159,6 @@ class _Measured:
         floors += float(arrays.float_info(dtype).smallest_subnormal)
         excess = float((self.to_exact.both / floors).max())
         return excess if own[0] <= floors[0] else min(excess, beside_native())
-
-
-def most_rounding(roundoff: float) -> float:
-    """The largest relative error that a well-conditioned model builds up."""
-    return _MOST_ROUNDINGS * margin_for(roundoff) * roundoff
 
 
 def _by_band(actual: Array, native: Array, exact: Array) -> list[_Measured] | None:

@@ -17,8 +17,9 @@ from tensortap._core.precision import ReducedPrecision, operand_roundoff
 from tensortap._core.records import Value
 from tensortap._core.replay import OUT_OF_MEMORY, Replay, replay
 from tensortap._numerics import measure, noise
-from tensortap._numerics.allowance import Deviation, Doubts, deviation, margin_for
+from tensortap._numerics.allowance import Deviation, Doubts, deviation
 from tensortap._numerics.parts import part_of
+from tensortap._numerics.thresholds import margin_for
 
 _TRIALS_AT_A_TIME = 4
 _MOST_TRIALS = 48
@@ -45,14 +46,16 @@ def judge(
     inputs: Mapping[str, Value],
     observed: Mapping[str, Value],
     precision: Precision = full_precision,
+    leeway: Mapping[str, Array] | None = None,
 ) -> Judgement:
     """Hold `observed` to what `operations` make of `inputs`.
 
     Each test is dearer than the last and is made only for values that failed it: the reference
     in their own dtype, then in float64, then in float64 with noise. Where few elements of a large
-    step fail the first, the other two are tried on just those.
+    step fail the first, the other two are tried on just those. `leeway` has how far rounding is
+    known to move some of the values, beyond what noise in these operations shows.
     """
-    return _Tests(operations, inputs, observed, precision).run()
+    return _Tests(operations, inputs, observed, precision).run(dict(leeway or {}))
 
 
 class _Tests:
@@ -102,12 +105,12 @@ class _Tests:
         if may_overflow and any(map(_is_too_large, outputs)):
             self._overflow = None if any(map(_is_too_large, inputs)) else op
 
-    def run(self) -> Judgement:
+    def run(self, spreads: dict[str, Array]) -> Judgement:
         if self._largest >= _WORTH_CUTTING and not self._declared:
             for name in self._doubted():
                 self._deviations[name] = self._in_part(name) or self._deviations[name]
         if self._doubted():
-            self._in_float64()
+            self._in_float64(spreads)
         if self._doubted():
             self._leave_out_unsound()
         reduced = (x for x in self._declared.values() if x.operand_roundoff or self._trials)
@@ -145,12 +148,11 @@ class _Tests:
                 self._leave_out(name, f"{OUT_OF_MEMORY} in float64")
         return found
 
-    def _in_float64(self) -> None:
+    def _in_float64(self, spreads: dict[str, Array]) -> None:
         operations = self._behind_doubted()
         native = self._native.in_full(operations)
         exact = self._precisely(noise.Precise(native))
         coarsest = self._coarsest
-        spreads: dict[str, Array] = {}
 
         def rejudge() -> None:
             for name in self._doubted(exact):

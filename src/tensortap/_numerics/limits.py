@@ -13,8 +13,7 @@ from tensortap._core.arrays import Array
 from tensortap._core.findings import Severity
 from tensortap._numerics import measure
 from tensortap._numerics.measure import Norms
-
-SPREAD_MARGIN = 2.0
+from tensortap._numerics.thresholds import NOISE_MARGIN
 
 
 @dataclass
@@ -48,7 +47,7 @@ class Limits:
     def share(self, size: Array, *leeway: Array) -> Array:
         """What each element may err by, on top of the `floor`."""
         share = (self.margin * self.roundoff) * size
-        for factor, magnitudes in zip((self.margin, SPREAD_MARGIN), leeway, strict=False):
+        for factor, magnitudes in zip((self.margin, NOISE_MARGIN), leeway, strict=False):
             share = share + factor * magnitudes
         return share
 
@@ -59,7 +58,7 @@ class Limits:
 
     @property
     def mean_allowed(self) -> float:
-        return self.floor + SPREAD_MARGIN * self.moved.rms
+        return self.floor + NOISE_MARGIN * self.moved.rms
 
     @property
     def has_outliers(self) -> bool:
@@ -100,5 +99,5 @@ class Limits:
         own_mean, moved_mean = weight * measure.rms(own), weight * measure.rms(moved)
         is_near = error - self.share(size, own, moved) <= self.floor + self.margin * own_mean
         # The mean error was taken from the reference, which is itself `own_mean` from float64.
-        more = (self.margin - 1) * own_mean + SPREAD_MARGIN * moved_mean
+        more = (self.margin - 1) * own_mean + NOISE_MARGIN * moved_mean
         return ~(is_near & (self.error.rms <= self.floor + more)), more

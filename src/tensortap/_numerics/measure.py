@@ -14,7 +14,6 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.records import Value
 
-FLOAT32_ROUNDOFF = 2.0**-24
 # Relative and absolute, as in torch.testing.assert_close.
 _USUAL_TOLERANCES = {
     "float16": (1e-3, 1e-5),

@@ -11,7 +11,7 @@ import numpy as np
 from tensortap._core import arrays
 from tensortap._core.errors import is_out_of_memory
 from tensortap._core.graph import Operation
-from tensortap._core.precision import ReducedPrecision
+from tensortap._core.precision import FLOAT32_ROUNDOFF, ReducedPrecision
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 
@@ -102,7 +102,7 @@ class Noisy(Precise):
             return value
         roundoff = measure.roundoff(arrays.on_device(self.native[name]).dtype)
         # Half types are mostly summed in float32.
-        summing = min(roundoff, measure.FLOAT32_ROUNDOFF) * (roundings + _LIBRARY_ROUNDINGS)
+        summing = min(roundoff, FLOAT32_ROUNDOFF) * (roundings + _LIBRARY_ROUNDINGS)
         summing = max(summing, roundoff * min(roundings, reduced.half_roundings))
         roundoff = max(roundoff, reduced.operand_roundoff)
         signs = self._random.integers(0, 2, tuple(value.shape), dtype=np.int8) * 2.0 - 1.0
@@ -120,7 +120,7 @@ def rounding_operations(
         if not (arrays.is_inexact(native.get(name)) and name in exact):
             return False
         own, precise = arrays.on_device(native[name]), arrays.on_device(exact[name])
-        if measure.roundoff(own.dtype) < measure.FLOAT32_ROUNDOFF:  # float64 has no finer yardstick
+        if measure.roundoff(own.dtype) < FLOAT32_ROUNDOFF:  # float64 has no finer yardstick
             return not is_whole(own)
         return not np.array_equal(measure.as_real(own), measure.as_real(precise), equal_nan=True)
 

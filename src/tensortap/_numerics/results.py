@@ -17,7 +17,7 @@ from tensortap._numerics.binades import in_one_pass
 
 
 def identical(first: Results, second: Results) -> bool:
-    first, second = deciding(first), deciding(second)
+    first, second = without_minor_facts(first), without_minor_facts(second)
     return first.keys() == second.keys() and all(
         first[name] == value
         if has_fact(first[name], value)
@@ -26,8 +26,7 @@ def identical(first: Results, second: Results) -> bool:
     )
 
 
-def deciding(results: Results) -> Results:
-    """Without the minor facts."""
+def without_minor_facts(results: Results) -> Results:
     return {name: x for name, x in results.items() if not (isinstance(x, Fact) and x.is_minor)}
 
 
@@ -37,7 +36,7 @@ def has_fact(*values: Value) -> bool:
 
 def differing(actual: Results, expected: Results) -> list[str]:
     """The results that do not `agree`, those on one side only among them."""
-    actual, expected = deciding(actual), deciding(expected)
+    actual, expected = without_minor_facts(actual), without_minor_facts(expected)
     return [
         name
         for name in {**expected, **actual}

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from tensortap._core import arrays
 from tensortap._core.records import Value
-from tensortap._numerics.allowance import margin_for
-from tensortap._numerics.difference import most_rounding, sizes_and_errors
+from tensortap._numerics.difference import sizes_and_errors
 from tensortap._numerics.measure import Norms
+from tensortap._numerics.thresholds import margin_for, most_rounding
 
 
 @dataclass

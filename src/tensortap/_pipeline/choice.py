@@ -11,29 +11,38 @@ from tensortap._core import registry
 from tensortap._core.errors import Error
 from tensortap._core.model import Compiler, Model
 from tensortap._core.registry import Format
+from tensortap._core.side import Side
 from tensortap._core.subject import Call, Subject
 from tensortap._pipeline.pipeline import Pipeline
-
-_FORMAT_OF_FILE: Mapping[str, Format] = {".onnx": "ONNX", ".pt2": "PyTorch"}
+from tensortap._report.about import title_of
 
 
 def format_of(model: object) -> Format:
     if isinstance(model, str | os.PathLike):
-        path = Path(model)
-        if path.suffix.lower() not in _FORMAT_OF_FILE:
-            raise Error(f"{path} is not a model file that can be read. Give a .onnx or .pt2 file.")
-        return _FORMAT_OF_FILE[path.suffix.lower()]
-    classes = {(c.__module__.partition(".")[0], c.__name__) for c in type(model).__mro__}
-    if any(name == "ModelProto" for _, name in classes):
-        return "ONNX"
-    if ("tvm", "IRModule") in classes:
-        return "Relax"
+        if found := registry.suffixes().get(Path(model).suffix.lower()):
+            return found
+        raise Error(f"{model} is not a model file that can be read. Give {registry.model_files()}.")
+    classes = {kind.__name__ for kind in type(model).__mro__}
+    for name, entry in registry.FORMATS.items():
+        if classes.intersection(entry.classes):
+            return name
     if callable(model) and not isinstance(model, type):
         return "PyTorch"
+    kinds = ", ".join(entry.described for entry in registry.FORMATS.values())
     raise Error(
-        f"A {type(model).__name__} is not a model. Give a PyTorch module or function, an "
-        "ExportedProgram, an ONNX model, a Relax IRModule, or a path to a .onnx or .pt2 file."
+        f"A {type(model).__name__} is not a model. Give {kinds}, or a path to "
+        f"{registry.model_files()}."
     )
+
+
+def registration_of(model: object) -> registry.FormatRegistration:
+    return registry.FORMATS[format_of(model)]
+
+
+def open_side(model: object) -> Side:
+    refuse_package(model)
+    side: Side = registry.load(registration_of(model).side)(model, title_of(model))
+    return side
 
 
 def is_package(model: object) -> bool:

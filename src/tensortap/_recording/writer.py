@@ -24,7 +24,7 @@ from tensortap._observe.statistics import Statistics, statistics
 from tensortap._recording import decoding, layout, tensors
 from tensortap._recording.definitions import Definitions
 from tensortap._report.about import libraries
-from tensortap._report.content import evidence_of
+from tensortap._report.content import CLEARED, evidence_of
 from tensortap._report.report import Report
 
 SMALLEST_LIMIT = 4096  # bytes for each rank
@@ -167,7 +167,7 @@ class Writer:
             code=evidence.code,
             step=evidence.step,
         )
-        limit = self._limit_for_events if report.verdict in ("match", "benign") else self._limit
+        limit = self._limit_for_events if report.verdict in CLEARED else self._limit
         with self._guarded():
             self._add_sources(layout.FINDINGS, evidence.lines, limit)
             self._append(layout.FINDINGS, {"finding": dataclasses.asdict(record)}, limit)

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from tensortap._core.experiments import Scope
-from tensortap._core.findings import Cause, Row
+from tensortap._core.findings import Cause, Counterpart, Row
 from tensortap._core.lines import source_text
 from tensortap._core.records import Line, Phase, Stage
 from tensortap._report.about import About
 
 Verdict: TypeAlias = Literal["match", "benign", "fault", "crash", "diverged", "inconclusive"]
+CLEARED: tuple[Verdict, ...] = ("match", "benign")
 BEST_FIRST: tuple[Verdict, ...] = ("match", "benign", "inconclusive", "diverged", "crash", "fault")
 
 
@@ -71,14 +72,6 @@ class Loss(_Keyed):
     node: str
     module: str | None
     effect: float
-
-
-@dataclass(frozen=True)
-class Counterpart:
-    """What the reference has in the culprit's place: its lines, and its operations as code."""
-
-    lines: tuple[Line, ...]
-    code: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -141,6 +134,11 @@ def with_evidence(report: _Content, evidence: Evidence | None = None, **changes:
     """A copy of the report with other evidence, or with changes to its own."""
     changed = dataclasses.replace(evidence or report._evidence, **changes)
     return dataclasses.replace(report, _evidence=changed)
+
+
+def saying(report: _Content, *sentences: str) -> _Content:
+    """A copy of the report whose findings end with these sentences."""
+    return with_evidence(report, findings=(*report._evidence.findings, *sentences))
 
 
 def with_about(report: _Content, first: About) -> _Content:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tensortap._core.text import counted, printable
 from tensortap._report import text, trace
-from tensortap._report.content import ReportContent, evidence_of
+from tensortap._report.content import CLEARED, ReportContent, evidence_of
 from tensortap._report.trace import TraceTable
 
 _MOST_ROWS = 40
@@ -27,7 +27,7 @@ class RecordedFinding:
 
     @property
     def is_alarm(self) -> bool:
-        return self.report.verdict not in ("match", "benign")
+        return self.report.verdict not in CLEARED
 
     @property
     def moment(self) -> str:

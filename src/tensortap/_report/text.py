@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from tensortap._core.text import listing, printable
+from tensortap._numerics.thresholds import LARGE_ERROR
 from tensortap._report.content import Evidence, Loss, ReportContent, evidence_of
 
 _COLOURS = {"match": "green", "benign": "green", "inconclusive": "yellow"}
@@ -50,12 +51,18 @@ def place(report: ReportContent) -> str:
 
 def cause_and_place(report: ReportContent) -> str:
     at = "at " if report.cause and evidence_of(report).lines else ""
-    return ", ".join(filter(None, [report.cause, at + place(report)]))
+    large = f"with a large error of {report.error:.0%}" if _is_large(report) else ""
+    return ", ".join(filter(None, [report.cause, large, at + place(report)]))
+
+
+def _is_large(report: ReportContent) -> bool:
+    """Whether a difference is not a fault, and yet too large to pass over."""
+    return bool(report.cause) and (report.error or 0) >= LARGE_ERROR
 
 
 def _headline(report: ReportContent) -> Text:
     word, where = evidence_of(report).headline or report.verdict.upper(), cause_and_place(report)
-    style = f"bold {_COLOURS.get(report.verdict, 'red')}"
+    style = f"bold {'yellow' if _is_large(report) else _COLOURS.get(report.verdict, 'red')}"
     return Text.assemble((word, style), f"  {printable(where)}" if where else "")
 
 

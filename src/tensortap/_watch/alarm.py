@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from tensortap._core import lines
 from tensortap._core.errors import Error
+from tensortap._core.findings import Finding, Mismatch
 from tensortap._core.records import Value
+from tensortap._diagnose import verdict
 from tensortap._nonfinite import kinds
 from tensortap._nonfinite.kinds import Kind
 from tensortap._nonfinite.trail import Birth, Origin, Trail
@@ -69,7 +71,8 @@ def report_on(result: str, value: Value, trail: Trail) -> Report:
         step=birth.step,
         headline="NaN" if kinds.kind_of(value) is Kind.NAN else "INFINITY",
     )
-    return with_evidence(Report("fault", culprit=culprit), evidence)
+    decision = verdict.on_finding(Finding(culprit.stage, Mismatch(reached), tuple(suspects)))
+    return with_evidence(Report(decision.verdict, culprit=culprit), evidence)
 
 
 def _birth(birth: Birth) -> Iterator[str]:

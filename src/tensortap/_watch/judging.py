@@ -98,7 +98,7 @@ class Judging:
 
     def decision(self) -> Decision:
         decisions = [*self._decisions, *(verdict.not_compared(*gap) for gap in self._gaps)]
-        nothing = Decision("inconclusive", ["It ran no compiled step that has a result."])
+        nothing = Decision(["It ran no compiled step that has a result."])
         return max(decisions, key=lambda x: BEST_FIRST.index(x.verdict), default=nothing)
 
     def report(self) -> Report:

@@ -21,7 +21,7 @@ from tensortap._core.text import counted
 from tensortap._observe.log import logged, logger
 from tensortap._observe.select import Catalog, Selection
 from tensortap._observe.stream import Subscription
-from tensortap._report.content import with_about, with_evidence
+from tensortap._report.content import CLEARED, with_about, with_evidence
 from tensortap._report.report import Report
 from tensortap._watch.alarm import NonFiniteError
 from tensortap._watch.call import WatchedCall
@@ -150,7 +150,7 @@ class Watch:
             return
         report = call.judging.report()
         # Reports pile up over a long run, and the table of a healthy call is never looked at.
-        if report.verdict in ("match", "benign") and not self.settings.is_check:
+        if report.verdict in CLEARED and not self.settings.is_check:
             report = with_evidence(report, rows=())
         earlier, call.report = call.report, report
         is_news = earlier is None or earlier.verdict != "fault"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
 from tensortap._core.inputs import InputSpec
 from tensortap._core.subject import Call
-from tensortap._pipeline.choice import format_of
+from tensortap._pipeline.choice import format_of, open_side, registration_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Signature:
 
 
 def declares_inputs(model: Any) -> bool:
-    return format_of(model) == "ONNX" or hasattr(model, "graph_signature")
+    return bool(registration_of(model).input_specs) or hasattr(model, "graph_signature")
 
 
 def names(model: Any, example: Any) -> list[str]:
@@ -41,8 +40,8 @@ def names(model: Any, example: Any) -> list[str]:
 
 def of(model: Any, example: Call | None, given: Sequence[Given]) -> Signature:
     """`example` is the call that the model's builder returned."""
-    if format_of(model) == "ONNX":
-        return _of_onnx(model, example)
+    if input_specs := registration_of(model).input_specs:
+        return _of_declared(registry.load(input_specs)(model), example)
     if example is not None:
         return _of_example(model, example)
     if declares_inputs(model):
@@ -50,11 +49,7 @@ def of(model: Any, example: Call | None, given: Sequence[Given]) -> Signature:
     return _of_example(model, _resembling(model, given))
 
 
-def _of_onnx(model: Any, example: Call | None) -> Signature:
-    registry.require("onnx")
-    from tensortap._models.onnx.inputs import input_specs
-
-    specs = input_specs(model)
+def _of_declared(specs: Sequence[InputSpec], example: Call | None) -> Signature:
     known: dict[str, Any] = {}
     if example is not None:
         order = (spec.name for spec in sorted(specs, key=lambda spec: spec.optional))
@@ -120,17 +115,11 @@ def _like(array: Any, template: Any) -> Any:
 
 
 def _parameters(model: Any) -> list[str]:
-    if format_of(model) == "Relax":
-        functions = {name.name_hint: function for name, function in model.functions_items()}
-        return [str(x.name_hint) for x in getattr(functions.get("main"), "params", ())]
+    """Those that may go by position."""
     if hasattr(model, "graph_signature"):
         return [str(name) for name in model.graph_signature.user_inputs]
-    model = getattr(model, "_orig_mod", model)
-    try:
-        parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
-    except ValueError:  # a built-in function names none
-        return []
-    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    takes = open_side(model).parameters
+    return list(takes.names[: takes.positional] if takes.is_python else takes.names)
 
 
 def _resembling(model: Any, given: Sequence[Given]) -> Call:
@@ -145,9 +134,7 @@ def _resembling(model: Any, given: Sequence[Given]) -> Call:
         dtype = item.to_array().dtype
         is_double = dtype.name == "float64" or dtype.kind not in "biufc"
         empty = np.empty(0, np.float32 if is_double else dtype.newbyteorder("="))
-        if format_of(model) == "Relax":
-            return empty
-        return _for_torch(empty, model)
+        return _for_torch(empty, model) if format_of(model) == "PyTorch" else empty
 
     unnamed, order = [item for item in given if item.name is None], _parameters(model)
     if all(item.path.stem in order for item in unnamed):  # so that each keeps its own dtype

@@ -14,31 +14,36 @@ import numpy as np
 
 from tensortap._compare.layouts import is_numbers
 from tensortap._compare.lowered.segments import Cut, Segment, Segments
-from tensortap._compare.parts import quick_deviation
+from tensortap._compare.precision import Precisions, at_a_glance, if_rounding
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import Dataflow, stream
+from tensortap._core.dataflow import Dataflow, natively, stream
 from tensortap._core.graph import Operation, Source, outside_inputs
 from tensortap._core.model import Outputs
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Value
-from tensortap._core.replay import Runner, natively
+from tensortap._core.replay import Runner
 from tensortap._models.onnx import nodes
 from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.operators import quantized
 from tensortap._numerics import measure
+from tensortap._numerics.matching import conformed
+from tensortap._numerics.thresholds import LEVEL_SHARE, most_rounding, part_rounding
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
-_ROUNDINGS = 64  # of float32, in another order of summation
-_HALF_ROUNDINGS = 4
+_NOT_PRECISION = (
+    "Lower precision does not explain that: a weight, a constant or an operation differs."
+)
 _TRIALS = 4
 _LOWEST_BITS = {2: 0x55, 4: 0x11}  # of each number that is packed into a byte
 
 
 class Judge:
-    """Runs the other model by the specification, and holds each segment to the reference's."""
+    """A run of the other model by the specification, with each segment held to its twin."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments, self._values = segments, dict(segments.own.inputs)
+        self._run = Precisions()
         # That of each value's first form, and that which it has in the reference.
         self.dtypes = {name: _dtype(x) for name, x in segments.own.inputs.items()}
         self.reference_dtypes = {name: _dtype(x) for name, x in segments.theirs.inputs.items()}
@@ -58,6 +63,10 @@ class Judge:
                 del self._values[name]
         return dict(stream(segments.own.source, results, self._values))
 
+    @property
+    def coarsest(self) -> float:
+        return self._run.coarsest()
+
     def _read_by_reference(self, segment: Segment) -> dict[str, Cut]:
         cuts = self._segments.by_name
         return {name: cuts[name] for name in outside_inputs(segment.reference) if name in cuts}
@@ -65,13 +74,13 @@ class Judge:
     def _judge(self, segment: Segment) -> None:
         segments = self._segments
         given = dict(stream(segments.own.source, outside_inputs(segment.own), self._values))
-        values = given | self._run(segment, given, natively)
+        values = given | self._outputs(segment, given, self._run)
         for cut in segment.cuts:
             self._values[cut.first] = _in_range(values[cut.first])
             self.dtypes[cut.first] = self.reference_dtypes[cut.name] = _dtype(values[cut.first])
         floats = {name for name, x in values.items() if is_numbers(x) and arrays.is_inexact(x)}
         has_half = any(_is_half(_dtype(x)) for x in values.values())
-        segment.is_lowered = segments.is_quantized(segment, floats)
+        segment.is_lowered = segment.is_quantized = segments.is_quantized(segment, floats)
         if not (segment.is_lowered or has_half) and self._is_copy(segment):
             return
         seen = dict(segments.theirs.inputs)
@@ -84,7 +93,7 @@ class Judge:
             self.reference_dtypes[cut.name] = _dtype(expected[cut.name])
             if is_numbers(expected[cut.name]):
                 segment.is_lowered |= has_half and arrays.is_inexact(expected[cut.name])
-                self._judge_cut(segment, cut, values, expected[cut.name], given)
+                self._judge_cut(segment, cut, values, expected[cut.name], given, seen)
 
     def _judge_cut(
         self,
@@ -93,33 +102,76 @@ class Judge:
         values: Mapping[str, Value],
         expected: Array,
         given: Mapping[str, Value],
+        seen: Mapping[str, Value],
     ) -> None:
-        actual = self._rounded(cut, self._as_float(cut.first, values[cut.first]))
+        """`given` is what the other's operations read, and `seen` the same for the reference's."""
+        actual = conformed(
+            self._rounded(cut, self._as_float(cut.first, values[cut.first])), expected
+        )
         segment.error = max(segment.error, measure.relative_error(actual, expected))
         expected = self._rounded(cut, expected)
-        if segment.is_lowered and actual.shape == expected.shape:
-            halves = [x for x in values.values() if _is_half(_dtype(x))]
-            roundoffs = (_HALF_ROUNDINGS * measure.roundoff(x.dtype) for x in halves)
-            roundoff = max(roundoffs, default=_ROUNDINGS * measure.FLOAT32_ROUNDOFF)
-            floor = roundoff * measure.magnitude(expected, expected.dtype)[0] + self._level(cut)
+        coarsest = self._run.coarsest(values)
+        if segment.is_quantized and actual.shape == expected.shape:
+            size = measure.magnitude(expected, expected.dtype)[0]
+            floor = part_rounding(max(coarsest, FLOAT32_ROUNDOFF)) * size + self._level(cut)
             error, moves = _distance(actual, expected), self._moves(segment, cut, given, values)
-            margin = 0.5 + 2 / math.sqrt(max(actual.shape, default=1))  # few numbers scatter
-            overflows = not all(np.isfinite(x).all() for x in halves)  # which is told by itself
-            if error <= floor or overflows or any(error <= floor + margin * x for x in moves):
+            margin = LEVEL_SHARE + 2 / math.sqrt(
+                max(actual.shape, default=1)
+            )  # few numbers scatter
+            if error <= floor or any(error <= floor + margin * x for x in moves):
                 return
-        if (found := quick_deviation(actual, expected, 0.0)).is_wrong and found.mismatch:
-            segment.mismatch = found.mismatch.text
+        lost = self._run.lost_in(segment.own, values[cut.first])
+        found = at_a_glance(actual, expected, 0.0 if lost else coarsest)
+        if not (found.is_wrong and found.mismatch):
+            return
+        is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        if is_alike and not (lost or segment.is_quantized):
+            computes = lambda op: op.outputs[0] in self._segments.theirs.variables  # noqa: E731
+            if if_rounding(segment.reference, seen, cut.name, actual, coarsest, computes):
+                return
+        segment.suspect, why = lost or (None, _NOT_PRECISION)
+        segment.overflows = segment.suspect in self._run.overflows
+        segment.reasons = [f"From the same inputs, {cut.name} differs {found.mismatch.text}.", why]
 
-    def _run(self, segment: Segment, given: Mapping[str, Value], run: Runner) -> dict[str, Value]:
+    def _outputs(
+        self, segment: Segment, given: Mapping[str, Value], run: Runner
+    ) -> dict[str, Value]:
         names = [x for op in segment.own for x in op.outputs if x in self._segments.own.variables]
         return dict(stream(Source(segment.own), names, given, run))
+
+    def note_other_grids(self) -> None:
+        """Levels must be read with the scale and the zero point that they were made with."""
+        segments, producers = self._segments, self._segments.own.source.producers
+        for form, cut in segments.cuts.items():
+            made = segments.other.producers.get(form)
+            written = list(filter(None, made.input[1:])) if made else []
+            if not (made and made.op_type == "QuantizeLinear" and written):
+                continue
+            for reader, read in segments.grids_read(form):
+                if segments.own.variables.isdisjoint(written) and (
+                    how := self._unlike(read, written)
+                ):
+                    own = (x for x in segments.all if producers.get(reader.output[0]) in x.own)
+                    for segment in [*own, *cut.rounded_for, *segments.all][:1]:
+                        segment.suspect = producers[reader.output[0]]
+                        segment.reasons = [f"{reader.op_type} reads {form} with {how}."]
+
+    def _unlike(self, read: Sequence[str], written: Sequence[str]) -> str | None:
+        grids = ([*self._grid_of(names), np.zeros(1)] for names in (read, written))
+        for word, ours, theirs in zip(("scale", "zero point"), *grids, strict=False):
+            a, b = (np.unique(measure.as_real(x)) for x in (ours, theirs))
+            if a.shape != b.shape or not np.allclose(
+                a, b, rtol=most_rounding(FLOAT32_ROUNDOFF), atol=0
+            ):
+                return f"the {word} {a[0]:.6g}, but it was quantized with {b[0]:.6g}"
+        return None
 
     def _moves(
         self, segment: Segment, cut: Cut, given: Mapping[str, Value], values: Mapping[str, Value]
     ) -> Iterator[float]:
         before = self._as_float(cut.first, values[cut.first])
         for trial in range(_TRIALS):
-            moved = self._run(segment, given, _Dither(self._segments, trial))[cut.first]
+            moved = self._outputs(segment, given, _Dither(self._segments, trial))[cut.first]
             yield _distance(self._as_float(cut.first, moved), before)
 
     def _is_copy(self, segment: Segment) -> bool:
@@ -185,10 +237,16 @@ class _Dither:
         self._is_first = trial == 0
 
     def __call__(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-        pairs = zip(op.inputs, inputs, strict=True)
-        return natively(op, [self._moved(op, name, x) if is_numbers(x) else x for name, x in pairs])
+        def moved(at: int, value: Array) -> Array:
+            # A zero point for each channel comes after a scale, or after the weight itself.
+            earlier = (x for x in inputs[:at] if is_numbers(x) and x.size >= value.size)
+            is_scale = (arrays.is_inexact(x) and x.ndim == 1 for x in earlier)
+            is_zero_point = value.ndim == 1 and at > 0 and (any(is_scale) or "Integer" in op.kind)
+            return self._moved(op, op.inputs[at], value, is_zero_point)
 
-    def _moved(self, op: Operation, name: str, value: Array) -> Array:
+        return natively(op, [moved(at, x) if is_numbers(x) else x for at, x in enumerate(inputs)])
+
+    def _moved(self, op: Operation, name: str, value: Array, is_zero_point: bool) -> Array:
         is_variable = name in self._segments.own.variables
         if op.kind.startswith("DynamicQuantize") and is_variable:
             level = np.ptp([0, value.min(), value.max()]) / 255
@@ -196,7 +254,7 @@ class _Dither:
                 value + level * self._random.choice([-1, 1], value.shape), value.dtype
             )
         is_levels = value.itemsize == 1 and value.dtype != bool and value.squeeze().ndim > 0
-        is_weight = is_levels and not is_variable and (value.ndim > 1 or name == op.inputs[0])
+        is_weight = is_levels and not (is_variable or is_zero_point)
         if not (is_weight or _is_half(value.dtype)):
             return value
         packed = nodes.attributes(self._segments.other.producers[op.outputs[0]]).get("bits", 8)

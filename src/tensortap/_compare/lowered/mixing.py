@@ -30,7 +30,10 @@ def switches_of(sites: Sequence[Segment]) -> dict[Segment, str]:
 
 
 class Mixer:
-    """`dtypes` has that of each value's first form, and `reference_dtypes` its own."""
+    """A builder of ONNX models with chosen segments lowered, and the rest in float.
+
+    `dtypes` has that of each value's first form, and `reference_dtypes` its own.
+    """
 
     def __init__(
         self, segments: Segments, dtypes: Mapping[str, Any], reference_dtypes: Mapping[str, Any]

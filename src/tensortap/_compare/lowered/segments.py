@@ -46,8 +46,12 @@ class Segment:
     reference: tuple[Operation, ...]
     own: tuple[Operation, ...]
     is_lowered: bool = False
+    is_quantized: bool = False
     error: float = 0.0  # its own, on the reference's inputs
-    mismatch: str | None = None  # how it differs, where precision does not explain that
+    # How it differs, where precision does not explain that, and the other's operation to blame.
+    reasons: list[str] = field(default_factory=list)
+    suspect: Operation | None = None
+    overflows: bool = False  # by the specification, which a runtime on a CPU may not follow
 
     @property
     def main(self) -> Operation:
@@ -113,13 +117,15 @@ class Segments:
 
     def parameters(self, name: str) -> tuple[str, ...]:
         """The scale and the zero point of a quantized value, as a reader is given them."""
+        return next((grid for _, grid in self.grids_read(name)), ())
+
+    def grids_read(self, name: str) -> Iterator[tuple[Node, tuple[str, ...]]]:
         for node in self.readers[name]:
             is_reader = node.op_type.startswith(("QLinear", "QGemm", "DequantizeLinear"))
             if is_reader and name in node.input:
                 after = list(node.input)[list(node.input).index(name) + 1 :][:2]
                 if after and self.own.variables.isdisjoint(after):
-                    return tuple(filter(None, after))
-        return ()
+                    yield node, tuple(filter(None, after))
 
     def _grid(self, name: str) -> tuple[Node, ...]:
         chain = []

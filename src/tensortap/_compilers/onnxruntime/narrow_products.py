@@ -14,6 +14,7 @@ import numpy as np
 from tensortap._core.arrays import Array
 from tensortap._core.findings import Audit, Drift, Growth
 from tensortap._core.graph import Kernel, Operation
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Value
 from tensortap._core.text import counted
 from tensortap._models.onnx import nodes
@@ -65,5 +66,5 @@ def audit(model: OnnxGraph, feed: Mapping[str, Value], kernels: Sequence[Kernel]
         f"ONNX Runtime quantizes the activations of {counted(len(narrow), 'product')} to 8 bits. "
         "The session setting session.qdq_matmulnbits_accuracy_level=1 keeps them in float32."
     )
-    growth = Growth("quantization", 0.0, error, error / measure.FLOAT32_ROUNDOFF, first)
+    growth = Growth(0.0, error, error / FLOAT32_ROUNDOFF, first, "quantization")
     return Audit(drifts=[Drift(None, error, (growth,))], warnings=[warning])

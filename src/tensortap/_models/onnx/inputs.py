@@ -14,7 +14,7 @@ from tensortap._core.errors import Error
 from tensortap._core.inputs import InputSpec
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
-from tensortap._models.onnx import loading, nodes
+from tensortap._models.onnx import loading, nodes, weights
 from tensortap._models.onnx.nodes import Proto
 
 
@@ -24,6 +24,10 @@ def input_specs(path_or_model: str | os.PathLike[str] | Proto) -> list[InputSpec
     model: Proto = loading.read(Path(path_or_model))[0] if is_path else path_or_model
     defaults = nodes.stored(model.graph)
     return [_spec(value, value.name in defaults) for value in declared(model)]
+
+
+def data_files(path: Path) -> set[Path]:
+    return weights.external_files(loading.read(path)[0], path.parent)
 
 
 def declared(model: Proto) -> list[Proto]:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from tensortap._compilers.dynamo.stages.alignment import as_operation
 from tensortap._core import lines
 from tensortap._core.findings import Finding, Mismatch
-from tensortap._core.graph import Operation
+from tensortap._core.graph import Operation, as_operation
 from tensortap._core.records import Line
 from tensortap._core.results import NoReference
 from tensortap._diagnose import verdict

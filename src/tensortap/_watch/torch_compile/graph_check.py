@@ -154,7 +154,10 @@ class GraphCheck(EagerCheck):
         is_sound = not any(x.mismatch.severity for audit in audits for x in audit.findings)
         usual = self._graph.usual if is_sound else None
         comparison = Comparison(
-            actual, reference.allowing(audits), usual, self.judging.largest_step_error()
+            actual,
+            reference.with_declared_precision(audits),
+            usual,
+            self.judging.largest_step_error(),
         )
         if self._overwritten:
             self.judging.add(derivatives.on_overwritten(*self._overwritten, comparison))
@@ -183,11 +186,11 @@ class GraphCheck(EagerCheck):
         self.judging.undisturbed.append(graph.undisturbed.get(self.phase))
 
     def _compare_plain(self, run: Callable[[], Results], observed: Comparison) -> None:
-        plain = observed.written(run())
+        plain = observed.comparable(run())
         if results.identical(plain, observed.actual):
             self._graph.undisturbed[self.phase] = True
             return
-        if all(results.identical(observed.written(run()), plain) for _ in range(_REPEATS)):
+        if all(results.identical(observed.comparable(run()), plain) for _ in range(_REPEATS)):
             self._graph.undisturbed[self.phase] = False
         comparison = Comparison(plain, observed.reference)
         if comparison.far and not (observed.far or comparison.doubt):

@@ -19,18 +19,19 @@ from tensortap._compilers.dynamo.stages.pool import Computed, Pool
 from tensortap._compilers.dynamo.stages.tracing import Executed
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.findings import Cause, Drift, Growth, Mismatch
-from tensortap._core.graph import Operation
-from tensortap._core.records import Line, Value
+from tensortap._core.findings import Cause, Drift, Mismatch
+from tensortap._core.graph import Operation, as_operation
+from tensortap._core.records import Value
 from tensortap._models.pytorch import flags, traits
 from tensortap._models.pytorch.objects import is_wrapper
 from tensortap._models.pytorch.origins import Place
 from tensortap._models.pytorch.precise import InFloat64
 from tensortap._models.pytorch.run import storage_of
 from tensortap._numerics import measure, noise
-from tensortap._numerics.allowance import deviation, margin_for
+from tensortap._numerics.allowance import deviation
 from tensortap._numerics.difference import relative_distance
 from tensortap._numerics.judge import judge
+from tensortap._numerics.thresholds import margin_for
 
 _CANDIDATES = 3
 _MOST_UNMATCHED_DEPTH = 8
@@ -60,15 +61,6 @@ class Entry:
 
     def as_operation(self) -> Operation:
         return as_operation(self.kind, self.place.lines, self.place.module)
-
-
-def as_operation(kind: str, lines: tuple[Line, ...], module: str | None = None) -> Operation:
-    """One that can be blamed, but not run."""
-    return Operation(kind, (), (kind,), _no_answer, lambda: kind, lines, module)
-
-
-def _no_answer(inputs: Sequence[Value], precise: bool) -> Sequence[Value]:
-    raise NotImplementedError
 
 
 def whole(tensor: torch.Tensor, executed: Executed) -> torch.Tensor:
@@ -209,18 +201,16 @@ class Drifting:
             if entry is None or entry.kind != executed.kind:  # a tie chose another branch
                 self._entries = iter(())
                 return
-            parents = (self.drifts[parent] for parent in entry.parents)
-            before = self.drifts[entry] = max(parents, key=lambda x: x.error, default=Drift(0))
+            before = self.drifts[entry] = Drift.largest(map(self.drifts.get, entry.parents))
             if entry.match is None:
                 continue
             ours, theirs = arrays.to_numpy(whole(tensor, executed)), entry.match.load()
             if theirs.size != ours.size:
                 continue
             after = measure.relative_error(theirs.reshape(ours.shape), ours)
-            roundoff = measure.roundoff(ours.dtype) or measure.FLOAT32_ROUNDOFF
             cause: Cause = "tie" if noise.is_whole(ours) else "rounding"
             if "quantize" in entry.kind:
                 cause = "quantization"
-            factor = after / max(before.error, roundoff)
-            growth = Growth(cause, before.error, after, factor, entry.as_operation())
-            self.drifts[entry] = before.through(growth, ours.size)
+            self.drifts[entry] = before.after_step(
+                after, ours.size, measure.roundoff(ours.dtype), entry.as_operation(), cause=cause
+            )

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from tensortap._compilers.dynamo.stages.alignment import Entry, as_operation
+from tensortap._compilers.dynamo.stages.alignment import Entry
 from tensortap._compilers.dynamo.stages.pool import Pool
 from tensortap._core import arrays
 from tensortap._core.findings import Finding, Mismatch
-from tensortap._core.graph import Operation
+from tensortap._core.graph import Operation, as_operation
 from tensortap._core.records import Line, Stage, Value
 from tensortap._models.pytorch import rewrite
 from tensortap._numerics.allowance import deviation

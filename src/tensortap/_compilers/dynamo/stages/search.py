@@ -25,8 +25,9 @@ from tensortap._models.pytorch.origins import ModulePaths
 from tensortap._models.pytorch.reference import EagerReference
 from tensortap._models.pytorch.translation import Translation, view_chain
 from tensortap._numerics import results
-from tensortap._numerics.comparison import AS_GOOD_AS_REFERENCE, Comparison
+from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.difference import Difference
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class StageSearch:
     ) -> Audit:
         alignment = Alignment(pool)
         run = self._reference.run_inside(traced(alignment.visit, self._paths))
-        theirs, ours = comparison.actual, comparison.written(run)
+        theirs, ours = comparison.actual, comparison.comparable(run)
         left = (comparison.residue(x.name, ours.get(x.name)) for x in found)
         told = {
             x.name: results.mismatch_of(x.name, theirs, ours)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensortap._compare.sides.side import Parameters, Side
 from tensortap._compilers.tvm import signature
 from tensortap._compilers.tvm.compiler import TvmCompiler
 from tensortap._compilers.tvm.from_relax import RelaxModel
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.results import Results
+from tensortap._core.side import Parameters, Side
 from tensortap._core.subject import Call
 
 
 class RelaxSide(Side):
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, title: str) -> None:
+        super().__init__(model, title)
         function = model[signature.entry_of(model)]
         names = [str(param.name) for param in function.params]
         required = names[: len(names) - len(function.attrs.get("params", ()))]

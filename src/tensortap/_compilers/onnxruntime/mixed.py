@@ -1,23 +1,77 @@
-"""A model as several sessions in a row, so that a run can start where it first differs."""
+"""Running the models that mix the nodes of a float model with those of its lowered copy."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import onnx
 
+from tensortap._compilers.onnxruntime.optimized import plain_session
+from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session
+from tensortap._core.arrays import Array
 from tensortap._core.model import Feed, Outputs
 from tensortap._core.records import Value
+from tensortap._core.temporary import Folder
 from tensortap._models.onnx import nodes
+from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Node, Proto
 
+_PAGE = 4096  # bytes
 _STAGES = 6
 _FEWEST_BRANCHES = 4  # in a stage
 
 
+class MixedRunner:
+    """The sessions for such models. Their weights lie in one file, so that none is held twice."""
+
+    def __init__(self, options: Mapping[str, object]) -> None:
+        self._options, self._folder = Options.of(options), Folder()
+        self._tensors: dict[str, Proto] = {}
+        self.close = self._folder.close
+
+    def weight(self, graph: OnnxGraph, name: str, new_name: str) -> Proto:
+        """An initializer of `graph` for such a model."""
+        if new_name not in self._tensors:
+            weight = graph.weight(name, aligned=False)
+            is_large = weight.dtype.kind in "biuf" and weight.nbytes >= _PAGE
+            store = self._in_file if is_large else onnx.numpy_helper.from_array
+            self._tensors[new_name] = store(weight, new_name)
+        return self._tensors[new_name]
+
+    def _in_file(self, weight: Array, name: str) -> Proto:
+        kind = onnx.helper.np_dtype_to_tensor_dtype(weight.dtype)
+        tensor = onnx.TensorProto(name=name, data_type=kind, dims=weight.shape)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        with (self._folder.path / "weights").open("ab") as file:
+            file.write(bytes(-file.tell() % _PAGE))
+            place = {"location": "weights", "offset": file.tell(), "length": weight.nbytes}
+            file.write(np.ascontiguousarray(weight).data)
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor
+
+    def plain(self, model: OnnxGraph | Proto, optimized: bool = True) -> Callable[[Feed], Outputs]:
+        """A session as a user would make it, as a function."""
+        options = self._options if optimized else Options.of({"optimization_level": "disable"})
+        if isinstance(model, OnnxGraph):
+            session = plain_session(model, options)
+        else:
+            session = Session(model, options, folder=self._folder.path)
+        return lambda feed: dict(zip(session.output_types, session.run(feed), strict=True))
+
+    def in_stages(self, model: Proto) -> Stages:
+        # In a branch, an optimizer would take a quantized product for a weight-only one.
+        options = self._options.at_level(UNOPTIMIZED)
+        return Stages(model, lambda part: Session(part, options, folder=self._folder.path))
+
+
 class Stages:
-    """`model` has its nodes in order. It is cut at its `If` nodes."""
+    """A model as several sessions in a row, so that a run can start where it first differs.
+
+    `model` has its nodes in order. It is cut at its `If` nodes.
+    """
 
     def __init__(self, model: Proto, open_session: Callable[[Proto], Session]) -> None:
         self._model, self._open = model, open_session

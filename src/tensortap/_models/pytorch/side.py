@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from tensortap._compare.sides.side import Narrowness, Parameters, Side, returned
 from tensortap._core import arrays
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.results import Results
+from tensortap._core.side import Narrowness, Parameters, Side
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import files
 from tensortap._models.pytorch.dataflow import dataflow_of
@@ -24,8 +24,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class TorchSide(Side):
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, title: str) -> None:
+        super().__init__(model, title)
         self.model = loaded = files.load_exported(self.path) if self.path else model
         is_exported = isinstance(loaded, torch.export.ExportedProgram)
         function = loaded.module() if is_exported else uncompiled(loaded)
@@ -60,7 +60,12 @@ class TorchSide(Side):
         return self._model.surveyed.draws
 
     def results(self) -> Results:
-        return returned(self._model.reference())
+        return self.returned(self._model.reference())
+
+    def returned(self, results: Results) -> Results:
+        """Without the state, which two models need not hold alike."""
+        named = (x for x in results if x.partition("[")[0].partition(".")[0] == "output")
+        return {x: arrays.to_numpy(results[x]) for x in named if arrays.is_array(results[x])}
 
     def dataflow(self) -> Dataflow:
         return dataflow_of(self._model)

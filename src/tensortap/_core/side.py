@@ -1,4 +1,4 @@
-"""What a comparison needs of a model, whatever its format."""
+"""The protocol of a model format: what a model takes, returns and computes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tensortap._core import arrays, registry
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
-from tensortap._pipeline.choice import format_of, refuse_package
-from tensortap._report.about import title_of
 
 
 @dataclass(frozen=True)
@@ -37,23 +34,17 @@ class Narrowness(NamedTuple):
 
 
 class Side(ABC):
-    """One of the two models. It runs as the reference of `check` does."""
+    """A model as it is written, without a compiler. It runs as the reference of `check` does."""
 
     parameters: Parameters
     call: Call  # the current one, as this model takes it
     narrowness = Narrowness()
 
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, title: str) -> None:
         self.model = model
         self.path = Path(model) if isinstance(model, str | os.PathLike) else None
-        self.title = title_of(model)
+        self.title = title
         self.notes: dict[str, None] = {}
-
-    @staticmethod
-    def of(model: object) -> Side:
-        refuse_package(model)
-        side: Side = registry.load(registry.SIDES[format_of(model)])(model)
-        return side
 
     @abstractmethod
     def turn_to(self, call: Call) -> None:
@@ -70,16 +61,12 @@ class Side(ABC):
     def results(self) -> Results:
         """What the current call returns."""
 
+    def returned(self, results: Results) -> Results:
+        """Those among a back end's results that `results` has too."""
+        return results
+
     @abstractmethod
     def dataflow(self) -> Dataflow: ...
 
     def close(self) -> None:  # noqa: B027
         pass
-
-
-def returned(results: Results) -> Results:
-    """Those of a PyTorch model, without its state, which two models need not hold alike."""
-    named = (name for name in results if name.partition("[")[0].partition(".")[0] == "output")
-    return {
-        name: arrays.to_numpy(results[name]) for name in named if arrays.is_array(results[name])
-    }

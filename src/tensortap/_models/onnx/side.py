@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensortap._compare.sides.side import Narrowness, Parameters, Side
 from tensortap._core import arrays
 from tensortap._core.dataflow import Dataflow, constant
 from tensortap._core.graph import Source
 from tensortap._core.records import Value
 from tensortap._core.results import Results
+from tensortap._core.side import Narrowness, Parameters, Side
 from tensortap._core.subject import Call
 from tensortap._models.onnx import inputs, nodes, traits
 from tensortap._models.onnx.graph import OnnxGraph, results_of
@@ -21,8 +21,8 @@ _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 class OnnxSide(Side):
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, title: str) -> None:
+        super().__init__(model, title)
         self.graph = graph = OnnxGraph(model)
         self.title = self.title if self.path else "an ONNX model"
         self._types = {value.name: value.type for value in inputs.declared(graph.proto)}

@@ -1,0 +1,207 @@
+"""The audit of one call of two models, whose values pair by their numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensortap._compare import reach
+from tensortap._compare.blame import Blame, blame
+from tensortap._compare.culprits import divergence_at
+from tensortap._compare.precision import at_a_glance
+from tensortap._compare.rows import rows_of
+from tensortap._compare.store import Store
+from tensortap._compare.walk import Walk
+from tensortap._compare.weights import share_no_weight
+from tensortap._core.dataflow import Dataflow, OperationFailed
+from tensortap._core.findings import Audit, Divergence, Row
+from tensortap._core.precision import ReducedPrecision
+from tensortap._core.progress import announce
+from tensortap._core.side import Side
+from tensortap._core.text import counted, listing
+from tensortap._diagnose import explain
+from tensortap._numerics.comparison import Comparison
+from tensortap._numerics.matching import Matched
+from tensortap._numerics.thresholds import most_rounding
+from tensortap._report.content import Coverage
+
+_MOST_PLACES = 8
+_UNRELATED_FROM = 0.1  # a relative error
+_QUANTIZED = (
+    "The other model is quantized, so its values cannot be paired with the reference's. "
+    "To rank its nodes, compare a quantized ONNX file with the float ONNX file that it came from."
+)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The judged parts of two models, and a sentence on how much they cover."""
+
+    audit: Audit
+    coverage: Coverage = Coverage(0, 0)  # noqa: RUF009
+    scope: tuple[str, ...] = ()
+
+
+def unpaired(reason: str) -> Parts:
+    warning = f"Only the results were compared. {reason}"
+    return Parts(Audit(blind_spots=[reason], warnings=[warning]))
+
+
+def restricted(matched: Matched, theirs: Dataflow, own: Dataflow) -> tuple[Dataflow, Dataflow]:
+    """The reference and the other model with only the matched results, in one order."""
+    both = [(a, b) for a, b in matched.names.items() if a in theirs.results and b in own.results]
+    return (
+        dataclasses.replace(theirs, results={a: theirs.results[a] for a, _ in both}),
+        dataclasses.replace(own, results={b: own.results[b] for _, b in both}),
+    )
+
+
+def parts_of(reference: Side, other: Side, matched: Matched, comparison: Comparison) -> Parts:
+    """Nothing is `matched` where the other model has failed on its back end."""
+    if drawing := [side.title for side in (reference, other) if side.draws()]:
+        advice = "draws random numbers. Put it in eval mode before you compare or export it."
+        return unpaired(f"{drawing[0]} {advice}")
+    if other.narrowness.quantized > reference.narrowness.quantized:
+        return unpaired(_QUANTIZED)
+    announce("keeping the reference's values")
+    theirs, own = reference.dataflow(), other.dataflow()
+    steps, results = len(own.steps), []
+    if matched.names:
+        theirs, own = restricted(matched, theirs, own)
+        results = list(zip(own.results.values(), theirs.results.values(), strict=True))
+    try:
+        with contextlib.closing(Store(theirs)) as store:
+            announce("pairing the other model's values")
+            walk = Walk(own, store, results)
+            audit = _Auditing(walk, matched, comparison).audit()
+    except OperationFailed as error:
+        return unpaired(f"The operations cannot be run one by one: {error}")
+    parts = f"{counted(len(audit.rows), 'part')} that {'was' if len(audit.rows) == 1 else 'were'}"
+    scope = f"{walk.steps_run:,} of {counted(steps, 'operation')} checked, in {parts} paired"
+    return Parts(audit, Coverage(steps, walk.steps_run), (f"{scope} and judged alone.",))
+
+
+class _Auditing:
+    def __init__(self, walk: Walk, matched: Matched, comparison: Comparison) -> None:
+        self._walk, self._matched, self._comparison = walk, matched, comparison
+        self._own, self._theirs = walk.pairs.flow, walk.pairs.store.flow
+        self._places = sorted(walk.places, key=lambda x: walk.positions.get(x.pair.name, -1))
+        self._said = [explain.result(comparison, x) for x in comparison.differences[:1]]
+        self._unrun = [
+            f"Nothing was checked after {x.operation.kind} ({x.operation.outputs[0]}), which "
+            f"fails: {x}"
+            for x in walk.failures
+        ]
+
+    def audit(self) -> Audit:
+        walk, places = self._walk, self._places
+        coarsest = walk.pairs.coarsest
+        audit = Audit(blind_spots=list(self._unrun), warnings=list(self._unrun))
+        audit.reduced.append(ReducedPrecision(operand_roundoff=coarsest))
+        harmless = self._harmless()
+        is_followed = self._said and harmless == len(places) and not walk.failures
+        drifts = reach.drifts_of(walk) if is_followed else {}
+        audit.rows, audit.drifts = rows_of(walk, drifts), list(drifts.values())
+        for found in (blame(place, walk) for place in places[:harmless][:_MOST_PLACES]):
+            audit.warnings.append(f"The results do not show it, but a part differs {_brief(found)}")
+        if harmless and self._matched.error > most_rounding(coarsest):
+            audit.blind_spots.append("a part differs, and the results do by more than rounding")
+        kinds = self._unrelated(), self._at_places(harmless, audit.rows), self._failed()
+        audit.divergence = next(itertools.chain(*kinds, self._untraced()), None)
+        return audit
+
+    def _errors(self) -> dict[str, float]:
+        """Those of the differing results, by the other model's values."""
+        names = ((x, self._matched.names[x]) for x in self._comparison.differing)
+        results = self._own.results
+        return {results[b]: self._matched.errors[a] for a, b in names if b in results}
+
+    def _harmless(self) -> int:
+        if self._matched.names and not self._said:
+            return len(self._places)
+        if self._walk.failures or not self._matched.names:
+            return 0
+        try:
+            return reach.harmless_places(self._walk, self._places, self._errors())
+        except OperationFailed:  # for what was mended, which has had an effect then
+            return 0
+
+    def _unrelated(self) -> Iterator[Divergence]:
+        matched = self._matched
+        if matched.error > _UNRELATED_FROM and share_no_weight(self._places):
+            pairs = matched.names.items()
+            if any(matched.actual[b].shape != matched.expected[a].shape for a, b in pairs):
+                raise matched.refusal()
+            unrelated = "The models seem unrelated: no weight of one resembles any of the other."
+            yield Divergence((unrelated, *self._said))
+
+    def _at_places(self, start: int, rows: Sequence[Row]) -> Iterator[Divergence]:
+        if not (places := self._places[start:]):
+            return
+        first, *later = (blame(place, self._walk) for place in places[: 1 + _MOST_PLACES])
+        pair = first.place.pair
+        assert pair.deviation.mismatch is not None
+        theirs = f", the reference's {pair.counterpart}," * (pair.counterpart != pair.name)
+        differs = (
+            f"From the same inputs, {pair.name}{theirs} differs {pair.deviation.mismatch.text}."
+        )
+        others = [f"Also differs {_brief(x)}" for x in later]
+        if rest := [
+            Blame(x, x.own.steps[::-1], x.reference.steps[::-1], ())
+            for x in places[1 + len(later) :]
+        ]:
+            others.append(f"So do {listing([x.module or x.place.pair.name for x in rest], 99)}.")
+        own = first.own or list(filter(None, [self._own.source.producers.get(pair.name)]))
+        sentences = (*first.reasons, differs, *self._said, *others)
+        found = divergence_at((self._own, own), (self._theirs, first.reference), sentences)
+        yield dataclasses.replace(
+            found,
+            module=first.module,
+            values=tuple(dict.fromkeys([*found.values, pair.name])),
+            row=next(
+                (at for at, x in enumerate(rows) if x.wrong and x.step.name == pair.name), None
+            ),
+        )
+
+    def _failed(self) -> Iterator[Divergence]:
+        """An operation that fails here and on the back end too, and that is not just unknown."""
+        for failure in self._walk.failures if not self._matched.names else ():
+            if not isinstance(failure.__cause__, NotImplementedError):
+                op, passed = failure.operation, self._walk.pairs.passed
+                theirs = [
+                    x for x in self._theirs.steps if x not in passed and x.module == op.module
+                ]
+                sentences = (
+                    f"The other model fails on these inputs, where the reference runs: {failure}",
+                    "Tracing may have baked in a shape of its example. Export with dynamic shapes.",
+                )
+                found = divergence_at((self._own, [op]), (self._theirs, theirs[:3]), sentences)
+                yield dataclasses.replace(found, module=op.module)
+
+    def _untraced(self) -> Iterator[Divergence]:
+        own, theirs, matched = self._own, self._theirs, self._matched
+        for name in self._comparison.differing:
+            other = matched.names[name]
+            if (
+                theirs.results.get(name) in theirs.variables
+                and own.results.get(other) in own.variables
+            ):
+                continue
+            values = matched.actual[other], matched.expected[name]
+            if (
+                found := at_a_glance(*values, self._walk.pairs.coarsest)
+            ).mismatch and found.is_wrong:
+                why = "In at least one model, no tensor operations lead to it from the inputs."
+                yield Divergence((f"The result {name} differs {found.mismatch.text}.", why))
+
+
+def _brief(found: Blame) -> str:
+    line = next(
+        (f" ({op.lines[0]})" for op in (*found.own[:1], *found.reference[:1]) if op.lines), ""
+    )
+    place = f"in {found.module}" if found.module else f"at {found.place.pair.name}"
+    reason = found.reasons[0] if found.reasons else ""
+    return f"{place}{line}: {reason[:1].lower()}{reason[1:]}"

@@ -1,1 +1,0 @@
-"""A model of each format, as one side of a comparison."""
