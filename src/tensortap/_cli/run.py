@@ -81,6 +81,7 @@ class _Run(Listener):
         self._process = os.getpid()
         self._verdicts: collections.Counter[str] = collections.Counter()
         self._shown: set[object] = set()
+        self._cleared: dict[str, Report] = {}  # the first with a warning, for each function
         self._has_stopped = False
         is_tracing = arguments.trace or (arguments.select and not arguments.record)
         self._settings = Settings(
@@ -106,6 +107,8 @@ class _Run(Listener):
         if os.getpid() != self._process:  # a child that the script forked
             return status
         api.close_watch(self._watch, ran_through=not self._has_stopped)
+        for report in self._cleared.values():
+            terminal.tell(text.render(report))
         if self._watch.steps and not self._has_stopped:
             self._say(self._summary())
         if self._watch.first_fault.is_taken:
@@ -134,7 +137,12 @@ class _Run(Listener):
         self._verdicts[report.verdict] += 1
         if earlier:
             self._verdicts[earlier.verdict] -= 1
-        if report.verdict in CLEARED and not report.warnings:
+        # Its backward pass may yet make a fault of a call, so one that is cleared waits.
+        if earlier is not None and self._cleared.get(moment.function) is earlier:
+            del self._cleared[moment.function]
+        if report.verdict in CLEARED:
+            if report.warnings:
+                self._cleared.setdefault(moment.function, report)
             return
         # The same kernel is wrong in every call, and is shown once.
         finding = report.culprit or (report.verdict, moment.function)

@@ -30,6 +30,8 @@ from tensortap._core.text import listing
 from tensortap._numerics.thresholds import MASK_BELOW
 
 _FLOAT = re.compile(r"(?<![\w./])-?\d+(?:\.\d*(?:e[+-]?\d+)?|e[+-]?\d+)(?![\w./])")
+_MOST_SWAPPED = 5  # values that a part reads
+_CURED = 0.05  # of a difference
 _EVERYWHERE = (0, 0.5, 1, 2, -0.5, -1)  # numbers that any decomposition may bring
 _POWERS_OF_A_SIZE = {
     "": 1,
@@ -71,6 +73,8 @@ def blame(place: Place, walk: Walk) -> Blame:
         op, reason = lost
         twins = [x for x in place.reference.operations if op.lines and x.lines[:1] == op.lines[:1]]
         return Blame(place, [op], twins[-1:] or theirs, [reason])
+    if names := next(_swapped(place, walk), None):
+        return Blame(place, own, theirs, [f"The other model has {' and '.join(names)} swapped."])
     lacking = lacking_weights(place)
     reading = [op for op in theirs if weights_of(op, place.reference) & lacking.keys()]
     if is_folded(place, reading):
@@ -106,6 +110,17 @@ def blame(place: Place, walk: Walk) -> Blame:
     return Blame(
         place, own or place.own.steps[::-1], theirs or place.reference.steps[::-1], reasons
     )
+
+
+def _swapped(place: Place, walk: Walk) -> Iterator[list[str]]:
+    """The reference's names for two values that the other model reads in each other's place."""
+    pairs, reads = walk.pairs, place.own.reads[:_MOST_SWAPPED]
+    for a, b in itertools.combinations((x for x in reads if x in pairs.pairs), 2):
+        x, y = pairs[a], pairs[b]
+        if (x.shape, x.dtype) == (y.shape, y.dtype) and place.shrinks_with({a: y, b: x}, _CURED):
+            names = (pairs.store.origins[pairs.pairs[name].counterpart] for name in (a, b))
+            made = ((name, pairs.store.flow.source.producers.get(name)) for name in names)
+            yield [f"the result of {op.module}" if op and op.module else x for x, op in made]
 
 
 def _computing(

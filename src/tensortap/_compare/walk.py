@@ -49,8 +49,8 @@ class Place:
     reference: Part
     wrong: Array  # which elements of the other model's value
 
-    def shrinks_with(self, replaced: Mapping[str, Value]) -> bool:
-        """Whether other values for some of the other model's constants bring the two nearer."""
+    def shrinks_with(self, replaced: Mapping[str, Value], share: float = _SHRUNK) -> bool:
+        """Whether other values for what the other model's part reads bring the two nearer."""
         expected = self.pair.layout.apply(self.reference.values[self.reference.output])
         try:
             before, after = (
@@ -59,7 +59,7 @@ class Place:
             )
         except OperationFailed:
             return False
-        return after < _SHRUNK * before
+        return after < share * before
 
 
 class Walk:

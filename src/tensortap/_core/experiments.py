@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from tensortap._core.crashes import Crash
 from tensortap._core.findings import Mismatch
 from tensortap._core.graph import Operation
-from tensortap._core.records import Stage, Value
+from tensortap._core.records import Line, Stage, Value
 from tensortap._core.results import Results
 
 Scope: TypeAlias = Literal["pass", "operation", "function", "backend"]  # narrowest first
@@ -124,6 +124,8 @@ class UntriedWorkaround:
     # For a setting: the `Compiler` with it, and what opens the model under that as a `Subject`.
     compiler: Any = None
     subject: Callable[[], Any] | None = None
+    # For an edit of the source: whether an operation with these lines is in what it replaces.
+    replaces: Callable[[Sequence[Line]], bool] = lambda lines: False
 
     def then(self, convert: Callable[[Results], Results]) -> UntriedWorkaround:
         return dataclasses.replace(self, run=lambda: convert(self.run()))

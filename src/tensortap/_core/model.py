@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensortap._core.crashes import native
+from tensortap._core.crashes import Crash, native
 from tensortap._core.experiments import Code, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
 from tensortap._core.graph import Operation
@@ -97,6 +97,9 @@ class Model(ABC):
     def reference_for(self, own: Results, keeps_draws: bool) -> Reference:
         """As in `Subject`. `keeps_draws` is that of the executable."""
         return Reference(self.reference_name, own, self.reference)
+
+    def refuse_if_invalid(self, crash: Crash) -> None:  # noqa: B027
+        """Raise `Error` if a compiler has crashed on something that the format forbids."""
 
     def audits(self) -> Iterable[Audit]:
         """Judge the conversion. Each finding has the `source` that its suspects belong to."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 # The names of operators that make or read numbers on a grid of 16 bits or fewer.
-QUANTIZED = re.compile(r"[Qq]uantize|^Q(?:Linear|Gemm|Attention|MoE)|Integer|NBits|Bnb4|FpQ4")
+QUANTIZED = re.compile(r"[Qq]uantize|^Q[A-Z][a-z]|Integer|NBits|Bnb4|FpQ4")
 FLOAT32_ROUNDOFF = 2.0**-24
 TF32_ROUNDOFF = 2.0**-10  # some kernels cut the bits off, where others round
 _CUT_ROUNDOFFS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23}

@@ -41,6 +41,7 @@ class Probing:
         self._last_failure = ""
         self._search: tuple[Narrowing, Finding] | None = None  # with the finding before it
         self._tried: set[str] = set()
+        self._is_cured_at: Callable[[Sequence[Line]], bool] = lambda lines: False
 
     def experiments(self, seconds: float) -> Iterator[None]:
         """Pauses before each. The whole model is compiled as seldom as can be."""
@@ -70,7 +71,14 @@ class Probing:
             )
 
     def _change(self, **changes: Any) -> None:
-        self.finding = dataclasses.replace(self.finding, **changes)
+        """The line whose edit has cured the fault stays the first."""
+        found = dataclasses.replace(self.finding, **changes)
+        suspects = sorted(found.suspects, key=lambda op: not self._is_cured_at(op.lines))
+        found = dataclasses.replace(found, suspects=tuple(suspects))
+        cured = [line for line in found.all_lines if self._is_cured_at([line])][:1]
+        if cured and cured[0] != found.all_lines[0]:
+            found = dataclasses.replace(found, lines=(*cured, *found.lines))
+        self.finding = found
 
     def _place(self, budget: Budget) -> None:
         budget.spend_on("locating the fault")
@@ -182,6 +190,8 @@ class Probing:
                 continue
             if self._is_right(results, untried.subject):
                 self.workaround = Workaround(untried.scope, untried.text, verified=True)
-                if untried.cause:
-                    self._change(stage="codegen", cause=untried.cause)
+                self._is_cured_at = untried.replaces
+                self._change(
+                    **{"stage": "codegen", "cause": untried.cause} if untried.cause else {}
+                )
                 return

@@ -168,7 +168,9 @@ def _explained(
     else:
         if source := _small_source(far[0], audits):
             return fault(source)
-        is_blind = any(audit.blind_spots for audit in audits)
+        # Between two models, nothing but rounding is harmless, and that makes no infinity.
+        is_lost = comparison.largest_error is None and not comparison.reference.is_compiled
+        is_blind = is_lost or any(audit.blind_spots for audit in audits)
         unexplained = [found for found in far if is_blind or not _is_built_up(found, audits)]
         if not unexplained:
             return _benign(comparison, kernels, earlier)

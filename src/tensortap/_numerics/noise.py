@@ -127,7 +127,7 @@ def rounding_operations(
     return frozenset(
         op
         for op in operations
-        if op.nature in ("quantizes", "unrounded") or any(map(rounds, op.outputs))
+        if op.nature in ("quantizes", "saturates", "unrounded") or any(map(rounds, op.outputs))
     )
 
 

@@ -11,7 +11,7 @@ import threading
 import typing
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from tensortap._core.crashes import native
+from tensortap._core.crashes import Crash, native
 from tensortap._core.experiments import Failure, Fragments, Passes, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.model import Compiler, Executable, Feed, Model
@@ -83,7 +83,12 @@ class Pipeline(Subject):
         return self._model.reference_for(own, self._executable.keeps_draws)
 
     def plain(self) -> Results:
-        return self._model.results(native.run(lambda: self._executable.plain(self._model.feed)))
+        try:
+            outputs = native.run(lambda: self._executable.plain(self._model.feed))
+        except Crash as crash:
+            self._model.refuse_if_invalid(crash)
+            raise
+        return self._model.results(outputs)
 
     def observed(self, observer: Observer) -> Results:
         observer = self._model.converted.noting_draws(observer)

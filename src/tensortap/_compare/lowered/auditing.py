@@ -101,7 +101,9 @@ class Lowered(contextlib.ExitStack):
         hidden = worst.error <= most_rounding(judge.coarsest)
         changed = [x for x in segments.all if x.reasons and not (x.overflows and hidden)]
         least = EXPLAINED_SHARE * min(worst.error, 1.0)
-        culprits = [x for x in changed if said and self._effects.get(x, 1.0) > least]
+        culprits = [
+            x for x in changed if said and (x.overflows or self._effects.get(x, 1.0) > least)
+        ]
         audit.warnings += self._remarks([x for x in changed if x not in culprits])
         if culprits:
             later = listing(list(map(segments.node_name, culprits[1:])), most=32)

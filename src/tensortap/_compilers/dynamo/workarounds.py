@@ -41,7 +41,7 @@ def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[
     """One statement at a time, and then the module. `run` compiles the model afresh."""
     for edit in line_edits(finding):
         edited = functools.partial(_run_inside, edit.applied, run)
-        yield UntriedWorkaround("operation", str(edit), edited)
+        yield UntriedWorkaround("operation", str(edit), edited, replaces=edit.covers)
     path = next((op.module for op in finding.suspects), None)
     root = getattr(model.function, "__self__", model.function)
     if path and isinstance(root, torch.nn.Module) and path in dict(root.named_modules()):

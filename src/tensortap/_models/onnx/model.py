@@ -5,13 +5,17 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 
+import onnx
+
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import Error
 from tensortap._core.experiments import UntriedWorkaround
 from tensortap._core.findings import Finding
 from tensortap._core.model import Cutter, Executable, Feed, Model, Outputs
 from tensortap._core.observer import Observer, Together
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call
-from tensortap._models.onnx import workarounds
+from tensortap._models.onnx import nodes, workarounds
 from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.fragment import GraphCutter
 from tensortap._models.onnx.graph import REFERENCE_NAME, OnnxGraph, results_of
@@ -69,6 +73,23 @@ class OnnxModel(Model):
             return results_of(self.graph.reference(self.feed, precise, draws))
 
         return Reference(REFERENCE_NAME, run(False), run, shares_draws=True)
+
+    def refuse_if_invalid(self, crash: Crash) -> None:
+        """Runtimes take much that the checker does not, so only a node that they name counts."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version = self.graph.proto.ir_version
+        context.opset_imports = versions = nodes.opsets(self.graph.proto)
+        for node in self.graph.nodes:
+            is_named = node.op_type in crash.reason and not any(nodes.subgraphs(node))
+            try:
+                if is_named and node.domain == "" and onnx.defs.has(node.op_type):
+                    onnx.checker.check_node(node, context)
+            except onnx.checker.ValidationError as error:
+                raise Error(
+                    f"The model breaks the specification of opset {versions['']} at "
+                    f"`{nodes.code(node)}`: {str(error).splitlines()[0].rstrip('.')}. "
+                    "Export or quantize it again, with a later opset."
+                ) from crash
 
     def cutters(self, finding: Finding) -> Iterator[Cutter]:
         source = self.graph.source

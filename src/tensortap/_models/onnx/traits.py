@@ -31,6 +31,7 @@ _RANDOM = {"Bernoulli", "Multinomial"}
 _RANDOM.update(f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like"))
 _QUANTIZING = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
 _SATURATING = {"Gelu", "GRU", "LSTM", "Mish", "Sigmoid", "Softplus", "Swish"}
+_SATURATING |= {"BlackmanWindow", "HammingWindow", "HannWindow"}  # whose ends cancel to about 0
 
 
 def sums(node: Node) -> Sums | None:

@@ -83,6 +83,13 @@ def differentiable_among(outputs: Mapping[str, Value]) -> dict[int, torch.Tensor
     return {at: output for at, output in found if arrays.is_tensor(output) and output.requires_grad}
 
 
+def leading_to(nodes: Container[Any], outputs: Mapping[str, Value]) -> set[int]:
+    """The positions of the outputs whose gradients would pass one of these nodes."""
+    roots = differentiable_among(outputs).items()
+    behind = ((at, nodes_behind([(root.grad_fn, root.output_nr)])) for at, root in roots)
+    return {at for at, found in behind if any(node in nodes for node in found)}
+
+
 def beside_a_script(
     differentiable: Mapping[int, torch.Tensor], tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, Value]:

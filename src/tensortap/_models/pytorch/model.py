@@ -82,6 +82,7 @@ class TorchModel:
         self.constant: dict[int, torch.Tensor] = {}  # by id, the weights that no run changes
         self._objects: ObjectSnapshot | None = None
         self._writes: Writes | None = None  # from the survey on
+        self._spent: set[int] = set()  # the outputs that the model itself has differentiated
         _refuse_lazy_modules(self.function)
         # Each run makes its own copies, and a script's batch may be a slice of all its data.
         self.call = _detached(call) if origin == "script" else self.copied(self.fitted(call))
@@ -191,6 +192,8 @@ class TorchModel:
                     stack.enter_context(context)
                 returned = run(function, *call.args, **call.kwargs)
                 end_forward()
+                for survey in (x for x in around if isinstance(x, Survey) and x.freed):
+                    self._spent |= gradients.leading_to(survey.freed, named_outputs(returned))
                 found = run(self._gradients, returned, leaves, doing) if self.backward else {}
             return collect(returned, found, snapshot, record, self._with_facts)
 
@@ -204,6 +207,7 @@ class TorchModel:
         roots = gradients.differentiable_among(named_outputs(returned))
         if not roots and self._origin == "example":
             raise Error(_NO_BACKWARD)
+        roots = {at: root for at, root in roots.items() if at not in self._spent}
         if not (roots and (leaves or self._origin == "example")):
             return {}
         run = gradients.beside_a_script if self._origin == "script" else gradients.of

@@ -99,8 +99,9 @@ def here(paths: ModulePaths) -> Place:
     public = (x for x in frames if not str(x.f_globals.get("__name__")).startswith("torch._"))
     stack = lines.from_stack(Line(frame.f_code.co_filename, frame.f_lineno) for frame in public)
     calls = (frame for frame in frames if frame.f_code.co_name == "_call_impl")
-    module = next((frame.f_locals.get("self") for frame in calls), None)
-    return Place(stack, paths.of_module(module))
+    # A module among a library's globals has no path in the model.
+    modules = (paths.of_module(frame.f_locals.get("self")) for frame in calls)
+    return Place(stack, next(filter(None, modules), None))
 
 
 def _model_frames() -> Iterator[FrameType]:

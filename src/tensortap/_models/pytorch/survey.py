@@ -70,6 +70,7 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, marks: bool) -> None:
         super().__init__()
         self.may_draw = False
+        self.freed: set[Any] = set()  # the nodes of autograd that a backward pass has used up
         self.written: list[Child] = []
         self.dtypes: set[torch.dtype] = set()
         self.declared: set[ReducedPrecision | None] = set()
@@ -89,6 +90,9 @@ class Survey(TorchDispatchMode):  # type: ignore[misc]
             self._save(tensor)
         self.declared.add(flags.allowed_for(op.__name__.partition(".")[0], args))
         self.may_draw |= traits.may_draw(op)
+        node = origins.autograd_node()
+        if node is not None and not torch._C._autograd._get_current_graph_task_keep_graph():
+            self.freed.add(node)
         result = op(*args, **kwargs)
         is_view = is_operator and op.is_view and op is not torch.ops.aten.lift_fresh.default
         for tensor in () if is_view else pytree.tree_leaves(result):

@@ -85,7 +85,8 @@ class _GraphSubject(InductorSubject):
 
     def leaving_to_eager(self, finding: Finding) -> Iterable[UntriedWorkaround]:
         for edit in line_edits(finding):
-            yield UntriedWorkaround("operation", str(edit), functools.partial(self._with, edit))
+            run = functools.partial(self._with, edit)
+            yield UntriedWorkaround("operation", str(edit), run, replaces=edit.covers)
 
     def _with(self, edit: rewrite.Edit) -> Results:
         module = fresh_copy(self.model.function)
