@@ -8,6 +8,7 @@ import pytest
 import torch
 from cli.command import save_onnx, tensortap
 from compare.nets import Net, tokens, traced
+from compilers.onnxruntime.graphs import model_of
 from torch import nn
 
 import tensortap as tt
@@ -146,3 +147,40 @@ def test_a_model_that_pytorch_quantized_is_not_called_unrelated():
 def test_a_torchscript_module():
     scripted = torch.jit.trace(Net(), tokens())
     assert tt.compare(Net("scale"), scripted, tokens()).culprit.module == "blocks.1"
+
+
+def test_a_cache_is_paired_by_its_layers_and_names_and_not_by_its_numbers():
+    def cached(x):
+        return {"logits": x.sin(), "key_cache": [x + 1, x + 2], "value_cache": [x + 3, x + 4]}
+
+    def exported(*shifts):
+        body = " ".join(f"r{i} = Add(x, k{i})" for i in range(4))
+        constants = {f"k{i}": float(shift) for i, shift in enumerate(shifts)}
+        names = [f"present.{layer}.{kind}" for layer in "01" for kind in ("key", "value")]
+        model = model_of(
+            f"{body} logits = Sin(x)", {"x": A.numpy()}, 18, ["logits", *names], **constants
+        )
+        for node, name in zip(model.graph.node, names, strict=False):
+            node.output[0] = name
+        return model
+
+    assert tt.compare(cached, exported(1, 3, 2, 4), A).verdict == "match"
+    assert tt.compare(cached, exported(3, 1, 4, 2), A).verdict == "diverged"
+
+
+def test_only_whole_named_results_may_be_left_out():
+    def named(x):
+        return {"logits": x.sin(), "states": [x + 1, x + 2]}
+
+    report = tt.compare(named, torch.sin, A)
+    assert report.verdict == "match" and "output['states'][0]" in report.warnings[0]
+    half = tt.compare(named, lambda x: {"logits": x.sin(), "states": [x + 1]}, A)
+    assert (
+        half.verdict == tt.compare(lambda x: (x.sin(), x), torch.sin, A).verdict == "inconclusive"
+    )
+
+
+def test_our_own_bug_is_not_a_remark_on_the_model(monkeypatch):
+    monkeypatch.setattr("tensortap._compare.pairs.conformed", None)
+    with pytest.raises(TypeError):
+        tt.compare(Net(), Net("scale"), tokens())

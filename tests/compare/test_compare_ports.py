@@ -139,3 +139,49 @@ def test_a_relax_module():
     assert_cleared(tt.compare(module, Net(), tokens()))
     report = tt.compare(module, Net("scale"), tokens())
     assert report.verdict == "diverged" and "h * 1.3" in str(report)
+
+
+def test_a_faithful_half_copy_with_an_outlier_channel_is_benign():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.LayerNorm(32))
+    model[2].weight.data[3] *= 700
+    assert_cleared(tt.compare(model, copy.deepcopy(model).half(), torch.randn(400, 32)))
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_positions_that_a_half_type_cannot_count_are_a_finding(is_given):
+    def waves(dtype):
+        def model(x, positions):
+            positions = positions if is_given else torch.arange(len(x))
+            return x + (positions.to(dtype).float() * 0.3).sin()
+
+        return model
+
+    inputs = torch.linspace(0, 1, 1000), torch.arange(1000)
+    assert_cleared(tt.compare(waves(torch.float32), waves(torch.float16), inputs))
+    report = tt.compare(waves(torch.float32), waves(torch.bfloat16), inputs)
+    assert report.verdict == "diverged" and "257 becomes 256" in str(report), str(report)
+
+
+def test_an_overflow_of_float16_is_a_finding():
+    def norm(x):
+        return x / (x * x).sum(-1, keepdim=True).sqrt()
+
+    report = tt.compare(norm, lambda x: norm(x.half()), tokens() * 300)
+    assert report.verdict == "diverged" and "mul overflows float16" in str(report), str(report)
+
+
+@pytest.mark.parametrize(("mean", "verdict"), [(10, "benign"), (1000, "diverged")])
+def test_a_formula_that_cancels_is_a_finding_once_it_loses_most_digits(mean, verdict):
+    def variance(x):
+        return (x * x).mean(-1) - x.mean(-1) ** 2
+
+    report = tt.compare(lambda x: x.var(-1, correction=0), variance, tokens() + mean)
+    assert report.verdict == verdict and ("loses digits" in str(report)) == (mean > 10), str(report)
+
+
+def test_a_weight_that_is_scaled_on_purpose_is_not_said_to_differ():
+    weight = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
+    folded = weight / 4
+    report = tt.compare(lambda x: (x @ weight / 4).tanh(), lambda x: (x @ folded).sin(), tokens())
+    assert report.verdict == "diverged" and "weight" not in "".join(str(report).splitlines()[-4:])

@@ -32,7 +32,7 @@ def finding(severity, stage="codegen"):
 
 
 def drift(cause="rounding", fed_by=(), size=RIGHT.size, error=0.1):
-    return Drift(size, error, (Growth(cause, 1e-7, error, error / 1e-7, None, fed_by=fed_by),))
+    return Drift(size, error, (Growth(1e-7, error, error / 1e-7, None, cause, fed_by=fed_by),))
 
 
 def test_a_difference_that_no_step_built_up_is_inconclusive():

@@ -263,3 +263,11 @@ def test_lower_precision_is_sent_to_compare(tmp_path, body, verdict):
         assert tensortap("trace", model, "--record", tmp_path / name).status == 0
     report = tt.diff(tmp_path / "a", tmp_path / "b")
     assert report.verdict == verdict and "tensortap compare" in str(report), report
+
+
+def test_another_choice_is_not_a_tie(tmp_path):
+    for name, nodes in [("a", "s = Tanh(x) y = ArgMax(s)"), ("b", "s = Tanh(t) y = ArgMin(s)")]:
+        nodes = f"k = Constant<value_float = 1.0000002>() t = Mul(x, k) {nodes}"
+        model = save_onnx(tmp_path / "m.onnx", f"m (float[64] x) => (int64[1] y) {{ {nodes} }}")
+        assert tensortap("trace", model, "--record", tmp_path / name).status == 0
+    assert tt.diff(tmp_path / "a", tmp_path / "b").culprit.ops == ("ArgMin",)

@@ -13,6 +13,7 @@ import numpy as np
 
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.parts import Part
+from tensortap._compare.precision import SHRUNK
 from tensortap._compare.walk import Place, Walk
 from tensortap._compare.weights import (
     about_weights,
@@ -23,6 +24,7 @@ from tensortap._compare.weights import (
     weights_of,
 )
 from tensortap._core import arrays
+from tensortap._core.dataflow import in_float64
 from tensortap._core.graph import Operation
 from tensortap._core.lines import is_users, source_text, syntax_tree
 from tensortap._core.records import Line
@@ -31,7 +33,10 @@ from tensortap._numerics.thresholds import MASK_BELOW
 
 _FLOAT = re.compile(r"(?<![\w./])-?\d+(?:\.\d*(?:e[+-]?\d+)?|e[+-]?\d+)(?![\w./])")
 _MOST_SWAPPED = 5  # values that a part reads
-_CURED = 0.05  # of a difference
+_LOSES_DIGITS = (
+    "The other model loses digits here, where the reference does not: in float64 it is right. "
+    "Compute it in a wider type, or as the reference does."
+)
 _EVERYWHERE = (0, 0.5, 1, 2, -0.5, -1)  # numbers that any decomposition may bring
 _POWERS_OF_A_SIZE = {
     "": 1,
@@ -69,7 +74,9 @@ def blame(place: Place, walk: Walk) -> Blame:
     store = walk.pairs.store
     theirs = _computing(place.reference, store.origins, store.fingerprints)
     own = _computing(place.own, walk.origins, walk.fingerprints)
-    if lost := walk.pairs.run.lost_in(place.own.operations, place.own.run()):
+    if place.is_cured_by({}, in_float64):
+        if not (lost := walk.pairs.run.lost_in(place.own.operations)):
+            return Blame(place, own, theirs, [_LOSES_DIGITS])
         op, reason = lost
         twins = [x for x in place.reference.operations if op.lines and x.lines[:1] == op.lines[:1]]
         return Blame(place, [op], twins[-1:] or theirs, [reason])
@@ -117,7 +124,7 @@ def _swapped(place: Place, walk: Walk) -> Iterator[list[str]]:
     pairs, reads = walk.pairs, place.own.reads[:_MOST_SWAPPED]
     for a, b in itertools.combinations((x for x in reads if x in pairs.pairs), 2):
         x, y = pairs[a], pairs[b]
-        if (x.shape, x.dtype) == (y.shape, y.dtype) and place.shrinks_with({a: y, b: x}, _CURED):
+        if (x.shape, x.dtype) == (y.shape, y.dtype) and place.is_cured_by({a: y, b: x}):
             names = (pairs.store.origins[pairs.pairs[name].counterpart] for name in (a, b))
             made = ((name, pairs.store.flow.source.producers.get(name)) for name in names)
             yield [f"the result of {op.module}" if op and op.module else x for x, op in made]
@@ -164,7 +171,7 @@ def _other_number_helps(place: Place, op: Operation, own: float, theirs: float) 
         {name: np.full_like(place.own.flow.constant(name), form) for name in names}
         for form in _forms(theirs)
     )
-    return not names or any(map(place.shrinks_with, trials))
+    return not names or any(place.is_cured_by(trial, share=SHRUNK) for trial in trials)
 
 
 def _forms(number: float) -> tuple[float, ...]:

@@ -25,9 +25,10 @@ from tensortap._core.records import Value
 from tensortap._numerics import measure, noise
 from tensortap._numerics.allowance import Deviation
 from tensortap._numerics.matching import conformed
-from tensortap._numerics.thresholds import HALF_ROUNDOFF
+from tensortap._numerics.thresholds import HALF_ROUNDOFF, most_rounding
 
-_NEAR = 1e-3  # a relative error within which a run in float64 may yet excuse a difference
+# A relative error, or roundoffs of a half type, within which a pair is worth a run in float64.
+_NEAR, _NEAR_ROUNDINGS = 1e-3, 32
 
 
 @dataclass(frozen=True)
@@ -143,15 +144,13 @@ class Pairs(Mapping[str, Value]):
         coarsest = max(self.run.coarsest(own.names), self.store.run.coarsest(reference.names))
         found = at_a_glance(value, expected, coarsest) if coarsest > HALF_ROUNDOFF else found
         value = conformed(value, expected)
-        is_near = measure.relative_error(value, expected) <= max(near, 32 * coarsest)
-        if (
-            found.is_wrong
-            and is_near
-            and (value.shape, value.dtype) == (expected.shape, expected.dtype)
-        ):
-            actual, exact = (
-                pair.layout.undo(x, counterpart.shape) for x in (value, _in_float64(own, value))
-            )
+        error = measure.relative_error(value, expected)
+        is_alike = (value.shape, value.dtype) == (expected.shape, expected.dtype)
+        if found.is_wrong and is_alike and error <= max(near, _NEAR_ROUNDINGS * coarsest):
+            # The other model's own way to compute may cost it a few digits, but not most of them.
+            is_slight = error <= max(_NEAR, most_rounding(coarsest))
+            forms = value, _in_float64(own, value) if is_slight else value
+            actual, exact = (pair.layout.undo(x, counterpart.shape) for x in forms)
             inputs = {name: self.store[name] for name in reference.reads}
             judged = reference.operations, inputs, pair.counterpart, actual
             found = if_rounding(*judged, coarsest, self.store.computes, exact) or found

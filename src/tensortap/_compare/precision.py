@@ -19,6 +19,9 @@ from tensortap._numerics.judge import judge
 from tensortap._numerics.matching import conformed
 from tensortap._numerics.thresholds import HALF_PART_ROUNDINGS, HALF_ROUNDOFF
 
+# What an experiment may leave of a difference: if it tries the whole cause, or one of several.
+CURED, SHRUNK = 0.05, 0.9
+
 
 class Precisions:
     """A runner of one model's operations, which notes their dtypes and what those cannot hold."""
@@ -62,14 +65,17 @@ class Precisions:
                     f"{wanted[at]:.0f} becomes {got[at]:.0f}."
                 )
 
-    def lost_in(
-        self, operations: Sequence[Operation], value: Value
-    ) -> tuple[Operation, str] | None:
-        """The first of these that loses more than rounding on the way to a wrong value."""
-        has_overflowed = is_numbers(value) and not np.isfinite(value).all()
-        losses = {**self.overflows, **self.miscounts} if has_overflowed else self.miscounts
+    def lost_in(self, operations: Sequence[Operation]) -> tuple[Operation, str] | None:
+        """The first of these that loses more than rounding, and a sentence on it."""
+        losses = {**self.overflows, **self.miscounts}
         advice = "Compute it in float32."
         return next(((op, f"{losses[op]} {advice}") for op in operations if op in losses), None)
+
+
+def is_cured(before: Array, after: Array, expected: Array, share: float = CURED) -> bool:
+    """Whether an experiment leaves less than that share of a difference."""
+    errors = (measure.relative_error(conformed(x, expected), expected) for x in (before, after))
+    return share * next(errors) > next(errors)
 
 
 def at_a_glance(actual: Array, expected: Array, coarsest: float) -> Deviation:

@@ -21,15 +21,16 @@ from tensortap._compare.anchors import Anchor, Anchors, Spotter
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.pairs import Pair, Pairs, is_telling
 from tensortap._compare.parts import Part
+from tensortap._compare.precision import CURED, is_cured
 from tensortap._compare.store import Store
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import Dataflow, OperationFailed
+from tensortap._core.dataflow import Dataflow, OperationFailed, in_float64, natively
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
-from tensortap._numerics import measure
+from tensortap._core.replay import Runner
 from tensortap._numerics.allowance import deviation
-from tensortap._numerics.matching import LARGEST_ERROR, conformed
+from tensortap._numerics.matching import conformed
 from tensortap._numerics.picture import picture
 
 _TAIL = 8  # operations after an anchor, within which its result should meet the reference's
@@ -37,7 +38,6 @@ _MOST_ASSUMED = 16  # pairs that are tried for one anchor
 _GUESSES = 3  # for each value
 _MOST_TRIALS = 64  # to narrow one difference
 _LONGEST_NARROWED = 400  # operations
-_SHRUNK = 0.9  # of a difference; something else may differ in the same part
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,15 @@ class Place:
     reference: Part
     wrong: Array  # which elements of the other model's value
 
-    def shrinks_with(self, replaced: Mapping[str, Value], share: float = _SHRUNK) -> bool:
-        """Whether other values for what the other model's part reads bring the two nearer."""
+    def is_cured_by(
+        self, replaced: Mapping[str, Value], run: Runner = natively, share: float = CURED
+    ) -> bool:
+        """Whether the other model's part comes right with other values for some that it reads."""
         expected = self.pair.layout.apply(self.reference.values[self.reference.output])
         try:
-            before, after = (
-                measure.relative_error(conformed(x, expected), expected, LARGEST_ERROR)
-                for x in (self.own.run(), self.own.run(replaced))
-            )
+            return is_cured(self.own.run(), self.own.run(replaced, run), expected, share)
         except OperationFailed:
             return False
-        return after < share * before
 
 
 class Walk:
@@ -232,7 +230,9 @@ class Walk:
         """The pairs before a wrong one that make it right, in order."""
         pairs, origins, trials = self.pairs, self._store.origins, 0
         own, reference = pairs.parts(pair)
-        if len(own.steps) > _LONGEST_NARROWED:
+        whole = Place(pair, own, reference, np.ones((), bool))
+        is_lost = pairs.run.lost_in(own.operations) and whole.is_cured_by({}, in_float64)
+        if is_lost or len(own.steps) > _LONGEST_NARROWED:
             return
         theirs = (*(name for op in reference.steps for name in op.outputs), *reference.reads)
         pool = list(dict.fromkeys(origins[name] for name in theirs if name in origins))

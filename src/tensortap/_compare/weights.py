@@ -9,6 +9,7 @@ import numpy as np
 from tensortap._compare import layouts
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.parts import Part
+from tensortap._compare.precision import SHRUNK
 from tensortap._compare.walk import Place
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
@@ -89,7 +90,7 @@ def restoring_helps(place: Place, lacking: Mapping[str, str | None]) -> bool:
         lambda x, target: x.reshape(target.shape),
         lambda x, target: x.T.reshape(target.shape),
     ]
-    return any(place.shrinks_with(restored(pick)) for pick in picks)
+    return any(place.is_cured_by(restored(pick), share=SHRUNK) for pick in picks)
 
 
 def share_no_weight(places: Sequence[Place]) -> bool:

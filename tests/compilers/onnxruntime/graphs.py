@@ -64,13 +64,13 @@ def values_of(program, *args, **keywords):
 
 @contextlib.contextmanager
 def planted(name, right, wrong):
-    """Makes every session compute the value `name` with the operator `wrong` for `right`."""
+    """Makes every session compute the value `name`, or any, with `wrong` for `right`."""
     session = onnxruntime.InferenceSession
 
     def tampered(given, *args, **keywords):
         model = onnx.load_from_string(given) if isinstance(given, bytes) else onnx.load(given)
         for node in model.graph.node:
-            if (node.output[0], node.op_type) == (name, right):
+            if node.op_type == right and name in (node.output[0], None):
                 node.op_type = wrong
         return session(model.SerializeToString(), *args, **keywords)
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from tensortap._compare.layouts import is_numbers
 from tensortap._compare.lowered.segments import Cut, Segment, Segments
-from tensortap._compare.precision import Precisions, at_a_glance, if_rounding
+from tensortap._compare.precision import Precisions, at_a_glance, if_rounding, is_cured
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import Dataflow, natively, stream
+from tensortap._core.dataflow import Dataflow, in_float64, natively, stream
 from tensortap._core.graph import Operation, Source, outside_inputs
 from tensortap._core.model import Outputs
 from tensortap._core.precision import FLOAT32_ROUNDOFF
@@ -120,7 +120,9 @@ class Judge:
             )  # few numbers scatter
             if error <= floor or any(error <= floor + margin * x for x in moves):
                 return
-        lost = self._run.lost_in(segment.own, values[cut.first])
+        if lost := self._run.lost_in(segment.own):  # a mask may overflow, and do no harm
+            exact = self._outputs(segment, given, in_float64)[cut.first]
+            lost = lost if is_cured(actual, exact, expected) else None
         found = at_a_glance(actual, expected, 0.0 if lost else coarsest)
         if not (found.is_wrong and found.mismatch):
             return

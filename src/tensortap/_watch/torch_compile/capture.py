@@ -176,13 +176,13 @@ class CaptureCheck(EagerCheck):
         self.judging.has_compared_python = True
         self.judging.first_fault.keep(self.as_model(), None)
 
-    def _recheck(self) -> str:
+    def _recheck(self) -> str | None:
         """The verdict on the call when it is compiled afresh, after those that came before it."""
         try:
             with self._opened() as subject, progress.hidden():
                 return CallCheck(subject).report().verdict
         except Crash:  # of eager, without the guard that drops its warnings
-            return "inconclusive"
+            return None
 
     def _note_history(self, run: EagerRun) -> None:
         """A call that compiled something decides what code the later ones run."""
