@@ -27,7 +27,7 @@ def first(x): return x.sin()
 def second(x): return x.cos()
 
 for function in (first, second):
-    torch.compile(function, backend="eager")(torch.ones(2))
+    torch.compile(function)(torch.ones(2))
 """
 
 
@@ -45,7 +45,7 @@ def test_a_script_says_whose_steps_are_shown(visit, tmp_path):
     (tmp_path / "two.py").write_text(SCRIPT)
     in_own_process("check", "two.py", "--html", "report.html", cwd=tmp_path)
     page = visit(tmp_path / "report.html")
-    expect(page.locator(".about")).to_contain_text("From two.py Model first Compiler eager")
+    expect(page.locator(".about")).to_contain_text("From two.py Model first Compiler inductor")
     expect(page.locator(".caption")).to_have_text(
         "The steps below are those of call 0, of first. Calls of these were judged: first, second."
     )

@@ -122,7 +122,8 @@ def outcome(statements, backend, folder):
             losses[-1].backward()
             optimizer.step()
     told = printed.getvalue(), [str(x.message) for x in warned].count("step")
-    return [loss.item() for loss in losses], scope["steps"], told, world.state()
+    # As text, in which a NaN equals itself.
+    return repr(([loss.item() for loss in losses], scope["steps"], told, world.state()))
 
 
 def programs(count):

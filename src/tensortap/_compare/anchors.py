@@ -19,6 +19,8 @@ _NEXT_IN_ORDER = 4
 
 @dataclass(frozen=True, eq=False)
 class Anchor:
+    """An operation that applies a weight to a value."""
+
     operation: Operation
     reads: str  # the value that the weight is applied to
     size: int  # of that value
@@ -60,7 +62,7 @@ class Spotter:
 
 
 class Anchors:
-    """Those of the reference. `passed` holds the operations that the other model has got beyond."""
+    """The reference's anchors. `passed` has its operations that the other model has got beyond."""
 
     def __init__(self, store: Store, passed: Container[Operation]) -> None:
         self._passed = passed

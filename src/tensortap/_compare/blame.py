@@ -14,7 +14,7 @@ import numpy as np
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import SHRUNK
-from tensortap._compare.walk import Place, Walk
+from tensortap._compare.walk import DifferingParts, Walk
 from tensortap._compare.weights import (
     about_weights,
     among_folded,
@@ -50,7 +50,7 @@ _POWERS_OF_A_SIZE = {
 class Blame:
     """A place that differs. Operations come likeliest first."""
 
-    place: Place
+    place: DifferingParts
     own: Sequence[Operation]  # the other model's
     reference: Sequence[Operation]
     reasons: Sequence[str]
@@ -70,7 +70,7 @@ class Blame:
         return next((op.module or None for op in flow.steps if name in op.outputs), None)
 
 
-def blame(place: Place, walk: Walk) -> Blame:
+def blame(place: DifferingParts, walk: Walk) -> Blame:
     store = walk.pairs.store
     theirs = _computing(place.reference, store.origins, store.fingerprints)
     own = _computing(place.own, walk.origins, walk.fingerprints)
@@ -119,7 +119,7 @@ def blame(place: Place, walk: Walk) -> Blame:
     )
 
 
-def _swapped(place: Place, walk: Walk) -> Iterator[list[str]]:
+def _swapped(place: DifferingParts, walk: Walk) -> Iterator[list[str]]:
     """The reference's names for two values that the other model reads in each other's place."""
     pairs, reads = walk.pairs, place.own.reads[:_MOST_SWAPPED]
     for a, b in itertools.combinations((x for x in reads if x in pairs.pairs), 2):
@@ -164,7 +164,7 @@ def _number_inputs(op: Operation, part: Part) -> dict[str, float]:
     return {name: float(x.real.item()) for name, x in floats if x.size == 1}
 
 
-def _other_number_helps(place: Place, op: Operation, own: float, theirs: float) -> bool:
+def _other_number_helps(place: DifferingParts, op: Operation, own: float, theirs: float) -> bool:
     """Whether the reference's number shrinks the difference. A setting cannot be tried."""
     names = [name for name, x in _number_inputs(op, place.own).items() if x == own]
     trials = (
@@ -213,7 +213,7 @@ def _about_sizes(number: float, other: float, part: Part) -> Iterator[str]:
 
 
 def _about_structure(
-    own: Sequence[Operation], theirs: Sequence[Operation], place: Place
+    own: Sequence[Operation], theirs: Sequence[Operation], place: DifferingParts
 ) -> Iterator[str]:
     def kinds(operations: Sequence[Operation]) -> str:
         steps = (op for op in (*place.reference.steps, *place.own.steps) if op in operations)

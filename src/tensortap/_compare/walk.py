@@ -41,7 +41,7 @@ _LONGEST_NARROWED = 400  # operations
 
 
 @dataclass(frozen=True)
-class Place:
+class DifferingParts:
     """Two parts that start from the same values, and end differently."""
 
     pair: Pair
@@ -67,7 +67,7 @@ class Walk:
     """
 
     def __init__(self, flow: Dataflow, store: Store, results: list[tuple[str, str]]) -> None:
-        self.pairs, self.places = Pairs(flow, store), list[Place]()
+        self.pairs, self.places = Pairs(flow, store), list[DifferingParts]()
         self.failures: list[OperationFailed] = []  # it ends at the first
         self.steps_run = 0
         # The first of the values that each one only rearranges.
@@ -230,7 +230,7 @@ class Walk:
         """The pairs before a wrong one that make it right, in order."""
         pairs, origins, trials = self.pairs, self._store.origins, 0
         own, reference = pairs.parts(pair)
-        whole = Place(pair, own, reference, np.ones((), bool))
+        whole = DifferingParts(pair, own, reference, np.ones((), bool))
         is_lost = pairs.run.lost_in(own.operations) and whole.is_cured_by({}, in_float64)
         if is_lost or len(own.steps) > _LONGEST_NARROWED:
             return
@@ -278,7 +278,7 @@ class Walk:
         ):
             expected = pair.layout.apply(self._store[pair.counterpart])
             drawn, wrong = picture(value, expected), _wrong_elements(value, expected, pair)
-            self.places.append(Place(replace(pair, picture=drawn), *self.pairs.parts(pair), wrong))
+            self.places.append(DifferingParts(replace(pair, picture=drawn), *self.pairs.parts(pair), wrong))
 
 
 def _wrong_elements(value: Array, expected: Array, pair: Pair) -> Array:

@@ -10,7 +10,7 @@ from tensortap._compare import layouts
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import SHRUNK
-from tensortap._compare.walk import Place
+from tensortap._compare.walk import DifferingParts
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.dataflow import is_stored, stream
@@ -37,7 +37,7 @@ def weights_of(op: Operation, part: Part) -> set[str]:
     return set(weights_in(Part(flow, "", behind, {})))
 
 
-def lacking_weights(place: Place) -> dict[str, str | None]:
+def lacking_weights(place: DifferingParts) -> dict[str, str | None]:
     """The reference's weights that the other part lacks, each with the one in its place."""
     last = place.reference.steps[-1:]
     if last and last[0].sums == "axis" and place.reference.output != last[0].outputs[0]:
@@ -74,7 +74,7 @@ def _is_computed(weight: Array, part: Part) -> bool:
     return any(_distance(x, weight) <= most_rounding(measure.roundoff(x.dtype)) for x in alike)
 
 
-def restoring_helps(place: Place, lacking: Mapping[str, str | None]) -> bool:
+def restoring_helps(place: DifferingParts, lacking: Mapping[str, str | None]) -> bool:
     """Whether the reference's weights shrink the difference, if they can be put in."""
     if None in lacking.values():
         return True
@@ -93,7 +93,7 @@ def restoring_helps(place: Place, lacking: Mapping[str, str | None]) -> bool:
     return any(place.is_cured_by(restored(pick), share=SHRUNK) for pick in picks)
 
 
-def share_no_weight(places: Sequence[Place]) -> bool:
+def share_no_weight(places: Sequence[DifferingParts]) -> bool:
     """Whether each of the reference's weights is in a differing part, with nothing like it."""
     if not places:
         return False
@@ -143,14 +143,14 @@ def _distance(weight: Array, expected: Array) -> float:
     return measure.relative_error(arrays.widen(weight), arrays.widen(layout.apply(expected)), 9.0)
 
 
-def is_folded(place: Place, reading: Sequence[Operation]) -> bool:
+def is_folded(place: DifferingParts, reading: Sequence[Operation]) -> bool:
     """Whether the other model has folded a norm into a product, so that its weights are new."""
     products = [op for op in place.reference.steps if op.sums == "product"]
     is_fewer = len(weights_in(place.own)) < len(weights_in(place.reference))
     return is_fewer and len(reading) > 1 and products == list(reading[:1])
 
 
-def among_folded(reading: list[Operation], place: Place, coarsest: float) -> list[Operation]:
+def among_folded(reading: list[Operation], place: DifferingParts, coarsest: float) -> list[Operation]:
     """Those at fault: the product, the norm, or neither, where it is the activation after them."""
     layout, values, last = place.pair.layout, place.reference.values, reading[-1].outputs[0]
     actual, expected = place.own.run(), layout.apply(values[place.reference.output])
@@ -179,7 +179,7 @@ def _is_bent(actual: Array, expected: Array, before: Array) -> bool:
 
 
 def about_weights(
-    first: str, later: Sequence[str], lacking: Mapping[str, str | None], place: Place
+    first: str, later: Sequence[str], lacking: Mapping[str, str | None], place: DifferingParts
 ) -> str:
     rest = f" The other model also lacks {listing(later, most=3)}." if later else ""
     if (other := lacking[first]) is None:

@@ -21,7 +21,9 @@ _MOST_CANDIDATES = 32
 
 
 @dataclass(frozen=True)
-class Pair:
+class AlignedPair:
+    """Two recorded values that stand for each other, by their positions in A and in B."""
+
     a: int
     b: int
     # "code": the same line or name computes both. "content": they merely look alike.
@@ -29,7 +31,7 @@ class Pair:
     by: Literal["code", "content", "end"]
 
 
-def align(a: Flow, b: Flow) -> list[Pair]:
+def align(a: Flow, b: Flow) -> list[AlignedPair]:
     """The pairs in B's order. A value is in at most one, except as the end of its run."""
     aligner = _Aligner(a, b)
     if not (a.revised or b.revised):
@@ -90,13 +92,13 @@ def _name_alone(flow: Flow, position: int) -> Hashable | None:
 
 class _Aligner:
     def __init__(self, a: Flow, b: Flow) -> None:
-        self.pairs: list[Pair] = []
+        self.pairs: list[AlignedPair] = []
         self._a, self._b = a, b
         # Dictionaries as ordered sets.
         self._free_a = dict.fromkeys(range(len(a.events)))
         self._free_b = dict.fromkeys(range(len(b.events)))
 
-    def _pair(self, pair: Pair) -> None:
+    def _pair(self, pair: AlignedPair) -> None:
         self.pairs.append(pair)
         self._free_a.pop(pair.a, None)
         self._free_b.pop(pair.b, None)
@@ -119,7 +121,7 @@ class _Aligner:
             if len(names_a) == len(in_a) and names_a.keys() == set(names_b):
                 in_a = [names_a[name] for name in names_b]  # fusion may have reordered them
             for a, b in zip(in_a, in_b, strict=True):
-                self._pair(Pair(a, b, "code"))
+                self._pair(AlignedPair(a, b, "code"))
 
     def by_content(self) -> None:
         groups = self._groups(lambda flow, at: math.prod(flow.events[at].statistics.shape))
@@ -131,7 +133,7 @@ class _Aligner:
                 alike = {a: self._difference(a, b) for a in near if a in self._free_a}
                 best = min(alike, key=lambda a: alike[a].error, default=None)
                 if best is not None and looks_alike(alike[best]):
-                    self._pair(Pair(best, b, "content"))
+                    self._pair(AlignedPair(best, b, "content"))
 
     def _difference(self, a: int, b: int) -> RecordedDifference:
         return by_statistics(self._a.events[a].statistics, self._b.events[b].statistics, True)
@@ -143,11 +145,11 @@ class _Aligner:
         for b in reversed(self._b.ends):
             if b in self._free_b and may_be_result(self._b, b):
                 for a in _counterparts(self._b, b, self._a, self._free_a)[-1:]:
-                    self._pair(Pair(a, b, "end"))
+                    self._pair(AlignedPair(a, b, "end"))
         for a in reversed(self._a.ends):
             if a in self._free_a and may_be_result(self._a, a):
                 for b in _counterparts(self._a, a, self._b, self._free_b)[-1:]:
-                    self._pair(Pair(a, b, "end"))
+                    self._pair(AlignedPair(a, b, "end"))
 
 
 def _counterparts(flow: Flow, end: int, other: Flow, free: dict[int, None]) -> list[int]:

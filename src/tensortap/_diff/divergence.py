@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensortap._core.errors import Error
-from tensortap._diff.alignment import Pair, align, looks_alike, may_be_result
+from tensortap._diff.alignment import AlignedPair, align, looks_alike, may_be_result
 from tensortap._diff.difference import RecordedDifference, by_statistics, difference
 from tensortap._diff.flow import Flow
 from tensortap._numerics.thresholds import (
@@ -31,7 +31,9 @@ _RECENT = 9
 
 @dataclass(frozen=True)
 class Judged:
-    pair: Pair
+    """A pair with its difference, and with what rounding allows it."""
+
+    pair: AlignedPair
     found: RecordedDifference
     incoming: float  # the difference that its inputs had
     allowance: float
@@ -84,7 +86,7 @@ class CallComparison:
         self.judged = self._judge_all()
         self.first = next((judged for judged in self.judged if judged.parts), None)
 
-    def _measure(self, pair: Pair) -> RecordedDifference:
+    def _measure(self, pair: AlignedPair) -> RecordedDifference:
         a, b = self.a.events[pair.a], self.b.events[pair.b]
         try:
             return difference(a, b, any_shape=pair.by == "content")
@@ -103,7 +105,7 @@ class CallComparison:
                     except Error as error:
                         self.damage.append(str(error))
 
-    def regions(self, pair: Pair, by_value: bool = False) -> tuple[list[int], list[int]]:
+    def regions(self, pair: AlignedPair, by_value: bool = False) -> tuple[list[int], list[int]]:
         """In A and in B, the values on the way to a pair since the last that were compared."""
         in_a, in_b = self._paired_by_value if by_value else self._paired
         return self.a.behind(pair.a, in_a.__contains__), self.b.behind(pair.b, in_b.__contains__)
@@ -176,7 +178,7 @@ class CallComparison:
         return outlooks
 
     def _judge(
-        self, pair: Pair, found: RecordedDifference, behind: _Inherited, outlook: _Outlook | None
+        self, pair: AlignedPair, found: RecordedDifference, behind: _Inherited, outlook: _Outlook | None
     ) -> Judged:
         roundoff = max(found.roundoff, behind.roundoff)
         incoming = max(behind.error, self._drift.typical)
@@ -197,7 +199,7 @@ class CallComparison:
             heals = is_negligible or self._may_be_mispaired(pair)
         return Judged(pair, found, incoming, loose, heals, found.error > usual and not heals)
 
-    def _may_be_mispaired(self, pair: Pair) -> bool:
+    def _may_be_mispaired(self, pair: AlignedPair) -> bool:
         """A step more or less shifts the numbers in all later names."""
         if self._have_the_same_names:
             return False
@@ -207,7 +209,7 @@ class CallComparison:
     def _have_the_same_names(self) -> bool:
         return [x.name for x in self.a.events] == [x.name for x in self.b.events]
 
-    def _flips_allowed(self, pair: Pair, found: RecordedDifference, noise: float) -> float:
+    def _flips_allowed(self, pair: AlignedPair, found: RecordedDifference, noise: float) -> float:
         """Integers and masks flip where a choice was a near tie. Any one of them may be."""
         kinds = {x.step.ops[-1:] for x in (self.a.events[pair.a], self.b.events[pair.b])}
         if len(kinds) > 1:  # another operation, which must choose alike but for the noise
@@ -217,7 +219,7 @@ class CallComparison:
         elements = math.prod(self.b.events[pair.b].statistics.shape)
         return math.sqrt(max(noise, 1.5 / max(elements, 1)))
 
-    def _was_edited(self, pair: Pair) -> bool:
+    def _was_edited(self, pair: AlignedPair) -> bool:
         if not (self.a.revised or self.b.revised):
             return False
         in_a, in_b = self.regions(pair)
@@ -239,5 +241,5 @@ def _is_cast(flow: Flow, end: int, unpaired: set[int]) -> bool:
         return False
 
 
-def _sides(pairs: Collection[Pair]) -> tuple[set[int], set[int]]:
+def _sides(pairs: Collection[AlignedPair]) -> tuple[set[int], set[int]]:
     return {pair.a for pair in pairs}, {pair.b for pair in pairs}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensortap._core.records import Line, anatomy_of
 from tensortap._core.text import counted, listing
-from tensortap._diff.alignment import Pair
+from tensortap._diff.alignment import AlignedPair
 from tensortap._diff.divergence import CallComparison
 from tensortap._diff.flow import Flow
 from tensortap._diff.revision import Change, Weight
@@ -20,13 +20,15 @@ _MOST_ELSEWHERE = 2
 
 
 @dataclass(frozen=True)
-class Edit:
+class Explanation:
+    """The likeliest cause of a difference between two recordings."""
+
     position: int  # of the first value in B that has it behind it
     lines: tuple[Line, ...]  # in B
     sentence: str
 
 
-def find_edit(comparison: CallComparison, pair: Pair) -> Edit:
+def find_edit(comparison: CallComparison, pair: AlignedPair) -> Explanation:
     """The likeliest explanation. A new name comes last, since it hardly ever is one."""
     in_a, in_b = comparison.regions(pair)
     if edit := _edited_line(comparison, pair, in_a, in_b, Weight.MOVED):
@@ -39,7 +41,7 @@ def find_edit(comparison: CallComparison, pair: Pair) -> Edit:
             f"{change.b or 'This'} is the last edit before it. Its statistics agree, but a flip or "
             "a transpose would keep them: record the values to be sure."
         )
-        return Edit(position, (change.b,) if change.b else (), sentence)
+        return Explanation(position, (change.b,) if change.b else (), sentence)
     edit = edit or _swapped_names(comparison, pair)
     if elsewhere := _edits_elsewhere(comparison, pair):
         return _with(elsewhere, edit or _without_edit(comparison, pair, True), comparison.b)
@@ -48,8 +50,8 @@ def find_edit(comparison: CallComparison, pair: Pair) -> Edit:
 
 
 def _edited_line(
-    comparison: CallComparison, pair: Pair, in_a: list[int], in_b: list[int], least: Weight
-) -> Edit | None:
+    comparison: CallComparison, pair: AlignedPair, in_a: list[int], in_b: list[int], least: Weight
+) -> Explanation | None:
     """An edit of a line that ran between the last values that agree and the first that do not."""
     a, b = comparison.a, comparison.b
     removed = [(pair.b, change) for _, change in a.changes(in_a, least)]
@@ -58,8 +60,8 @@ def _edited_line(
         return None
     position, change = next((entry for entry in found if entry[1].b), found[0])
     if change.b is None:
-        return Edit(pair.b, (), _said(change, a))
-    return Edit(position, tuple(dict.fromkeys(x.b for _, x in found if x.b)), _said(change, a))
+        return Explanation(pair.b, (), _said(change, a))
+    return Explanation(position, tuple(dict.fromkeys(x.b for _, x in found if x.b)), _said(change, a))
 
 
 def _said(change: Change, a: Flow) -> str:
@@ -70,16 +72,16 @@ def _said(change: Change, a: Flow) -> str:
     return f"{change.b} was changed. In A it is {change.a}: {a.part.source(change.a)}"
 
 
-def _swapped_names(comparison: CallComparison, pair: Pair) -> Edit | None:
+def _swapped_names(comparison: CallComparison, pair: AlignedPair) -> Explanation | None:
     """As in `k, q = split(x)`: the same values are computed, and the next line reads others."""
     a, b = comparison.a, comparison.b
     for _, change in b.changes(sorted(b.parents[pair.b])):
         if change.weight is Weight.MOVED and change.a and change.b:
-            return Edit(pair.b, (change.b,), _said(change, a))
+            return Explanation(pair.b, (change.b,), _said(change, a))
     return None
 
 
-def _edits_elsewhere(comparison: CallComparison, pair: Pair) -> list[Line]:
+def _edits_elsewhere(comparison: CallComparison, pair: AlignedPair) -> list[Line]:
     """Edited lines that run no operation, as in a constructor, the closest in wording first."""
     b = comparison.b
     event = b.events[pair.b]
@@ -94,7 +96,7 @@ def _edits_elsewhere(comparison: CallComparison, pair: Pair) -> list[Line]:
     return sorted(lines, key=lambda x: -len(words.intersection(_WORD.findall(b.part.source(x)))))
 
 
-def _with(elsewhere: list[Line], edit: Edit, b: Flow) -> Edit:
+def _with(elsewhere: list[Line], edit: Explanation, b: Flow) -> Explanation:
     shown = elsewhere[:_MOST_ELSEWHERE]
     lines = (*(edit.lines or b.events[edit.position].lines[:1]), *shown)
     places = listing([str(line) for line in elsewhere], most=_MOST_ELSEWHERE)
@@ -102,7 +104,7 @@ def _with(elsewhere: list[Line], edit: Edit, b: Flow) -> Edit:
     return dataclasses.replace(edit, lines=tuple(dict.fromkeys(lines)), sentence=sentence.strip())
 
 
-def _without_edit(comparison: CallComparison, pair: Pair, is_explained: bool) -> Edit:
+def _without_edit(comparison: CallComparison, pair: AlignedPair, is_explained: bool) -> Explanation:
     former, event = comparison.a.events[pair.a], comparison.b.events[pair.b]
     in_a, in_b = comparison.regions(pair)
     if not anatomy_of(event.step).reads:
@@ -123,7 +125,7 @@ def _without_edit(comparison: CallComparison, pair: Pair, is_explained: bool) ->
         if len(lines) > 1 and not event.recomputed:
             covered = counted(len(lines), "line")
             sentence += f" The step covers {covered}: record with --include-fused to narrow it."
-    return Edit(pair.b, (), sentence)
+    return Explanation(pair.b, (), sentence)
 
 
 def _modules_only_in(flow: Flow, positions: list[int], other: Flow) -> list[str]:
@@ -141,7 +143,7 @@ def _paths(module: str | None) -> list[str]:
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
-def _changed_constant(a: Flow, in_a: list[int], b: Flow, in_b: list[int]) -> Edit | None:
+def _changed_constant(a: Flow, in_a: list[int], b: Flow, in_b: list[int]) -> Explanation | None:
     """The same call on the same line, with other numbers: a setting that is made elsewhere."""
     known: dict[tuple[str, ...], dict[tuple[str, ...], str]] = {}
     for _, code, line in _operations(a, in_a):
@@ -150,7 +152,7 @@ def _changed_constant(a: Flow, in_a: list[int], b: Flow, in_b: list[int]) -> Edi
         others = known.get(_call(b, code, line))
         if others and _numbers(code) not in others:
             sentence = f"A runs `{next(iter(others.values()))}` where B runs `{code}`."
-            return Edit(position, (line,) if line else (), sentence)
+            return Explanation(position, (line,) if line else (), sentence)
     return None
 
 

@@ -8,10 +8,10 @@ from functools import cached_property
 from tensortap._core.records import Line, Step, anatomy_of
 from tensortap._diff.revision import Change, Weight, code_of
 from tensortap._observe.statistics import Statistics
-from tensortap._recording.part import Part, RecordedEvent
+from tensortap._recording.part import RankFolder, RecordedEvent
 
 
-def _without_echoes(part: Part, call: int) -> Iterator[RecordedEvent]:
+def _without_echoes(part: RankFolder, call: int) -> Iterator[RecordedEvent]:
     """Leaves out a value that no line computes and that only hands another on, as fx's outputs."""
     seen: dict[str, Statistics] = {}
     for event in part.events(call):
@@ -24,7 +24,7 @@ def _without_echoes(part: Part, call: int) -> Iterator[RecordedEvent]:
 class Flow:
     """The values of one call and what each was computed from, by their position in `events`."""
 
-    def __init__(self, part: Part, call: int, revised: Mapping[Line, Change]) -> None:
+    def __init__(self, part: RankFolder, call: int, revised: Mapping[Line, Change]) -> None:
         self.part = part
         self.call = call
         self.revised = revised  # its lines that differ from the other recording's

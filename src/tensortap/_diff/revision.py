@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tensortap._core.records import Line
-from tensortap._recording.part import Part
+from tensortap._recording.part import RankFolder
 
 _Tokens: TypeAlias = tuple[str, ...]
 # An attribute keeps its dot, so that `x.mean` is not taken for a variable that is called `mean`.
@@ -48,7 +48,7 @@ class _Row(NamedTuple):
 class Revision:
     """The edits between two sources. `in_a` and `in_b` give the change for each line."""
 
-    def __init__(self, a: Part, b: Part) -> None:
+    def __init__(self, a: RankFolder, b: RankFolder) -> None:
         old, new = _edited_files(a, b), _edited_files(b, a)
         self._bound_a, self._bound_b = _bound(old), _bound(new)
         self._any_name = self._bound_a | self._bound_b
@@ -117,7 +117,7 @@ def code_of(text: str) -> _Tokens:
     return tuple(x for x in _TOKEN.findall(text[:_LONGEST_TEXT]) if not x.startswith("#"))
 
 
-def _edited_files(part: Part, other: Part) -> list[_Row]:
+def _edited_files(part: RankFolder, other: RankFolder) -> list[_Row]:
     """The code of the files that the other recording does not have as they are."""
     same = {record.digest for record in other.sources.values()}
     files = {line.file for line, record in part.sources.items() if record.digest not in same}

@@ -19,7 +19,7 @@ from tensortap._core import errors, lines
 from tensortap._core.records import Line
 from tensortap._effects import instructions, natives, places, process, stack, tracing
 from tensortap._effects.instructions import Instruction
-from tensortap._effects.natives import Native
+from tensortap._effects.natives import NativeCall
 from tensortap._effects.places import Place
 
 _CACHED = type(functools.cache(print))
@@ -34,7 +34,7 @@ class Effect(BaseException):
     """
 
 
-class Guard(tracing.Tracer):
+class Guard(tracing.Follower):
     """The guard of a run that the program around it must not notice.
 
     `before` has what the run overwrote in objects that it did not make, for the caller to restore.
@@ -75,7 +75,7 @@ class Guard(tracing.Tracer):
         """Whether the run has made an object, so that writing to it concerns nobody else."""
         return id(value) in self._made
 
-    def allows(self, native: Native) -> bool:
+    def allows(self, native: NativeCall) -> bool:
         return native.only_computes
 
     def entering(self, frame: FrameType, is_followed: bool) -> None:
@@ -160,7 +160,7 @@ class Guard(tracing.Tracer):
             for native in natives.natives_in(callee, given):
                 self._running(native)
 
-    def _running(self, native: Native) -> None:
+    def _running(self, native: NativeCall) -> None:
         if not self.allows(native):
             self.refuse(f"calls {native}", is_lasting=True)
         if native.assigned:

@@ -54,7 +54,7 @@ _IN_PYTHON = (types.FunctionType, types.MethodType)
 
 
 @dataclass(frozen=True)
-class Native:
+class NativeCall:
     """A call of native code. The object that a method is bound to is its first argument."""
 
     module: str
@@ -105,7 +105,7 @@ class Native:
         return () if self.name in _INSPECTING else self.arguments
 
     @property
-    def called(self) -> Iterator[Native]:
+    def called(self) -> Iterator[NativeCall]:
         """The native code that it is given to call, as `map` is."""
         given = self.arguments if self.name in _CALLING else ()
         return (native for each in given for native in natives_in(each, ()))
@@ -116,7 +116,7 @@ def is_output(callee: object) -> bool:
     return id(callee.__func__ if type(callee) is types.MethodType else callee) in _OUTPUT
 
 
-def natives_in(callee: Any, arguments: Sequence[Any]) -> Iterator[Native]:
+def natives_in(callee: Any, arguments: Sequence[Any]) -> Iterator[NativeCall]:
     """The native code that a call starts with. What is written in Python can be followed."""
     kind = type(callee)
     if kind is types.FunctionType:
@@ -129,16 +129,16 @@ def natives_in(callee: Any, arguments: Sequence[Any]) -> Iterator[Native]:
         for method in ("__new__", "__init__"):
             if type(getattr(callee, method)) not in _IN_PYTHON:
                 home = _definer(callee, method)
-                yield Native(home.__module__, home.__name__, arguments)
+                yield NativeCall(home.__module__, home.__name__, arguments)
     elif kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
-        yield Native(callee.__objclass__.__module__, callee.__name__, arguments, bool(arguments))
+        yield NativeCall(callee.__objclass__.__module__, callee.__name__, arguments, bool(arguments))
     elif kind is types.MethodWrapperType or (_is_builtin(kind) and not callee.__module__):
         owner = callee.__self__
         home = _definer(owner if isinstance(owner, type) else type(owner), callee.__name__)
-        yield Native(home.__module__, callee.__name__, [owner, *arguments], True)
+        yield NativeCall(home.__module__, callee.__name__, [owner, *arguments], True)
     elif callable(callee) and type(kind.__call__) is not types.FunctionType:
         module = getattr(callee, "__module__", None) or kind.__module__
-        yield Native(module, getattr(callee, "__name__", kind.__name__), arguments)
+        yield NativeCall(module, getattr(callee, "__name__", kind.__name__), arguments)
 
 
 def _is_builtin(kind: type) -> bool:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 from tensortap._core import arrays
-from tensortap._core.errors import first_line
+from tensortap._core import errors
 from tensortap._core.graph import Graph, Source
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.outline import Input, Moment, Outline
@@ -33,7 +33,7 @@ def warnings(comparison: Comparison, rerun: Callable[[Observer], object]) -> lis
     try:
         rerun(births)
     except Exception as error:
-        return [f"{told} Its origin was not found: {first_line(error)}"]
+        return [f"{told} Its origin was not found: {errors.reason(error)}"]
     return [f"{told} {_birthplace(births.trail)}"]
 
 

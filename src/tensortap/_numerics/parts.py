@@ -20,7 +20,7 @@ _Cuts = Mapping[int, tuple[int, Array]]
 
 
 @dataclass(frozen=True)
-class Part:
+class Excerpt:
     """Operations that compute a part of a value, which has the wanted elements at `index`."""
 
     operations: Sequence[Operation]
@@ -30,7 +30,7 @@ class Part:
 
 def part_of(
     operations: Sequence[Operation], values: Mapping[str, Value], name: str, positions: Array
-) -> Part:
+) -> Excerpt:
     """`operations` lead from `values` to `name`. It is wanted at those flat `positions`."""
     shape = tuple(values[name].shape)
     index, cuts = list(np.unravel_index(positions, shape)), {}
@@ -47,7 +47,7 @@ def part_of(
             inputs = replay([op], inputs, {}).values
         else:
             rest.append(op)
-    return Part(rest, inputs, tuple(index))
+    return Excerpt(rest, inputs, tuple(index))
 
 
 def _cut_down(operations: Sequence[Operation], cuts: _Cuts) -> list[Operation]:

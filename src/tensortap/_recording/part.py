@@ -32,9 +32,9 @@ class RecordedEvent(Event):
     statistics: Statistics
     kept: bool
     _file: int | None
-    _part: Part
+    _part: RankFolder
 
-    def __init__(self, part: Part, sample: Sample) -> None:
+    def __init__(self, part: RankFolder, sample: Sample) -> None:
         record = part.values[sample.value]
         vars(self).update(
             name=record.name,
@@ -68,7 +68,7 @@ class RecordedEvent(Event):
         return hash((self.name, self.call, self.rank))
 
 
-class Part:
+class RankFolder:
     """One rank's folder. Only an unreadable manifest raises; other damage is listed."""
 
     def __init__(self, root: Path, rank: int) -> None:

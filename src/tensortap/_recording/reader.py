@@ -14,7 +14,7 @@ from tensortap._core.records import Step
 from tensortap._core.text import counted, listing, printable
 from tensortap._observe.select import closest_first
 from tensortap._recording import layout
-from tensortap._recording.part import NewerFormat, Part, RecordedEvent
+from tensortap._recording.part import NewerFormat, RankFolder, RecordedEvent
 from tensortap._report.content import evidence_of
 from tensortap._report.summary import RecordedFinding
 
@@ -37,11 +37,11 @@ class Recording:
         if not isinstance(path, str | os.PathLike):
             raise Error(f"Give the folder of a recording, not a {type(path).__name__}.")
         self.path = Path(path)
-        self._parts: dict[int, Part] = {}
+        self._parts: dict[int, RankFolder] = {}
         unreadable = []
         for rank in _ranks_in(self.path):
             try:
-                self._parts[rank] = Part(self.path, rank)
+                self._parts[rank] = RankFolder(self.path, rank)
             except NewerFormat:
                 raise
             except Error as error:
@@ -98,12 +98,12 @@ class Recording:
         raise Error(f"No value is named {name!r} in call {call}. The closest are: {closest}.")
 
 
-def parts_of(recording: Recording) -> Mapping[int, Part]:
+def parts_of(recording: Recording) -> Mapping[int, RankFolder]:
     """By rank, lowest first. They are private to users, and so not an attribute."""
     return recording._parts
 
 
-def first_part(recording: Recording) -> Part:
+def first_part(recording: Recording) -> RankFolder:
     return next(iter(recording._parts.values()))
 
 

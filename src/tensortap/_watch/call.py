@@ -10,7 +10,7 @@ from tensortap._core.records import Phase, Value
 from tensortap._report.report import Report
 from tensortap._watch import alarm
 from tensortap._watch.execution import Execution
-from tensortap._watch.judging import Judging, Steps
+from tensortap._watch.judging import Judging, JudgedKernels
 from tensortap._watch.search import Search
 
 
@@ -32,7 +32,7 @@ class WatchedCall:
         self.is_suspect = False  # a graph has given something non-finite
         self._observers = observers
 
-    def run(self, execution: Execution, steps: Steps | None, may_overflow: bool) -> bool:
+    def run(self, execution: Execution, steps: JudgedKernels | None, may_overflow: bool) -> bool:
         """Run a graph, judging its kernels into `steps`, and say whether a result is suspect.
 
         With `may_overflow`, its numbers are scaled gradients that the program checks itself.

@@ -30,7 +30,7 @@ _LINES_IN_EXCERPT, _MOST_LINES = 3, 20
 
 
 @dataclass
-class Steps:
+class JudgedKernels:
     """The judged kernels of one run of a captured graph, forward and then backward."""
 
     audits: list[Audit] = field(default_factory=list)
@@ -74,7 +74,7 @@ class Judging:
             self.was_interrupted = True
             raise
 
-    def observer(self, outline: Outline, steps: Steps) -> Observer:
+    def observer(self, outline: Outline, steps: JudgedKernels) -> Observer:
         """For the next graph. One auditor serves them all, to number their steps as one."""
         self._auditor.audit = audit = Audit()
         self._audits.append((outline, audit))

@@ -61,7 +61,7 @@ class Segment:
 
 
 class Segments:
-    """`cuts` has the cut for each form of a value."""
+    """All segments of a model and its lowered copy. `cuts` has one for each form of a value."""
 
     def __init__(
         self, reference: OnnxGraph, theirs: Dataflow, other: OnnxGraph, own: Dataflow

@@ -25,15 +25,15 @@ from tensortap._models.pytorch.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class PackageOptions:
     """The arguments of the export and of the compile."""
 
     inductor_configs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dynamic_shapes: Any = None
 
     @staticmethod
-    def of(given: Mapping[str, Any]) -> Options:
-        known = [field.name for field in dataclasses.fields(Options)]
+    def of(given: Mapping[str, Any]) -> PackageOptions:
+        known = [field.name for field in dataclasses.fields(PackageOptions)]
         if unknown := [key for key in given if key not in known]:
             raise Error(f"{unknown[0]!r} is not an option of aoti. Choose: {', '.join(known)}.")
         configs = given.get("inductor_configs") or {}
@@ -44,12 +44,12 @@ class Options:
                 f"{unknown[0]!r} is not a setting of Inductor. torch._inductor.list_options() "
                 "has those that inductor_configs takes."
             )
-        return Options(dict(configs), given.get("dynamic_shapes"))
+        return PackageOptions(dict(configs), given.get("dynamic_shapes"))
 
-    def for_a_part(self) -> Options:
+    def for_a_part(self) -> PackageOptions:
         return dataclasses.replace(self, dynamic_shapes=bool(self.dynamic_shapes))
 
-    def with_configs(self, changes: Mapping[str, Any]) -> Options:
+    def with_configs(self, changes: Mapping[str, Any]) -> PackageOptions:
         return dataclasses.replace(self, inductor_configs={**self.inductor_configs, **changes})
 
 
@@ -60,7 +60,7 @@ class Package:
         self.load = load
 
     @staticmethod
-    def of(program: Any, model: TorchModel, options: Options) -> Package:
+    def of(program: Any, model: TorchModel, options: PackageOptions) -> Package:
         folder = Folder()  # which lives as long as the function that loads from it
         path = folder.path / "model.pt2"
         package = Package(lambda: load_package(path, folder))
@@ -91,7 +91,7 @@ def load_package(path: Path, folder: Folder) -> Any:
         return torch._inductor.aoti_load_package(str(path))
 
 
-def compile_and_run(model: TorchModel, options: Options, program: Any = None) -> Run:
+def compile_and_run(model: TorchModel, options: PackageOptions, program: Any = None) -> Run:
     """The results of a new package, by default of a new export."""
 
     def run() -> Run:

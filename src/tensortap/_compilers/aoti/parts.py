@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tensortap._compilers.aoti.package import Options, compile_and_run, hidden_in_package
+from tensortap._compilers.aoti.package import PackageOptions, compile_and_run, hidden_in_package
 from tensortap._compilers.dynamo.fragments.runner import FragmentRunner, PythonFragment
 from tensortap._compilers.dynamo.history import History
 from tensortap._core.experiments import WrongResult
@@ -38,7 +38,7 @@ def compiled(*inputs):
 class PackageRunner(FragmentRunner):
     """It probes a fragment as a package."""
 
-    options: Options = dataclasses.field(kw_only=True)
+    options: PackageOptions = dataclasses.field(kw_only=True)
     title = "AOTInductor"
 
     def run(self, history: History) -> Run:
@@ -68,7 +68,7 @@ class StandInRunner(FragmentRunner):
         return wrong and dataclasses.replace(wrong, preferred=preferred)
 
 
-def audit_with_all_outputs(captured: Exported, options: Options) -> Audit:
+def audit_with_all_outputs(captured: Exported, options: PackageOptions) -> Audit:
     """Judge each operation in a package that returns all values, and so fuses less."""
     form = Exported(captured.model, decomposed(captured.program, {}))
     graph, inputs = form.program.graph, form.tensors()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tensortap._compilers.aoti import parts, workarounds
-from tensortap._compilers.aoti.package import Options, Package, compile_and_run, hidden_in_package
+from tensortap._compilers.aoti.package import PackageOptions, Package, compile_and_run, hidden_in_package
 from tensortap._compilers.inductor.subject import InductorSubject
 from tensortap._convert.export_stages import audit_export
 from tensortap._core.crashes import Crash, native
@@ -46,7 +46,7 @@ class AotiSubject(InductorSubject):
     def __init__(self, model: Any, call: Call, options: Mapping[str, Any], backward: bool) -> None:
         if backward:
             raise Error("aoti computes no gradients. Leave out backward, or choose inductor.")
-        self.options = Options.of(options)
+        self.options = PackageOptions.of(options)
         super().__init__(model, call, {"options": dict(self.options.inductor_configs)}, False)
         self._shipped: tuple[Exported, Package] | None = None
         self.earlier: list[Call] = []  # that have changed the state inside the package
@@ -106,7 +106,7 @@ class AotiSubject(InductorSubject):
     def without_earlier_calls(self) -> Results | None:
         return self._compiled(self.options) if self.earlier else None
 
-    def _compiled(self, options: Options, program: Any = None) -> Results:
+    def _compiled(self, options: PackageOptions, program: Any = None) -> Results:
         return compile_and_run(self.model, options, program or self.exported.program)
 
     def observable(self) -> Callable[..., Any]:

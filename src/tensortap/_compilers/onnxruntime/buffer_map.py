@@ -13,7 +13,7 @@ import numpy as np
 
 from tensortap._compilers.onnxruntime import layouts
 from tensortap._compilers.onnxruntime.blocks import BLOCKED_DOMAIN
-from tensortap._compilers.onnxruntime.layouts import PLAIN, Layout, Meaning
+from tensortap._compilers.onnxruntime.layouts import PLAIN, BufferLayout, Meaning
 from tensortap._compilers.onnxruntime.node_matcher import NodeMatcher, Topology
 from tensortap._models.onnx import nodes
 from tensortap._models.onnx.graph import OnnxGraph
@@ -37,13 +37,13 @@ class BufferMap:
         self.original, self.optimized = Topology(original), Topology(optimized)
         self.found = {value.name: Meaning(value.name) for value in optimized.proto.graph.input}
         self._matcher = NodeMatcher(self.original, self.optimized)
-        self._nameless: dict[str, Layout] = {}
+        self._nameless: dict[str, BufferLayout] = {}
         self._quantized_early: set[str] = set()
         for node in optimized.nodes:
             for buffer in nodes.yields(node):
                 self._trace(node, buffer)
 
-    def layout_of(self, buffer: str) -> Layout:
+    def layout_of(self, buffer: str) -> BufferLayout:
         return (
             self.found[buffer].layout if buffer in self.found else self._nameless.get(buffer, PLAIN)
         )
@@ -67,7 +67,7 @@ class BufferMap:
         if is_blocked and node.op_type not in ("ReorderOutput", "Reshape"):
             keeps_channels = node.op_type not in ("Conv", "Concat")
             channels = self.layout_of(first).channels if keeps_channels else None
-            self._nameless[buffer] = Layout(blocked=True, channels=channels)
+            self._nameless[buffer] = BufferLayout(blocked=True, channels=channels)
 
     def _has_changed(self, node: Node, buffer: str, name: str) -> bool:
         """Whether an optimizer has put something else where a value was."""
@@ -102,7 +102,7 @@ class BufferMap:
             return Meaning(name)
         bare = _DUPLICATE.sub("", name.removeprefix(_WIDENED_PREFIX))
         widened = name.startswith(_WIDENED_PREFIX)
-        return Meaning(bare, Layout(widened=widened)) if bare in self.original.names else None
+        return Meaning(bare, BufferLayout(widened=widened)) if bare in self.original.names else None
 
     def _inferred(self, node: Node) -> Meaning | None:
         if node.op_type in ("Transpose", "ReorderInput", "ReorderOutput"):
@@ -192,7 +192,7 @@ class BufferMap:
             name = self.original.after(name, [activation])
         if name is None:
             return None
-        return Meaning(name, Layout(True, channels, widened=hint.layout.widened))
+        return Meaning(name, BufferLayout(True, channels, widened=hint.layout.widened))
 
     def _before_reshape(self, name: str) -> Meaning | None:
         """The result of a matrix product that was flattened to be fused with its bias."""

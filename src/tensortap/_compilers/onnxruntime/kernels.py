@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensortap._compilers.onnxruntime import narrow_products
 from tensortap._compilers.onnxruntime.blocks import Blocked
 from tensortap._compilers.onnxruntime.buffer_map import BufferMap
-from tensortap._compilers.onnxruntime.layouts import PLAIN, Layout, Meaning
+from tensortap._compilers.onnxruntime.layouts import PLAIN, BufferLayout, Meaning
 from tensortap._core.graph import Kernel, Operation, UnusedNames
 from tensortap._core.observer import LazyValues
 from tensortap._core.records import Value
@@ -25,7 +25,7 @@ class Placed:
 
     node: Node
     kernel: Kernel
-    buffers: Mapping[str, tuple[str, Layout]]
+    buffers: Mapping[str, tuple[str, BufferLayout]]
 
     def values(self, live: Mapping[str, Value]) -> Mapping[str, Value]:
         def restore(name: str) -> Value:
@@ -57,7 +57,7 @@ class _Placer:
         self._as_is = {name: name for name in self._pairing.paired}
 
     def place(self, node: Node) -> Placed:
-        buffers: dict[str, tuple[str, Layout]] = {}
+        buffers: dict[str, tuple[str, BufferLayout]] = {}
         first, copies = [], []
         for buffer in nodes.yields(node):
             meaning = self._buffer_map.found.get(buffer)

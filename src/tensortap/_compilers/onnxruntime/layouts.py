@@ -15,7 +15,7 @@ TO_CHANNELS_LAST = (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)
-class Layout:
+class BufferLayout:
     """What must be undone, in this order. By default, nothing."""
 
     # The channels are interleaved in blocks of the vector width, and padded to whole blocks.
@@ -41,16 +41,16 @@ class Layout:
             return np.asarray(array ^ np.uint8(128)).view(np.int8)
         return array
 
-    def of_transposed_buffer(self, perm: Sequence[int]) -> Layout:
+    def of_transposed_buffer(self, perm: Sequence[int]) -> BufferLayout:
         """The layout of the same value, once its buffer has been transposed."""
         return dataclasses.replace(self, axes=_chain(np.argsort(perm).tolist(), self.axes))
 
-    def of_transposed_value(self, perm: Sequence[int]) -> Layout:
+    def of_transposed_value(self, perm: Sequence[int]) -> BufferLayout:
         """The layout of the same buffer, taken as a transposition of its value."""
         return dataclasses.replace(self, axes=_chain(self.axes, perm))
 
 
-PLAIN = Layout()
+PLAIN = BufferLayout()
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Meaning:
     """The original value that a buffer holds, and how."""
 
     name: str
-    layout: Layout = PLAIN
+    layout: BufferLayout = PLAIN
 
 
 def _chain(first: Sequence[int] | None, then: Sequence[int] | None) -> tuple[int, ...] | None:

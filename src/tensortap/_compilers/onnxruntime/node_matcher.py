@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensortap._compilers.onnxruntime.layouts import Layout, Meaning
+from tensortap._compilers.onnxruntime.layouts import BufferLayout, Meaning
 from tensortap._core.arrays import Array
 from tensortap._models.onnx import nodes
 from tensortap._models.onnx.graph import OnnxGraph
@@ -75,7 +75,7 @@ class Topology:
 class _Form(NamedTuple):
     """How a buffer stands for a value."""
 
-    layout: Layout
+    layout: BufferLayout
     dequantizer: Node | None = None  # the node that is still to be applied to it
 
 

@@ -34,7 +34,7 @@ _LARGEST_HEEDED_BLOCK = 31 << 20  # bytes
 _KERNEL_TIME = "_kernel_time"
 
 
-class Segment:
+class Stretch:
     """A session for consecutive nodes. `blocked` are the buffers that it yields unblocked."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Segment:
         return {i: latest.get(_node_name(i) + _KERNEL_TIME, 0) / 1e6 for i in self.span}
 
 
-class Segments:
+class Stretches:
     """Sessions that together run the nodes of `model`, whose data lies in `folder`.
 
     The runtime seeds a random node by its index in the session. `indices` has the index that the
@@ -100,11 +100,11 @@ class Segments:
         _keep_freed_memory()
         cutter = _Cutter(model, blocked, indices)
 
-        def segment_of(span: range) -> Segment:
-            return Segment(span, *cutter.part(span), options, folder)
+        def segment_of(span: range) -> Stretch:
+            return Stretch(span, *cutter.part(span), options, folder)
 
         self._shortened = functools.lru_cache(1)(segment_of)
-        self.all: list[Segment] = []
+        self.all: list[Stretch] = []
         last_use = {}
         for span in _spans(len(model.nodes), indices):
             self.all.append(segment := segment_of(span))
@@ -113,7 +113,7 @@ class Segments:
         for name in last_use.keys() - {*model.output_names}:
             last_use[name].last_use.append(name)
 
-    def through(self, position: int) -> list[Segment]:
+    def through(self, position: int) -> list[Stretch]:
         """Those that run the node at `position`, and none after it."""
         *before, last = (segment for segment in self.all if segment.span.start <= position)
         span = range(last.span.start, position + 1)
@@ -150,7 +150,7 @@ class _Cutter:
         self._types = {value.name: value.type for value in whole.proto.graph.input}
         self._inferred: dict[str, Proto] = {}
 
-    def learn_from(self, segment: Segment) -> None:
+    def learn_from(self, segment: Stretch) -> None:
         self._types.update((name, parse_type(text)) for name, text in segment.types.items())
         self._inferred.update(segment.inferred)
 

@@ -103,11 +103,11 @@ def _text(value: Any) -> str:
 class _Executable(ClosedExecutable):
     compiler: OpenVinoCompiler
 
-    def _compile(self, added: Sequence[str] = ()) -> runtime.Compiled:
-        return runtime.Compiled(self.model.graph, self.compiler.device, self.compiler.config, added)
+    def _compile(self, added: Sequence[str] = ()) -> runtime.CompiledGraph:
+        return runtime.CompiledGraph(self.model.graph, self.compiler.device, self.compiler.config, added)
 
     @functools.cached_property
-    def _plain(self) -> runtime.Compiled:
+    def _plain(self) -> runtime.CompiledGraph:
         return self._compile()
 
     def plain(self, feed: Feed) -> Outputs:

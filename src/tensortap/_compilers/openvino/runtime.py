@@ -44,7 +44,7 @@ def core() -> Any:
     return openvino.Core() if native.rehearses else _shared_core()
 
 
-class Compiled:
+class CompiledGraph:
     """A `CompiledModel` of an ONNX graph, which also returns the values in `added`."""
 
     def __init__(

@@ -51,7 +51,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class VmPlan:
     """The steps of one path through a module, and the calls of the VM that run them."""
 
     graph: Graph
@@ -68,7 +68,7 @@ class _Call:
     written: Sequence[int] | None
 
 
-def plan(origins: Origins, first: Trace, last: Trace, prim_funcs: Mapping[str, Any]) -> Plan:
+def plan(origins: Origins, first: Trace, last: Trace, prim_funcs: Mapping[str, Any]) -> VmPlan:
     """The traces are those of the module as it was given, and just before the lowering."""
     calls = [call for bound in last.bindings if bound.computes and (call := _vm_call(bound))]
     names = _names_by_ref(origins, last)
@@ -102,7 +102,7 @@ def plan(origins: Origins, first: Trace, last: Trace, prim_funcs: Mapping[str, A
     if left:
         returned = Launch("", pairing.kernel(list(left), "return"), None, left)
     kernels = tuple(launch.kernel for launch in [*launches, returned] if launch)
-    return Plan(Graph(kernels, precision=in_own_dtype), launches, returned, origins.weights)
+    return VmPlan(Graph(kernels, precision=in_own_dtype), launches, returned, origins.weights)
 
 
 def _tir(symbol: str, function: Any) -> list[Generated]:

@@ -12,7 +12,7 @@ from tvm import relax
 from tensortap._compilers.tvm import support, tensors
 from tensortap._compilers.tvm.builder import Builder, Built
 from tensortap._compilers.tvm.imported import Imported
-from tensortap._compilers.tvm.plan import CLOSURE_CALL, Launch, Origins, Plan, plan
+from tensortap._compilers.tvm.plan import CLOSURE_CALL, Launch, Origins, VmPlan, plan
 from tensortap._compilers.tvm.trace import Path, Trace, follow
 from tensortap._core.errors import Error
 from tensortap._core.observer import LazyValues, Observer, Tap
@@ -99,7 +99,7 @@ def _plan(
     built: Built,
     path: Path,
     origins: Callable[[Trace], Origins] | None,
-) -> Plan:
+) -> VmPlan:
     first, last = follow([*imported.earlier, *built.snapshots], imported.entry, path)
     return plan((origins or imported.origins)(first), first, last, built.kernels)
 

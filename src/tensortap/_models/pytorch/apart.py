@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tensortap._core.errors import Error
 from tensortap._effects import places, process
 from tensortap._effects.guard import Effect, Guard
-from tensortap._effects.natives import Native
+from tensortap._effects.natives import NativeCall
 from tensortap._models.pytorch import traits
 from tensortap._models.pytorch.generators import OwnGenerator, RandomState
 
@@ -52,7 +52,7 @@ class TorchGuard(Guard):
 class _OperatorGuard(TorchGuard):
     """A custom operator has declared what its kernels write to, whatever library they are in."""
 
-    def allows(self, native: Native) -> bool:
+    def allows(self, native: NativeCall) -> bool:
         return super().allows(native) or native.package not in sys.stdlib_module_names
 
 

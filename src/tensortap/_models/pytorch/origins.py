@@ -67,7 +67,7 @@ class ModulePaths:
 
 
 @dataclass(frozen=True)
-class Place:
+class CallSite:
     """Where in the model an operator runs. A gradient has the place of its forward operator."""
 
     lines: tuple[Line, ...] = ()
@@ -91,9 +91,9 @@ def autograd_node() -> Any:
     return None if node is _caller.get()[1] else node
 
 
-def here(paths: ModulePaths) -> Place:
+def here(paths: ModulePaths) -> CallSite:
     if (node := running_node.get()) is not None:
-        return Place(lines_of(node), paths.of(node))
+        return CallSite(lines_of(node), paths.of(node))
     frames = list(_model_frames())
     # PyTorch's private modules wrap our own look at the operator. Its layers are public.
     public = (x for x in frames if not str(x.f_globals.get("__name__")).startswith("torch._"))
@@ -101,7 +101,7 @@ def here(paths: ModulePaths) -> Place:
     calls = (frame for frame in frames if frame.f_code.co_name == "_call_impl")
     # A module among a library's globals has no path in the model.
     modules = (paths.of_module(frame.f_locals.get("self")) for frame in calls)
-    return Place(stack, next(filter(None, modules), None))
+    return CallSite(stack, next(filter(None, modules), None))
 
 
 def _model_frames() -> Iterator[FrameType]:

@@ -56,7 +56,7 @@ class Sharing(_AtEachDraw):
     ) -> None:
         super().__init__()
         # By their position among all draws, those that the compiled run has no counterpart of.
-        self.strays: dict[int, origins.Place] = {}
+        self.strays: dict[int, origins.CallSite] = {}
         self.kept: list[list[torch.Tensor]] = []  # with `keeps`, the outputs of all draws
         self.has_reached_end = False
         self._record = record

@@ -11,7 +11,7 @@ from tensortap._core import lines
 from tensortap._core.errors import Unrepeatable
 from tensortap._effects import stack, tracing
 from tensortap._effects.guard import Effect
-from tensortap._effects.natives import Native
+from tensortap._effects.natives import NativeCall
 from tensortap._models.pytorch.apart import TorchGuard
 
 _LASTING_PACKAGES = {"posixsubprocess", "queue", "socket", "sqlite3", "ssl"}
@@ -49,7 +49,7 @@ class Writes(TorchGuard):
         if is_lasting and own and lines.is_users(own):
             super().refuse(action)
 
-    def allows(self, native: Native) -> bool:
+    def allows(self, native: NativeCall) -> bool:
         self.uses_numpys_generators |= native.module.startswith("numpy.random")
         first, mode = (*native.arguments, None, None)[:2]
         if native.package == "io" and native.name == "open":

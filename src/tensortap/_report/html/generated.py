@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensortap._core.errors import first_line
+from tensortap._core import errors
 from tensortap._core.records import Generated, Step, anatomy_of
 from tensortap._core.text import counted, printable, printable_code
 
@@ -26,7 +26,7 @@ class GeneratedCode:
         try:
             pieces = list(generated())
         except Exception as error:  # the rest of the page is still worth having
-            pieces = [Generated("It cannot be shown", first_line(error))]
+            pieces = [Generated("It cannot be shown", errors.reason(error))]
         entries = []
         for title, whole in pieces:
             text = whole if len(whole) <= _LONGEST else whole[:_LONGEST].rpartition("\n")[0]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensortap._watch.judging import Steps
+from tensortap._watch.judging import JudgedKernels
 from tensortap._watch.torch_compile.compiled_call import CompiledCall
 from tensortap._watch.torch_compile.memory import local_parts
 
@@ -50,7 +50,7 @@ class Pass:
         self,
         call: CompiledCall,
         run: GraphRun,
-        steps: Steps | None,
+        steps: JudgedKernels | None,
         forward_inputs: Mapping[str, Any],
     ) -> None:
         self._calls[call] = None

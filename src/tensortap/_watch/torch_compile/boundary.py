@@ -21,7 +21,7 @@ Gradients = Mapping[Original, torch.Tensor | None]
 live: weakref.WeakSet[Boundary] = weakref.WeakSet()
 
 
-class Listener(Protocol):
+class BoundaryListener(Protocol):
     def entering(self) -> Callable[[Callable[[], None]], object] | None:
         """A pass has come. Gives what runs a function at its end, or None to ignore the pass."""
 
@@ -58,7 +58,7 @@ class Boundary:
         inputs: Iterable[Original],
         outputs: Mapping[str, torch.Tensor],
         first: int,
-        listener: Listener,
+        listener: BoundaryListener,
     ) -> None:
         self._listener, self._key = listener, object()
         self._inputs = [x for x in inputs if x.needs_gradient]

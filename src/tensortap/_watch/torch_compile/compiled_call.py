@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tensortap._watch.call import WatchedCall
     from tensortap._watch.execution import Execution
     from tensortap._watch.first_fault import OpenSubject
-    from tensortap._watch.judging import Steps
+    from tensortap._watch.judging import JudgedKernels
     from tensortap._watch.torch_compile.capture import CaptureCheck
     from tensortap._watch.torch_compile.captured_graph import CapturedGraph
     from tensortap._watch.torch_compile.graph_check import GraphCheck
@@ -82,7 +82,7 @@ class CompiledCall:
         elif judging:
             judging.unchecked[f"the gradients of {self.watched.moment.function}"] = reason
 
-    def run(self, execution: Execution, steps: Steps | None, is_differentiated: bool) -> bool:
+    def run(self, execution: Execution, steps: JudgedKernels | None, is_differentiated: bool) -> bool:
         """What autograd records is a forward pass, also between two accumulated backward passes."""
         may_overflow = self.may_overflow() and not is_differentiated
         self.scope.watch.count(execution.outline, may_overflow)

@@ -11,7 +11,7 @@ import torch
 
 from tensortap._compilers.inductor import runtime
 from tensortap._models.pytorch.draws import Draws, recording
-from tensortap._watch.judging import Steps
+from tensortap._watch.judging import JudgedKernels
 from tensortap._watch.torch_compile import backward
 from tensortap._watch.torch_compile.compiled_call import CompiledCall, running_call
 from tensortap._watch.torch_compile.eager import Eager, GraphInputs
@@ -29,7 +29,7 @@ class _Link:
     call: CompiledCall
     wiring: Wiring
     given: GraphInputs | None
-    steps: Steps | None
+    steps: JudgedKernels | None
     draws: Draws | None
 
 

@@ -24,7 +24,7 @@ from tensortap._nonfinite import kinds, shared
 from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
-from tensortap._watch.judging import Judging, Steps
+from tensortap._watch.judging import Judging, JudgedKernels
 from tensortap._watch.torch_compile import derivatives
 from tensortap._watch.torch_compile.boundary import Gradients
 from tensortap._watch.torch_compile.captured_graph import CapturedGraph, GraphCall
@@ -73,7 +73,7 @@ class GraphCheck(EagerCheck):
         self, call: CompiledCall, judging: Judging, graph: CapturedGraph, arguments: Sequence[Any]
     ) -> None:
         super().__init__(call, judging)
-        self.steps, self._graph = Steps(), graph
+        self.steps, self._graph = JudgedKernels(), graph
         self._overwritten: tuple[Original, torch.fx.Node] | None = None
         self._has_agreed = False  # in the forward pass
         call.graphs.append(graph)

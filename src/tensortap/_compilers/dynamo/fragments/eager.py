@@ -40,7 +40,7 @@ def defined(statements: Sequence[str]) -> Iterator[types.ModuleType]:
         del sys.modules[module.__name__]
 
 
-class Original:
+class OriginalFragment:
     """A fragment, to which others are held that should compute the very same."""
 
     def __init__(self, statements: Sequence[str], load: Load, backward: bool) -> None:

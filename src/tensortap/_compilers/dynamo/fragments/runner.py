@@ -194,7 +194,7 @@ class FragmentRunner:
             return lambda _: [copy.deepcopy(call) for call in calls]
 
         given = [*map(list, fragment.earlier), [*fragment.inputs.values()]]
-        whole = eager.Original(own, copying(given), self.backward)
+        whole = eager.OriginalFragment(own, copying(given), self.backward)
         calls = unread.without_attributes(
             given, own, lambda x: whole.is_matched_by(own, copying(x))
         )

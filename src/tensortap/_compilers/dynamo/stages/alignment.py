@@ -24,7 +24,7 @@ from tensortap._core.graph import Operation, as_operation
 from tensortap._core.records import Value
 from tensortap._models.pytorch import flags, traits
 from tensortap._models.pytorch.objects import is_wrapper
-from tensortap._models.pytorch.origins import Place
+from tensortap._models.pytorch.origins import CallSite
 from tensortap._models.pytorch.precise import InFloat64
 from tensortap._models.pytorch.run import storage_of
 from tensortap._numerics import measure, noise
@@ -43,7 +43,7 @@ class Entry:
     """One tensor that eager computed, or wrote to."""
 
     kind: str
-    place: Place
+    place: CallSite
     parents: list[Entry]
     is_inexact: bool
     match: Computed | None = None

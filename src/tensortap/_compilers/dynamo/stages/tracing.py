@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tensortap._core import lines
 from tensortap._effects.tracing import paused
 from tensortap._models.pytorch import origins, traits
-from tensortap._models.pytorch.origins import ModulePaths, Place
+from tensortap._models.pytorch.origins import ModulePaths, CallSite
 from tensortap._models.pytorch.precise import written_arguments
 
 
@@ -28,7 +28,7 @@ class Executed:
     operands: list[torch.Tensor]
     results: list[torch.Tensor]
     is_write: bool
-    place: Place
+    place: CallSite
 
     @property
     def kind(self) -> str:
@@ -49,8 +49,8 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._visit = visit
         self._paths = paths
-        self._forward: dict[int, Place] = {}  # by the sequence number of its autograd node
-        self.hook_place: Place | None = None
+        self._forward: dict[int, CallSite] = {}  # by the sequence number of its autograd node
+        self.hook_place: CallSite | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,17 +68,17 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
                 self._visit(Executed(op, before, operands, results, bool(written), place))
         return result
 
-    def _place(self) -> Place:
+    def _place(self) -> CallSite:
         node = origins.autograd_node()
         here = self.here()
         if node is None:
             self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, here)
             return here
-        origin = self.hook_place or self._forward.get(node._sequence_nr(), Place())
+        origin = self.hook_place or self._forward.get(node._sequence_nr(), CallSite())
         own = (line for line in here.lines if not lines.is_plumbing(line.file))
-        return Place((*origin.lines, *own), origin.module, "backward")
+        return CallSite((*origin.lines, *own), origin.module, "backward")
 
-    def here(self) -> Place:
+    def here(self) -> CallSite:
         return origins.here(self._paths)
 
 
