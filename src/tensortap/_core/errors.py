@@ -1,6 +1,7 @@
 """The errors that tensortap raises on purpose."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,6 +9,9 @@ from pathlib import Path
 _PACKAGE = str(Path(__file__).parents[1])
 # Native code that we call raises other errors, and has no frame that would tell it from ours.
 _MISTAKES = (AssertionError, AttributeError, LookupError, NameError, TypeError)
+
+# In the words of PyTorch on Linux and on Windows, of MPS and XPU, and of CUDA's libraries.
+_OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|ALLOC_FAILED")
 
 # Each is told of every failure of our own that a running program was kept from.
 internal_listeners: list[Callable[[BaseException], None]] = []
@@ -40,9 +44,9 @@ def reworded(describe: Callable[[Exception], Error]) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch raises a `RuntimeError` for it: of a class of its own on a GPU, plain on a CPU."""
+    """PyTorch raises a `RuntimeError` for it: of a class of its own, or a plain one."""
     is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    return is_named or "can't allocate memory" in str(error)
+    return is_named or _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def first_line(error: BaseException) -> str:

@@ -1,7 +1,7 @@
-"""Matrix products whose activations the runtime quantizes, though the model does not ask for it.
+"""Matrix products whose activations the runtime quantizes, though the specification does not.
 
-It does so on purpose when it fuses quantized weights into a product. The kernel is held to that
-recipe, and the recipe's distance from the model explains a difference in the results.
+It does so on purpose when it fuses quantized weights into a product, or when a node allows it. The
+kernel is held to that recipe, and the recipe's distance from the model explains a difference.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Node
 from tensortap._numerics import measure
 
-_PRODUCTS = ("MatMul", "Gemm")
+_PRODUCTS = ("MatMul", "Gemm", "MatMulNBits")
 _IN_EIGHT_BITS = 4  # an accuracy_level
 _TOP_LEVEL = 127
 
@@ -62,9 +62,11 @@ def audit(model: OnnxGraph, feed: Mapping[str, Value], kernels: Sequence[Kernel]
     values = model.compute([*first.inputs, *first.outputs], model.with_defaults(feed))
     (result,) = first.evaluate([values[name] for name in first.inputs], False)
     error = measure.relative_error(result, values[first.outputs[0]])
+    is_asked = first.kind == "MatMulNBits"
+    remedy = "Quantizing with " if is_asked else "The session setting session.qdq_matmulnbits_"
     warning = (
         f"ONNX Runtime quantizes the activations of {counted(len(narrow), 'product')} to 8 bits. "
-        "The session setting session.qdq_matmulnbits_accuracy_level=1 keeps them in float32."
+        f"{remedy}accuracy_level=1 keeps them in float32."
     )
     growth = Growth(0.0, error, error / FLOAT32_ROUNDOFF, first, "quantization")
     return Audit(drifts=[Drift(None, error, (growth,))], warnings=[warning])

@@ -114,6 +114,8 @@ class Options:
         for (provider, key, value), dtype in _NARROWING.items():
             if _spelled(providers.get(provider, {}).get(key)).upper() == value:
                 return in_narrower_type(f"The option {key} of {provider}", dtype)
+        if provider := next((x for x in providers if _defaults_to_half(x, providers[x])), None):
+            return in_narrower_type(provider, "float16")
         if op.sums != "product":
             return None
         if _TENSORRT in providers:
@@ -148,6 +150,14 @@ class Options:
 
 def entry_code(key: str, value: str) -> str:
     return f'options.add_session_config_entry("{key}", "{value}")'
+
+
+def _defaults_to_half(provider: str, given: Mapping[str, Any]) -> bool:
+    """As OpenVINO does on a GPU or an NPU, and Core ML anywhere but on the CPU."""
+    if provider == "OpenVINOExecutionProvider":
+        device = str(given.get("device_type", ""))
+        return "precision" not in given and ("GPU" in device or "NPU" in device)
+    return provider == "CoreMLExecutionProvider" and given.get("MLComputeUnits") != "CPUOnly"
 
 
 def _spelled(value: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -76,7 +77,8 @@ class OpenVinoCompiler(Compiler):
         with contextlib.suppress(RuntimeError):  # AUTO and its like leave it to another device
             return _TYPES.get(_text(compiled.get_property(_PRECISION)), "float32")
         (device, *_) = compiled.get_property("EXECUTION_DEVICES")
-        return OpenVinoCompiler(device.strip("()"), self.config).number_type
+        known = runtime.core().get_property(device := device.strip("()"), "SUPPORTED_PROPERTIES")
+        return OpenVinoCompiler(device, {k: x for k, x in self.config.items() if k in known}).number_type
 
     def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
         given = {arrays.dtype_name(x) for x in inputs if arrays.is_inexact(x)}
@@ -97,7 +99,9 @@ def _text(value: Any) -> str:
         return "YES" if value else "NO"
     if isinstance(value, openvino.Type):
         return str(value.get_type_name())
-    return str(getattr(value, "name", value))
+    if isinstance(value, openvino.properties.streams.Num):
+        return {-1: "AUTO"}.get(value.to_integer(), str(value.to_integer()))
+    return str(value if isinstance(value, os.PathLike) else getattr(value, "name", value))
 
 
 class _Executable(ClosedExecutable):

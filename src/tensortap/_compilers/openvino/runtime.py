@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ _NOT_IN_NUMPY = {
     "bf16": onnx.TensorProto.BFLOAT16,
     "f8e4m3": onnx.TensorProto.FLOAT8E4M3FN,
     "f8e5m2": onnx.TensorProto.FLOAT8E5M2,
+    "f8e8m0": onnx.TensorProto.FLOAT8E8M0,
     "f4e2m1": onnx.TensorProto.FLOAT4E2M1,
     "i4": onnx.TensorProto.INT4,
     "u4": onnx.TensorProto.UINT4,
@@ -86,8 +88,11 @@ class CompiledGraph:
             )
         with _failing("The model fails in OpenVINO"):
             request = self._compiled.create_infer_request()
-            for port in self._compiled.inputs:
-                name = next(name for name in feed if name in port.get_names())
+            ports = self._compiled.inputs
+            # The importer may give an input the name of a value that merely copies it.
+            renamed = (x for x in feed if not any(x in port.get_names() for port in ports))
+            for port in ports:
+                name = next(itertools.chain(filter(port.get_names().__contains__, feed), renamed))
                 request.set_tensor(port, _to_runtime(feed[name], port.get_element_type()))
             request.infer()
             tensors = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 import mmap
 from collections import defaultdict
@@ -38,9 +39,22 @@ def without_functions(model: Proto) -> Proto:
     if not model.functions:
         return model
     try:
-        return onnx.inliner.inline_local_functions(model)
+        return onnx.inliner.inline_local_functions(_with_defaults(model))
     except Exception as error:
         raise Error(f"The model's local functions are invalid: {first_line(error)}") from error
+
+
+def _with_defaults(model: Proto) -> Proto:
+    """The inliner drops the default attributes of a function, so each call is given them."""
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    if not any(defaults.values()):
+        return model
+    model = copy.deepcopy(model)
+    for node in nodes.walk([*model.graph.node, *(x for f in model.functions for x in f.node)]):
+        given = {attribute.name for attribute in node.attribute}
+        known = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(x for x in known if x.name not in given)
+    return model
 
 
 def in_order(graph: Proto) -> list[Node]:
