@@ -90,6 +90,12 @@ def test_a_missed_guard_on_a_variable_of_a_class_is_located():
     assert line_of(checker.report()) == marked(scale, "culprit"), str(checker.report())
 
 
+def test_a_graph_with_library_kernels_is_held_to_its_unobserved_form():
+    with checking() as checker:
+        torch.compile(nn.Linear(8, 8))(torch.randn(4, 8)).sum().backward()
+    assert (checker.report().undisturbed, checker.report().unchecked) == (True, ())
+
+
 def test_a_stale_entry_in_the_cache_is_a_fault(tmp_path):
     def wave(x):
         return torch.sin(x) * 0.7654

@@ -53,10 +53,22 @@ def test_a_live_fault_in_a_function_that_was_already_compiled():
 def test_a_difference_that_was_rounding_in_earlier_calls_hides_no_later_fault():
     usual, expected = Usual(), {"y": torch.linspace(1, 2, 1000)}
     reference = Reference("eager", expected, lambda precise: {"y": expected["y"].double()})
-    reference = dataclasses.replace(reference, jittered=lambda: {"y": expected["y"] * (1 + 1e-6)})
+    reference = dataclasses.replace(reference, jittered=lambda _: {"y": expected["y"] * (1 + 1e-6)})
     for error, is_usual in [(1e-5, True), (1e-4, False), (1e-5, True)]:
         comparison = Comparison({"y": expected["y"] * (1 + error)}, reference, usual)
         assert (comparison.is_usual, bool(comparison.far)) == (is_usual, not is_usual)
+
+
+def test_a_call_whose_inputs_magnify_rounding_needs_no_float64_and_excuses_no_other():
+    usual, expected = Usual(), {"y": torch.linspace(1, 2, 1000)}
+
+    def is_usual(jitter):
+        reference = Reference(
+            "eager", expected, None, lambda _: {"y": expected["y"] * (1 + jitter)}
+        )
+        return Comparison({"y": expected["y"] * 1.002}, reference, usual).is_usual
+
+    assert is_usual(1e-3) and not is_usual(1e-6)
 
 
 def test_a_failure_to_judge_is_reported_and_the_program_goes_on(monkeypatch):

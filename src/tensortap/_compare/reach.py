@@ -40,7 +40,9 @@ def drifts_of(walk: Walk) -> dict[str, Drift]:
     return found
 
 
-def harmless_places(walk: Walk, places: Sequence[DifferingParts], errors: Mapping[str, float]) -> int:
+def harmless_places(
+    walk: Walk, places: Sequence[DifferingParts], errors: Mapping[str, float]
+) -> int:
     """How many places come before the first that reaches a result.
 
     `errors` has those of the differing results, by their values. A place is mended only in its
@@ -64,7 +66,9 @@ def harmless_places(walk: Walk, places: Sequence[DifferingParts], errors: Mappin
     return 0 if reaches(0) else bisect.bisect_left(range(last), True, 1, key=reaches)
 
 
-def _mended(walk: Walk, places: Sequence[DifferingParts], names: Collection[str]) -> dict[str, Value]:
+def _mended(
+    walk: Walk, places: Sequence[DifferingParts], names: Collection[str]
+) -> dict[str, Value]:
     pairs, by_name = walk.pairs, {place.pair.name: place for place in places}
 
     def mended(name: str, value: Value) -> Value:

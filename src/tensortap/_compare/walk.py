@@ -278,7 +278,9 @@ class Walk:
         ):
             expected = pair.layout.apply(self._store[pair.counterpart])
             drawn, wrong = picture(value, expected), _wrong_elements(value, expected, pair)
-            self.places.append(DifferingParts(replace(pair, picture=drawn), *self.pairs.parts(pair), wrong))
+            self.places.append(
+                DifferingParts(replace(pair, picture=drawn), *self.pairs.parts(pair), wrong)
+            )
 
 
 def _wrong_elements(value: Array, expected: Array, pair: Pair) -> Array:

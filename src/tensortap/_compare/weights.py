@@ -150,7 +150,9 @@ def is_folded(place: DifferingParts, reading: Sequence[Operation]) -> bool:
     return is_fewer and len(reading) > 1 and products == list(reading[:1])
 
 
-def among_folded(reading: list[Operation], place: DifferingParts, coarsest: float) -> list[Operation]:
+def among_folded(
+    reading: list[Operation], place: DifferingParts, coarsest: float
+) -> list[Operation]:
     """Those at fault: the product, the norm, or neither, where it is the activation after them."""
     layout, values, last = place.pair.layout, place.reference.values, reading[-1].outputs[0]
     actual, expected = place.own.run(), layout.apply(values[place.reference.output])

@@ -41,8 +41,8 @@ class Reference:
     results: Results
     # Runs it once more; given true, in float64. Draws that are not shared come out differently.
     run: Callable[[bool], Results]
-    # Runs it once more with other roundings, if that can be done.
-    jittered: Callable[[], Results] = dict
+    # Runs it once more with other roundings for each trial, if that can be done.
+    jittered: Callable[[int], Results] = lambda trial: {}
     # It took over the compiled run's random numbers, which are not those it would have drawn.
     shares_draws: bool = False
     # Which random numbers the two runs could not share. Completes "..., since".

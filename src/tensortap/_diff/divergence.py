@@ -178,7 +178,11 @@ class CallComparison:
         return outlooks
 
     def _judge(
-        self, pair: AlignedPair, found: RecordedDifference, behind: _Inherited, outlook: _Outlook | None
+        self,
+        pair: AlignedPair,
+        found: RecordedDifference,
+        behind: _Inherited,
+        outlook: _Outlook | None,
     ) -> Judged:
         roundoff = max(found.roundoff, behind.roundoff)
         incoming = max(behind.error, self._drift.typical)

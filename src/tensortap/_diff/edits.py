@@ -61,7 +61,9 @@ def _edited_line(
     position, change = next((entry for entry in found if entry[1].b), found[0])
     if change.b is None:
         return Explanation(pair.b, (), _said(change, a))
-    return Explanation(position, tuple(dict.fromkeys(x.b for _, x in found if x.b)), _said(change, a))
+    return Explanation(
+        position, tuple(dict.fromkeys(x.b for _, x in found if x.b)), _said(change, a)
+    )
 
 
 def _said(change: Change, a: Flow) -> str:

@@ -131,7 +131,9 @@ def natives_in(callee: Any, arguments: Sequence[Any]) -> Iterator[NativeCall]:
                 home = _definer(callee, method)
                 yield NativeCall(home.__module__, home.__name__, arguments)
     elif kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
-        yield NativeCall(callee.__objclass__.__module__, callee.__name__, arguments, bool(arguments))
+        yield NativeCall(
+            callee.__objclass__.__module__, callee.__name__, arguments, bool(arguments)
+        )
     elif kind is types.MethodWrapperType or (_is_builtin(kind) and not callee.__module__):
         owner = callee.__self__
         home = _definer(owner if isinstance(owner, type) else type(owner), callee.__name__)

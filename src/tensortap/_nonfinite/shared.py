@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 
-from tensortap._core import arrays
-from tensortap._core import errors
+from tensortap._core import arrays, errors
 from tensortap._core.graph import Graph, Source
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.outline import Input, Moment, Outline

@@ -22,6 +22,8 @@ from tensortap._numerics.usual import Usual
 
 # Two runs that round differently are further apart than either is from float64.
 _JITTER_SHARE = 0.5
+_JITTER_TRIALS = 3  # where a few sums decide the error, one trial may move little by chance
+_ILL_CONDITIONED = 1e-2  # the most that jitter vouches for, on inputs that magnify rounding
 _MOST_GROWTH = 8.0  # of a difference that float64 has cleared, in a later call
 _SAME_PATH = 0.25  # a relative error
 _REPEATS = 3  # a coin may fall the same way twice
@@ -78,9 +80,11 @@ class Comparison:
             found = list(map(self._as_usual, self.differing))
         else:
             found = [self.measured(name, self.actual.get(name)) for name in self.differing]
-            for near in (each for each in found if self._usual and not self.is_far(each)):
+            for near in itertools.filterfalse(self.is_far, found):
                 room = margin_for(self.roundoff(near)) / near.excess if near.excess else math.inf
-                self._allow(near.name, self.actual.get(near.name), min(room, _MOST_GROWTH))
+                if self._usual:
+                    times = min(room, _MOST_GROWTH)
+                    self._allow(self._usual, near.name, self.actual.get(near.name), times)
         return sorted(found, key=lambda x: (not self.is_far(x), -x.error))
 
     def _pair(self, name: str) -> tuple[Value, Value]:
@@ -92,25 +96,30 @@ class Comparison:
         if (usual := self._usual) is None:
             return False
 
-        def is_covered(name: str) -> bool:
+        def is_unknown(name: str) -> bool:
             roundoff = self.roundoff(Difference(name))
             # A step in a half type errs by about as much as a whole model may.
             stepwise = min(self._stepwise, most_rounding(FLOAT32_ROUNDOFF))
             least = _JITTER_SHARE * margin_for(roundoff) * roundoff + _MOST_GROWTH * stepwise
-            return usual.covers(name, *self._pair(name), least)
+            return not any(x.covers(name, *self._pair(name), least) for x in (usual, this_call))
 
-        unknown = list(itertools.filterfalse(is_covered, self.differing))
-        if unknown and all(arrays.is_inexact(self.actual.get(name)) for name in unknown):
-            for name, value in self.comparable(self.reference.jittered()).items():
-                self._allow(
-                    name, value, _JITTER_SHARE * margin_for(self.roundoff(Difference(name)))
-                )
-        return all(map(is_covered, unknown))
+        this_call = Usual(_ILL_CONDITIONED)  # which says nothing of the next call's inputs
+        unknown = list(filter(is_unknown, self.differing))
+        for trial in range(_JITTER_TRIALS):
+            if not (unknown and all(arrays.is_inexact(self.actual.get(name)) for name in unknown)):
+                break
+            jittered = self.comparable(self.reference.jittered(trial))
+            for name in jittered:
+                times = _JITTER_SHARE * margin_for(self.roundoff(Difference(name)))
+                for each in [usual, *[this_call] * (name in unknown)]:
+                    self._allow(each, name, jittered[name], times)
+            del jittered
+            unknown = list(filter(is_unknown, unknown))
+        return not unknown
 
-    def _allow(self, name: str, other: Value, times: float) -> None:
-        assert self._usual is not None
+    def _allow(self, usual: Usual, name: str, other: Value, times: float) -> None:
         roundoff = self.roundoff(Difference(name))
-        self._usual.allow(name, other, self.expected.get(name), times, roundoff, self._scale)
+        usual.allow(name, other, self.expected.get(name), times, roundoff, self._scale)
 
     @functools.cached_property
     def _scale(self) -> float:
@@ -120,7 +129,7 @@ class Comparison:
     def _as_usual(self, name: str) -> Difference:
         """An error beyond all rounding is that of a result which is really zero."""
         error, roundoff = self._errors[name], self.roundoff(Difference(name))
-        is_noise = error > margin_for(roundoff) * most_rounding(roundoff)
+        is_noise = error > max(margin_for(roundoff) * most_rounding(roundoff), _ILL_CONDITIONED)
         return Difference(name, 0.0 if is_noise else error, 0.0)
 
     @functools.cached_property
@@ -240,12 +249,16 @@ class Comparison:
         return [found for found in self.far if is_malformed(found.name)]
 
     def warnings(self) -> Iterator[str]:
+        alike: dict[object, list[str]] = {}  # as the strides of each layer's cache are
         for name, value in {**self.expected, **self.actual}.items():
-            got, want = self.actual.get(name), self.expected.get(name)
+            got, want = self._pair(name)
             is_minor = isinstance(value, Fact) and value.is_minor
             # Beside an array that differs, a fact about it adds nothing.
             if is_minor and value.about not in self.differing and not results.agree(got, want):
-                yield f"Once compiled, {results.contrast(name, got, want)}."
+                alike.setdefault(results.contrast("", got, want), []).append(name)
+        for first, *others in alike.values():
+            more = " So it is with others." * bool(others)
+            yield f"Once compiled, {results.contrast(first, *self._pair(first))}.{more}"
         for name, unwritten in self.reference.unwritten.items():
             yield (
                 f"Not compared: {unwritten.sum():,} of {unwritten.size:,} elements of {name} come "

@@ -12,16 +12,18 @@ import numpy as np
 
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import ordinary
 from tensortap._numerics.bands import Band, bands_of, split
 from tensortap._numerics.binades import in_one_pass
 from tensortap._numerics.measure import Norms
-from tensortap._numerics.thresholds import most_rounding
+from tensortap._numerics.thresholds import FULL_MARGIN, most_rounding
 
 _NOISE = 8.0  # times what float64 leaves of a value: it is then zero but for rounding
 _NOISE_LEEWAY = 4.0  # two ways to round the same terms leave more or less of them
+_OUTLIER = 0.05  # the error of one element, beside the largest in its band, that is not a tie
 _NEARER, _MUCH_NEARER = 1.1, 2.0  # times
 
 
@@ -155,7 +157,15 @@ class _Measured:
         roundoff = measure.roundoff(dtype)
         if own[0] > most_rounding(roundoff) * size[0]:  # it has been through a coarser dtype
             roundoff = max(roundoff, coarsest)
-        floors = np.minimum(own, most_rounding(roundoff) * size) + roundoff * size
+        most = most_rounding(roundoff)
+        # A deep model magnifies rounding, in its gradients above all, and yet takes the same path.
+        is_same_path = (
+            own <= (FULL_MARGIN * most_rounding(FLOAT32_ROUNDOFF), _OUTLIER) * size
+        ).all()
+        floors = (
+            own if is_same_path and roundoff == FLOAT32_ROUNDOFF else np.minimum(own, most * size)
+        )
+        floors = floors + roundoff * size
         floors += float(arrays.float_info(dtype).smallest_subnormal)
         excess = float((self.to_exact.both / floors).max())
         return excess if own[0] <= floors[0] else min(excess, beside_native())

@@ -10,7 +10,7 @@ from tensortap._core.records import Phase, Value
 from tensortap._report.report import Report
 from tensortap._watch import alarm
 from tensortap._watch.execution import Execution
-from tensortap._watch.judging import Judging, JudgedKernels
+from tensortap._watch.judging import JudgedKernels, Judging
 from tensortap._watch.search import Search
 
 

@@ -12,7 +12,12 @@ from typing import Any
 import torch
 
 from tensortap._compilers.aoti import parts, workarounds
-from tensortap._compilers.aoti.package import PackageOptions, Package, compile_and_run, hidden_in_package
+from tensortap._compilers.aoti.package import (
+    Package,
+    PackageOptions,
+    compile_and_run,
+    hidden_in_package,
+)
 from tensortap._compilers.inductor.subject import InductorSubject
 from tensortap._convert.export_stages import audit_export
 from tensortap._core.crashes import Crash, native

@@ -114,8 +114,9 @@ class Options:
         for (provider, key, value), dtype in _NARROWING.items():
             if _spelled(providers.get(provider, {}).get(key)).upper() == value:
                 return in_narrower_type(f"The option {key} of {provider}", dtype)
-        if provider := next((x for x in providers if _defaults_to_half(x, providers[x])), None):
-            return in_narrower_type(provider, "float16")
+        for provider, given in providers.items():
+            if _defaults_to_half(provider, given):
+                return in_narrower_type(provider, "float16")
         if op.sums != "product":
             return None
         if _TENSORRT in providers:

@@ -78,7 +78,9 @@ class OpenVinoCompiler(Compiler):
             return _TYPES.get(_text(compiled.get_property(_PRECISION)), "float32")
         (device, *_) = compiled.get_property("EXECUTION_DEVICES")
         known = runtime.core().get_property(device := device.strip("()"), "SUPPORTED_PROPERTIES")
-        return OpenVinoCompiler(device, {k: x for k, x in self.config.items() if k in known}).number_type
+        return OpenVinoCompiler(
+            device, {k: x for k, x in self.config.items() if k in known}
+        ).number_type
 
     def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
         given = {arrays.dtype_name(x) for x in inputs if arrays.is_inexact(x)}
@@ -108,7 +110,9 @@ class _Executable(ClosedExecutable):
     compiler: OpenVinoCompiler
 
     def _compile(self, added: Sequence[str] = ()) -> runtime.CompiledGraph:
-        return runtime.CompiledGraph(self.model.graph, self.compiler.device, self.compiler.config, added)
+        return runtime.CompiledGraph(
+            self.model.graph, self.compiler.device, self.compiler.config, added
+        )
 
     @functools.cached_property
     def _plain(self) -> runtime.CompiledGraph:

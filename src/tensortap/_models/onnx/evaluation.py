@@ -132,7 +132,9 @@ class NodeEvaluator:
             outputs = [onnx.ValueInfoProto(name=name) for name in nodes.yields(self._node)]
             header = self._specification.header
             # A session is fed no array of a type that NumPy lacks, such as int4.
-            packed = {k: x for k, x in given.items() if isinstance(x, np.ndarray) and x.dtype.kind == "V"}
+            packed = {
+                k: x for k, x in given.items() if isinstance(x, np.ndarray) and x.dtype.kind == "V"
+            }
             given = {name: x for name, x in given.items() if name not in packed}
             stored = [onnx.numpy_helper.from_array(x, name) for name, x in packed.items()]
             model = nodes.assemble(header, [self._node], nodes.declare(given), outputs, stored)

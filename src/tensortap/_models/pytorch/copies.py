@@ -53,6 +53,8 @@ class CopyOnWrite(Apart):
         super().__init__(start)
         self.dtypes: set[torch.dtype] = set()
         self.declared: set[ReducedPrecision | None] = set()
+        # All of the program's memory that compiled code can reach. It allocates out of sight.
+        self.given: set[StorageWeakRef] | None = None
         self._originals, self._trains = originals, trains
         self._copies: dict[StorageWeakRef, torch.UntypedStorage] = {}
         self._made: set[StorageWeakRef] = set()
@@ -79,7 +81,7 @@ class CopyOnWrite(Apart):
                 raise Effect("changes a sparse or nested tensor in place")
             return
         memory, originals = memory_of(tensor), self._originals
-        if memory in self._made:
+        if memory in self._made or (self.given is not None and memory not in self.given):
             return
         if is_written and memory not in originals.saved:
             if originals.is_past:

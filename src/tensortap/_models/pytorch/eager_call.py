@@ -167,6 +167,8 @@ class EagerRun:
         self.memory = CopyOnWrite(call.originals, call.record.start, call.trains)
         self.aliases = Aliases(call.originals, self.memory, call.trains)
         self.guard = None if compile else TorchGuard()
+        if compile:
+            self.memory.given = {memory for x in call.originals.all for memory in x.memories()}
         self.before: places.State = {}
         self._state, self._precise, self._around = call.before, precise, around
         self._outer = call.around
@@ -304,10 +306,10 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.data.as_subclass(torch.Tensor) if is_dense(tensor) else tensor.detach()
 
 
-def _jittered(sharing: Callable[[], Around | None], run: Callable[..., Run]) -> Results:
+def _jittered(sharing: Callable[[], Around | None], run: Callable[..., Run], trial: int) -> Results:
     process.return_free_memory()
     try:
-        return run(False, [*filter(None, [sharing()]), Jitter()])
+        return run(False, [*filter(None, [sharing()]), Jitter(trial)])
     except NoReference:  # the run in float64 then says why
         return {}
 

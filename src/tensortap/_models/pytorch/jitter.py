@@ -16,9 +16,9 @@ class Jitter(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, trial: int) -> None:
         super().__init__()
-        self._signs = itertools.cycle((1, -1))
+        self._signs = itertools.cycle((*[-1] * trial, 1, -1))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))

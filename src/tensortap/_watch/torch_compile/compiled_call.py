@@ -82,7 +82,9 @@ class CompiledCall:
         elif judging:
             judging.unchecked[f"the gradients of {self.watched.moment.function}"] = reason
 
-    def run(self, execution: Execution, steps: JudgedKernels | None, is_differentiated: bool) -> bool:
+    def run(
+        self, execution: Execution, steps: JudgedKernels | None, is_differentiated: bool
+    ) -> bool:
         """What autograd records is a forward pass, also between two accumulated backward passes."""
         may_overflow = self.may_overflow() and not is_differentiated
         self.scope.watch.count(execution.outline, may_overflow)

@@ -24,7 +24,7 @@ from tensortap._nonfinite import kinds, shared
 from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
-from tensortap._watch.judging import Judging, JudgedKernels
+from tensortap._watch.judging import JudgedKernels, Judging
 from tensortap._watch.torch_compile import derivatives
 from tensortap._watch.torch_compile.boundary import Gradients
 from tensortap._watch.torch_compile.captured_graph import CapturedGraph, GraphCall

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tensortap._core import lines
 from tensortap._effects.tracing import paused
 from tensortap._models.pytorch import origins, traits
-from tensortap._models.pytorch.origins import ModulePaths, CallSite
+from tensortap._models.pytorch.origins import CallSite, ModulePaths
 from tensortap._models.pytorch.precise import written_arguments
 
 
