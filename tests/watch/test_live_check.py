@@ -96,6 +96,12 @@ def test_a_graph_with_library_kernels_is_held_to_its_unobserved_form():
     assert (checker.report().undisturbed, checker.report().unchecked) == (True, ())
 
 
+def test_a_function_behind_a_decorator_of_pytorchs_is_judged():
+    with checking() as checker:
+        torch.compile(torch.no_grad()(lambda x: x + 1), backend="eager")(torch.ones(2))
+    assert (checker.report().verdict, checker.report().calls) == ("match", 1)
+
+
 def test_a_stale_entry_in_the_cache_is_a_fault(tmp_path):
     def wave(x):
         return torch.sin(x) * 0.7654

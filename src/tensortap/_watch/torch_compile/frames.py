@@ -44,7 +44,10 @@ def _is_compiled_autograds(module: torch.fx.GraphModule) -> bool:
 
 
 def _is_internal(function: Any, file: str) -> bool:
-    return lines.is_plumbing(file) and not str(function.__module__).startswith("torch.optim")
+    """A decorator of PyTorch's, such as `no_grad`, keeps the module of the program's function."""
+    module = str(function.__module__)
+    is_torchs = module.startswith("torch.") and not module.startswith("torch.optim")
+    return is_torchs and lines.is_plumbing(file)
 
 
 def model_of(function: Any) -> Any:
