@@ -163,6 +163,12 @@ def test_positions_that_a_half_type_cannot_count_are_a_finding(is_given):
     assert report.verdict == "diverged" and "257 becomes 256" in str(report), str(report)
 
 
+def test_a_channel_too_small_for_float16_is_rounding():
+    gains = torch.tensor([1e-7, *[1.0] * 15])
+    report = tt.compare(lambda x: x * gains, lambda x: (x * gains).half(), tokens(200))
+    assert report.verdict == "benign" and "unstable" not in str(report), str(report)
+
+
 def test_an_overflow_of_float16_is_a_finding():
     def norm(x):
         return x / (x * x).sum(-1, keepdim=True).sqrt()

@@ -103,7 +103,7 @@ def test_what_cancels_to_zero_is_harmless_until_it_outgrows_rounding(signal):
 
 def test_a_large_harmless_error_is_called_unstable_with_its_amplifiers():
     leaps = [(1e-7, 1e-5), (1e-5, 1e-3), (1e-3, 0.01), (0.01, 0.1)]
-    growths = tuple(Growth("rounding", a, b, b / a, None) for a, b in leaps)
+    growths = tuple(Growth(a, b, b / a, None) for a, b in leaps)
     found = decision(WRONG, Audit(drifts=[Drift(RIGHT.size, 0.1, growths)]))
     assert found.verdict == "benign" and "numerically unstable" in " ".join(found.sentences)
     assert len(found.growths) == 3 and {x.after for x in found.growths[:2]} == {0.01, 0.1}

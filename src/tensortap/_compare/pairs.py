@@ -29,6 +29,7 @@ from tensortap._numerics.thresholds import HALF_ROUNDOFF, most_rounding
 
 # A relative error, or roundoffs of a half type, within which a pair is worth a run in float64.
 _NEAR, _NEAR_ROUNDINGS = 1e-3, 32
+_MOST_PRODUCTS = 6  # as many as an attention has
 
 
 @dataclass(frozen=True)
@@ -117,21 +118,26 @@ class Pairs(Mapping[str, Value]):
         """The pair in which a value is right but for rounding, if there is one."""
         self.coarsest = max(self.coarsest, measure.roundoff(value.dtype))
         near = max(_NEAR, 16 * self.coarsest)
-        for origin in self.store.alike(found, near):
-            for twin in self.store.twins[origin]:
-                error, layout = layouts.nearest(self.store[twin], value)
-                if error <= 4 * near:
-                    pair = self.judged(Pair(name, twin, layout, value.dtype), value, assumed)
-                    if not pair.deviation.is_wrong:
-                        return replace(
-                            pair, is_finite=found.is_masked and bool(np.isfinite(value).all())
-                        )
+        origins = self.store.alike(found, near, self.passed)
+        twins = (twin for origin in origins for twin in self.store.twins[origin])
+        fits = ((*layouts.nearest(self.store[twin], value), twin) for twin in twins)
+        # In a half type, a stream with a few huge elements looks alike in many layers.
+        is_coarse = self.coarsest > HALF_ROUNDOFF
+        for error, layout, twin in sorted(fits, key=lambda x: x[0]) if is_coarse else fits:
+            if error <= 4 * near:
+                pair = self.judged(Pair(name, twin, layout, value.dtype), value, assumed)
+                if not pair.deviation.is_wrong:
+                    is_finite = found.is_masked and bool(np.isfinite(value).all())
+                    return replace(pair, is_finite=is_finite)
         return None
 
     def judged(
-        self, pair: Pair, value: Array, assumed: Pair | None = None, near: float = _NEAR
+        self, pair: Pair, value: Array, assumed: Pair | None = None, is_settled: bool = False
     ) -> Pair:
-        """With its deviation. `value` was computed with the pair `assumed` in force."""
+        """With its deviation. `value` was computed with the pair `assumed` in force.
+
+        A pair that `is_settled` gets every test, and a proposed one only if it is near.
+        """
         counterpart = self.store[pair.counterpart]
         expected = pair.layout.apply(counterpart)
         found = at_a_glance(value, expected, min(self.coarsest, FLOAT32_ROUNDOFF))
@@ -146,7 +152,10 @@ class Pairs(Mapping[str, Value]):
         value = conformed(value, expected)
         error = measure.relative_error(value, expected)
         is_alike = (value.shape, value.dtype) == (expected.shape, expected.dtype)
-        if found.is_wrong and is_alike and error <= max(near, _NEAR_ROUNDINGS * coarsest):
+        # In a search, a value from far ahead may be near by chance, and is dear to judge.
+        is_short = sum(op.sums == "product" for op in reference.steps) <= _MOST_PRODUCTS
+        is_near = error <= max(_NEAR, _NEAR_ROUNDINGS * coarsest) and is_short
+        if found.is_wrong and is_alike and reference.steps and (is_near or is_settled):
             # The other model's own way to compute may cost it a few digits, but not most of them.
             is_slight = error <= max(_NEAR, most_rounding(coarsest))
             forms = value, _in_float64(own, value) if is_slight else value

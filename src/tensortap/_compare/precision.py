@@ -80,8 +80,21 @@ def is_cured(before: Array, after: Array, expected: Array, share: float = CURED)
 
 def at_a_glance(actual: Array, expected: Array, coarsest: float) -> Deviation:
     """The first test of a part. `coarsest` is the largest roundoff in it, in either model."""
-    reduced = coarsest * (HALF_PART_ROUNDINGS if coarsest > HALF_ROUNDOFF else 1)
-    return deviation(conformed(actual, expected), expected, reduced=reduced)
+    actual = conformed(actual, expected)
+    if coarsest <= HALF_ROUNDOFF:
+        return deviation(actual, expected, reduced=coarsest)
+    reduced = HALF_PART_ROUNDINGS * coarsest
+    found = deviation(actual, expected, reduced=reduced)
+    if found.wrong_elements and arrays.is_inexact(expected) and expected.dtype.kind != "c":
+        least = np.fmax(_least(expected, coarsest) - reduced * np.abs(measure.as_real(expected)), 0)
+        return deviation(actual, expected, spread=least, reduced=reduced)
+    return found
+
+
+def _least(value: Array, coarsest: float) -> float:
+    """What any element may err by, since half types have few small numbers."""
+    size = min(measure.magnitude(value, value.dtype)[0], 1.0)
+    return coarsest * size if coarsest > HALF_ROUNDOFF else 0.0
 
 
 def if_rounding(
@@ -103,9 +116,7 @@ def if_rounding(
         leeway = np.abs(
             measure.as_real(actual) - measure.as_real(actual if exact is None else exact)
         )
-    leeway = np.where(np.isfinite(leeway), leeway, 0.0)
-    if coarsest > HALF_ROUNDOFF:  # half types have few small numbers, which converters round up to
-        leeway += coarsest * min(measure.magnitude(actual, actual.dtype)[0], 1.0)
+    leeway = np.where(np.isfinite(leeway), leeway, 0.0) + _least(actual, coarsest)
     is_coarser = coarsest > measure.roundoff(actual.dtype) and coarsest > HALF_ROUNDOFF
 
     def precision(op: Operation, _: Sequence[Value]) -> ReducedPrecision | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import bisect
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.precision import Precisions
-from tensortap._core.dataflow import Dataflow, stream
+from tensortap._core.dataflow import Dataflow, is_stored, stream
 from tensortap._core.errors import Error
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
@@ -93,14 +93,21 @@ class Store(Mapping[str, Value]):
         return len(self._values)
 
     def computes(self, op: Operation) -> bool:
-        """Whether an operation makes new numbers from the inputs, and does not just move them."""
-        return any(self.origins.get(name) == name for name in op.outputs)
+        """Whether an operation reads a weight, or makes new numbers from the inputs."""
+        read = filter(None, map(self.flow.source.producers.get, op.inputs))
+        return any(map(is_stored, read)) or any(self.origins.get(x) == x for x in op.outputs)
 
-    def alike(self, found: Fingerprint, tolerance: float) -> list[str]:
-        """The origins that may hold these numbers, likeliest first."""
+    def alike(
+        self, found: Fingerprint, tolerance: float, passed: Container[Operation] = ()
+    ) -> list[str]:
+        """The origins that may hold these numbers: the likeliest, then the next not `passed`."""
         entries = self._by_size.get(found.size, [])
         middle = bisect.bisect(entries, (found.rms, ""))
         near = entries[max(middle - 8 * _MOST_ALIKE, 0) : middle + 8 * _MOST_ALIKE]
         distances = {name: self.fingerprints[name].distance(found) for _, name in near}
-        alike = (name for name in distances if distances[name] <= tolerance)
-        return sorted(alike, key=distances.__getitem__)[:_MOST_ALIKE]
+        alike = sorted(
+            (x for x in distances if distances[x] <= tolerance), key=distances.__getitem__
+        )
+        others = {self.flow.source.producers.get(name): name for name in alike[_MOST_ALIKE:]}
+        ahead = self.flow.source.ordered(op for op in others if op and op not in passed)
+        return [*alike[:_MOST_ALIKE], *(others[op] for op in ahead[:_MOST_ALIKE])]

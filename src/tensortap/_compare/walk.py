@@ -205,14 +205,14 @@ class Walk:
             self._note(replace(plain, deviation=deviation(value, expected)), value)
         elif name not in pairs.paired:
             return self._settle(plain)
-        elif (judged := pairs.judged(plain, value, near=1.0)).deviation.is_wrong:
+        elif (judged := pairs.judged(plain, value, is_settled=True)).deviation.is_wrong:
             self._note(judged, value)
         return None
 
     def _settle(self, pair: Pair) -> int:
         """Note the difference behind a pair, and put the earliest pair in force that mends it."""
         pairs = self.pairs
-        pair = pairs.judged(pair, pairs.value(pair.name), near=1.0)
+        pair = pairs.judged(pair, pairs.value(pair.name), is_settled=True)
         mending = itertools.chain(self._earlier(pair) if pair.deviation.is_wrong else (), [pair])
         first = next(mending)
         if pair.deviation.is_wrong:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -160,7 +161,11 @@ class Comparison:
         if not (arrays.is_array(value) and arrays.is_array(native)):
             return Difference(name)
         exact = results.in_float64(name, native, self.exact)
-        return difference(name, value, native, exact, self._coarsest, self._may_cancel)
+        found = difference(name, value, native, exact, self._coarsest, self._may_cancel)
+        if found.as_whole and not self.reference.is_compiled:
+            # Without float64, a band that is zero but for rounding would seem all wrong.
+            return dataclasses.replace(found, error=found.as_whole[1])
+        return found
 
     @functools.cached_property
     def _may_cancel(self) -> bool:
