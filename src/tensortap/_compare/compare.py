@@ -33,6 +33,7 @@ from tensortap._report.report import CompileError, Report
 _Run: TypeAlias = Callable[[], Results]
 _REFERENCE = "the reference"
 _AS_WRITTEN = "As written, the other model computes what the reference does."
+_RUNS_AS_WRITTEN = "The other model runs as written."
 _NEXT_STEP = "If that is too much for your task, keep this place in float32 and compare again."
 _ADAPT = "If that is meant, wrap the reference in a function that returns what both have."
 
@@ -150,9 +151,7 @@ class _Comparer(contextlib.ExitStack):
         comparison = nothing.comparison(_REFERENCE)
         parts = parts_of(self._reference, self._other, nothing, comparison)
         is_due = parts.coverage.checked == parts.coverage.steps > 0
-        return self._decided(
-            nothing, comparison, parts, "The other model runs as written." * is_due
-        )
+        return self._decided(nothing, comparison, parts, _RUNS_AS_WRITTEN * is_due)
 
     def _on_lowered(self, calls: Sequence[Call], lowered: Any) -> Report:
         reference, other = self._reference, self._other
@@ -190,7 +189,7 @@ class _Comparer(contextlib.ExitStack):
                 return checked
             audit.drifts.append(Drift(None, checked.error or 0.0))
         if names := listing(matched.lacking, most=4):
-            told = gaps if not matched.offers_a_part else audit.warnings
+            told = audit.warnings if matched.offers_a_part else gaps
             told.append(f"Not compared: only the reference returns {names}.")
         if names := listing(matched.surplus, most=4):
             audit.warnings.append(f"Not compared: only the other model returns {names}.")
@@ -234,9 +233,8 @@ class _Comparer(contextlib.ExitStack):
         checker.judge(self._subject)
         checked = checker.report()
         self._other.notes |= dict.fromkeys(self._subject.notes)
-        first = (
-            f"{as_written} {self._subject.name} {'is' if checked.culprit else 'may be'} at fault."
-        )
+        what = "is at fault" if checked.culprit else "may be at fault"
+        first = f"{as_written} {self._subject.name} {what}."
         checked = with_evidence(checked, findings=(first, *evidence_of(checked).findings))
         if checked.verdict == "crash":
             raise CompileError(self._with_about(checked)) from checker.crash

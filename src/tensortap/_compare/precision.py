@@ -55,10 +55,8 @@ class Precisions:
         exact = inputs[0] if inputs else natively(op, (), True)[0] if not op.inputs else made
         if exact.shape == made.shape and noise.is_whole(exact):
             wanted, got = measure.as_real(exact).ravel(), measure.as_real(made).ravel()
-            if (
-                np.array_equal(wanted, wanted.round())
-                and np.unique(got).size < np.unique(wanted).size
-            ):
+            have_merged = np.unique(got).size < np.unique(wanted).size
+            if have_merged and np.array_equal(wanted, wanted.round()):
                 at = (wanted != got).argmax()
                 self.miscounts[op] = (
                     f"{op.kind} rounds whole numbers, such as positions, to {made.dtype.name}: "
@@ -112,17 +110,15 @@ def if_rounding(
     `exact` is what the other model's own operations yield in float64.
     """
     declared = ReducedPrecision(operand_roundoff=coarsest)
+    exact = actual if exact is None else exact
     with np.errstate(all="ignore"):
-        leeway = np.abs(
-            measure.as_real(actual) - measure.as_real(actual if exact is None else exact)
-        )
+        leeway = np.abs(measure.as_real(actual) - measure.as_real(exact))
     leeway = np.where(np.isfinite(leeway), leeway, 0.0) + _least(actual, coarsest)
     is_coarser = coarsest > measure.roundoff(actual.dtype) and coarsest > HALF_ROUNDOFF
 
     def precision(op: Operation, _: Sequence[Value]) -> ReducedPrecision | None:
         return declared if is_coarser and rounds(op) else None
 
-    found = judge(operations, inputs, {name: actual}, precision, {name: leeway}).deviations.get(
-        name
-    )
+    judgement = judge(operations, inputs, {name: actual}, precision, {name: leeway})
+    found = judgement.deviations.get(name)
     return None if found is None or found.is_wrong else found

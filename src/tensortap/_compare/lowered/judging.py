@@ -105,9 +105,8 @@ class Judge:
         seen: Mapping[str, Value],
     ) -> None:
         """`given` is what the other's operations read, and `seen` the same for the reference's."""
-        actual = conformed(
-            self._rounded(cut, self._as_float(cut.first, values[cut.first])), expected
-        )
+        actual = self._rounded(cut, self._as_float(cut.first, values[cut.first]))
+        actual = conformed(actual, expected)
         segment.error = max(segment.error, measure.relative_error(actual, expected))
         expected = self._rounded(cut, expected)
         coarsest = self._run.coarsest(values)
@@ -115,9 +114,8 @@ class Judge:
             size = measure.magnitude(expected, expected.dtype)[0]
             floor = part_rounding(max(coarsest, FLOAT32_ROUNDOFF)) * size + self._level(cut)
             error, moves = _distance(actual, expected), self._moves(segment, cut, given, values)
-            margin = LEVEL_SHARE + 2 / math.sqrt(
-                max(actual.shape, default=1)
-            )  # few numbers scatter
+            scatter = 2 / math.sqrt(max(actual.shape, default=1))  # of a mean over few numbers
+            margin = LEVEL_SHARE + scatter
             if error <= floor or any(error <= floor + margin * x for x in moves):
                 return
         if lost := self._run.lost_in(segment.own):  # a mask may overflow, and do no harm
@@ -128,12 +126,14 @@ class Judge:
             return
         is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         if is_alike and not (lost or segment.is_quantized):
-            computes = lambda op: op.outputs[0] in self._segments.theirs.variables  # noqa: E731
-            if if_rounding(segment.reference, seen, cut.name, actual, coarsest, computes):
+            if if_rounding(segment.reference, seen, cut.name, actual, coarsest, self._is_a_step):
                 return
         segment.suspect, why = lost or (None, _NOT_PRECISION)
         segment.overflows = segment.suspect in self._run.overflows
         segment.reasons = [f"From the same inputs, {cut.name} differs {found.mismatch.text}.", why]
+
+    def _is_a_step(self, op: Operation) -> bool:
+        return op.outputs[0] in self._segments.theirs.variables
 
     def _outputs(
         self, segment: Segment, given: Mapping[str, Value], run: Runner
@@ -147,12 +147,11 @@ class Judge:
         for form, cut in segments.cuts.items():
             made = segments.other.producers.get(form)
             written = list(filter(None, made.input[1:])) if made else []
-            if not (made and made.op_type == "QuantizeLinear" and written):
+            is_static = written and segments.own.variables.isdisjoint(written)
+            if not (made and made.op_type == "QuantizeLinear" and is_static):
                 continue
             for reader, read in segments.grids_read(form):
-                if segments.own.variables.isdisjoint(written) and (
-                    how := self._unlike(read, written)
-                ):
+                if how := self._unlike(read, written):
                     own = (x for x in segments.all if producers.get(reader.output[0]) in x.own)
                     for segment in [*own, *cut.rounded_for, *segments.all][:1]:
                         segment.suspect = producers[reader.output[0]]
@@ -162,9 +161,7 @@ class Judge:
         grids = ([*self._grid_of(names), np.zeros(1)] for names in (read, written))
         for word, ours, theirs in zip(("scale", "zero point"), *grids, strict=False):
             a, b = (np.unique(measure.as_real(x)) for x in (ours, theirs))
-            if a.shape != b.shape or not np.allclose(
-                a, b, rtol=most_rounding(FLOAT32_ROUNDOFF), atol=0
-            ):
+            if a.shape != b.shape or not np.allclose(a, b, most_rounding(FLOAT32_ROUNDOFF), 0):
                 return f"the {word} {a[0]:.6g}, but it was quantized with {b[0]:.6g}"
         return None
 
