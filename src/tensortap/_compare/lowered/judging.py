@@ -125,9 +125,9 @@ class Judge:
         if not (found.is_wrong and found.mismatch):
             return
         is_alike = (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        if is_alike and not (lost or segment.is_quantized):
-            if if_rounding(segment.reference, seen, cut.name, actual, coarsest, self._is_a_step):
-                return
+        judged = segment.reference, seen, cut.name, actual, coarsest, self._is_a_step
+        if is_alike and not (lost or segment.is_quantized) and if_rounding(*judged):
+            return
         segment.suspect, why = lost or (None, _NOT_PRECISION)
         segment.overflows = segment.suspect in self._run.overflows
         segment.reasons = [f"From the same inputs, {cut.name} differs {found.mismatch.text}.", why]
