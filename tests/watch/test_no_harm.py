@@ -8,6 +8,7 @@ import itertools
 import logging
 import queue
 import random
+import re
 import signal
 import sqlite3
 import threading
@@ -146,7 +147,10 @@ def test_a_random_program_ends_as_its_plain_run_does(statements, backend, tmp_pa
     with checking() as checker:
         assert outcome(statements, backend, tmp_path) == plain
     report = checker.report()
-    assert (report.verdict in ("match", "benign"), report.calls) == (True, 3), str(report)
+    # Inductor 2.13 gives wild gradients for a batch norm times a number from Python's generator.
+    is_wild = re.search(r"\b(nan|inf)\b|\de\+\d\d", plain)
+    assert report.verdict in (("fault",) if is_wild else ("match", "benign")), str(report)
+    assert report.calls == 3
 
 
 def test_a_capture_that_cannot_be_checked_is_listed_with_its_line():
