@@ -17,6 +17,7 @@ from tensortap._core.records import Anatomy, Step
 from tensortap._numerics import thresholds as limit
 from tensortap._numerics.allowance import deviation
 from tensortap._numerics.matching import conformed
+from tensortap._report.content import with_evidence
 
 ONES, BFLOAT16_ROUNDOFF = np.ones(64), 2.0**-8
 
@@ -115,8 +116,10 @@ def test_runs_that_have_drifted_apart(share, is_over, tmp_path):
 
 @either_side
 def test_a_large_error_is_in_the_headline(share, is_over):
-    headline = str(tt.Report("benign", "rounding", error=share * limit.LARGE_ERROR))
+    report = tt.Report("benign", "rounding", error=share * limit.LARGE_ERROR)
+    headline = str(with_evidence(report, models=("a", "b")))
     assert ("large error" in headline) == is_over
+    assert "large error" not in str(report)
 
 
 @either_side

@@ -56,8 +56,15 @@ def cause_and_place(report: ReportContent) -> str:
 
 
 def _is_large(report: ReportContent) -> bool:
-    """Whether a difference is not a fault, and yet too large to pass over."""
-    return bool(report.cause) and (report.error or 0) >= LARGE_ERROR
+    """Whether two models or runs differ harmlessly, and yet by too much to pass over.
+
+    A check's error may be that of a gradient which is zero but for rounding, and says nothing.
+    """
+    evidence = evidence_of(report)
+    return (
+        bool(report.cause and (evidence.models or evidence.is_diff))
+        and (report.error or 0) >= LARGE_ERROR
+    )
 
 
 def _headline(report: ReportContent) -> Text:
