@@ -37,13 +37,11 @@ def check(
     Raises `CompileError` where the reference runs and the compiled model does not.
     """
     checker, calls = Checker(budget), calls_of(inputs, kwargs)
-    # None is read after a fault, since a damaged one would cost the report.
-    later = (calls[at] for at in range(1, len(calls)) if not checker.has_culprit)
     with progress.shown_on_terminal(), protected.inputs() as read:
         subject = open_subject(model, calls[0], backend, options, backward)
         checker.about = {"Model": about.title_of(model), **about.compiler_of(subject, options)}
         with contextlib.closing(subject):
-            checker.judge_calls(subject, later)
+            checker.judge_calls(subject, calls)
     report = with_evidence(checker.report(), inputs=tuple(read))
     if report.verdict == "crash":
         raise CompileError(report) from checker.crash

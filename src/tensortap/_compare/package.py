@@ -20,7 +20,7 @@ from tensortap._diagnose.verdict import Decision
 from tensortap._numerics.comparison import Comparison
 from tensortap._pipeline import choice
 from tensortap._report import about
-from tensortap._report.content import Culprit, evidence_of, with_about, with_evidence
+from tensortap._report.content import evidence_of, with_about, with_evidence
 from tensortap._report.report import Report
 
 _MOST_WEIGHTS = 4
@@ -58,8 +58,7 @@ def _checked(
     """A package has no graph, so a fault is looked for in a new one that shows it too."""
     checker, given = Checker(0), registry.load(str(registry.COMPILERS["aoti"].precompiled))
     with contextlib.closing(given(reference, package, calls[0], options)) as subject:
-        later = (calls[at] for at in range(1, len(calls)) if not checker.has_culprit)
-        checker.judge_calls(subject, later)
+        checker.judge_calls(subject, calls)
         report = checker.report()
         if checker.crash:
             raise Error(
@@ -78,7 +77,7 @@ def _checked(
         with contextlib.closing(
             choice.open_subject(reference, calls[0], "aoti", tried, False)
         ) as fresh:
-            checker.judge_calls(fresh, calls[1:])
+            checker.judge_calls(fresh, calls)
         if (found := checker.report()).verdict == "fault":
             is_same = math.isclose(found.error or 0, report.error or 0, rel_tol=0.1)
             how = "has the same fault" if is_same else "is wrong too, though by another amount"
@@ -106,7 +105,6 @@ def _diverged(report: Report, weights: Sequence[str], sentence: str) -> Report:
     module = next((name.rpartition(".")[0] for name in weights), None) or None
     call, how_much = report.calls - 1, f" by a relative {report.error:.2g}" if report.error else ""
     differs = f"The results differ from eager PyTorch{how_much}{f' in call {call}' * (call > 0)}."
-    found = Divergence((differs, sentence), tuple(weights), module=module)
-    culprit = Culprit(None, None, "forward", (), found.values, (), module, call)
+    found = Divergence((differs, sentence), tuple(weights), module=module, call=call)
     diverged = reporting.report_on(Decision(divergence=found))
-    return dataclasses.replace(diverged, culprit=culprit, calls=report.calls, error=report.error)
+    return dataclasses.replace(diverged, calls=report.calls, error=report.error)

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import bisect
-import tempfile
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.precision import Precisions
 from tensortap._core.dataflow import Dataflow, is_stored, stream
-from tensortap._core.errors import Error
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
+from tensortap._core.spill import Spilled, SpillFile
 
 _SMALL = 4096  # bytes
 _MOST_ALIKE = 6
-
-
-class _OnDisk(NamedTuple):
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
 
 
 class Store(Mapping[str, Value]):
@@ -36,7 +28,7 @@ class Store(Mapping[str, Value]):
         self.twins: defaultdict[str, list[str]] = defaultdict(list)  # by their origin
         self.fingerprints: dict[str, Fingerprint] = {}
         self.run = Precisions()
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = SpillFile()
         self.close = self._file.close
         self._values: dict[str, Value] = {}
         self._by_size: defaultdict[int, list[tuple[float, str]]] = defaultdict(list)
@@ -60,28 +52,14 @@ class Store(Mapping[str, Value]):
         is_reshaped = twin is not None and np.array_equal(self[twin].ravel(), value.ravel())
         if not (is_reshaped and self[twin or ""].squeeze().shape == value.squeeze().shape):
             self.twins[origin].append(name)
-        if is_reshaped and isinstance(kept := self._values[twin or ""], _OnDisk):
+        if is_reshaped and isinstance(kept := self._values[twin or ""], Spilled):
             self._values[name] = kept._replace(shape=value.shape)
         elif value.nbytes > _SMALL:
-            self._values[name] = self._write(value)
-
-    def _write(self, value: Value) -> _OnDisk:
-        try:
-            offset = self._file.seek(-(-self._file.seek(0, 2) // 64) * 64)
-            self._file.write(np.ascontiguousarray(value).reshape(-1).view("u1").data)
-            self._file.flush()
-        except OSError as error:
-            raise Error(
-                f"Cannot keep the reference's values in {tempfile.gettempdir()}: "
-                f"{error.strerror}. Give smaller inputs, or set TMPDIR to a larger disk."
-            ) from error
-        return _OnDisk(offset, value.shape, value.dtype)
+            self._values[name] = self._file.write(value)
 
     def __getitem__(self, name: str) -> Value:
         value = self._values[name]
-        if isinstance(value, _OnDisk):
-            return np.asarray(np.memmap(self._file, value.dtype, "r", value.offset, value.shape))
-        return value
+        return self._file.read(value) if isinstance(value, Spilled) else value
 
     def __contains__(self, name: object) -> bool:
         return name in self._values

@@ -77,7 +77,7 @@ class Counterpart:
 class Divergence:
     """A difference between two models or runs that is not rounding, and that reaches a result.
 
-    All but `module` and `counterpart` is of the other. Without `values`, it has no place.
+    All but `module` and `counterpart` is of the other. Without `values` or `call`, it has no place.
     """
 
     sentences: tuple[str, ...]
@@ -89,6 +89,10 @@ class Divergence:
     phase: Phase = "forward"
     row: int | None = None
     counterpart: Counterpart | None = None
+    call: int | None = None
+    kind: str | None = None  # as in `Culprit`
+    iteration: int | None = None
+    rank: int | None = None
 
 
 @dataclass(frozen=True)

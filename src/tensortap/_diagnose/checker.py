@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from tensortap._core import progress
 from tensortap._core.crashes import Crash
@@ -53,15 +53,16 @@ class Checker:
     def has_culprit(self) -> bool:
         return self._worst is not None and self._worst.culprit is not None
 
-    def judge_calls(self, subject: Subject, later: Iterable[Call]) -> None:
-        """The subject's example and then the others, up to the first fault."""
+    def judge_calls(self, subject: Subject, calls: Sequence[Call]) -> None:
+        """Judge up to the first fault. The first of `calls` is the subject's example."""
         self.judge(subject)
-        for call in later:
+        # None is read after a fault, since a damaged one would cost the report.
+        for at in range(1, len(calls)):
             if self.has_culprit or self._is_over:
                 return
             progress.announce(f"judging call {self.calls}")
             with progress.hidden():
-                subject.turn_to(call)
+                subject.turn_to(calls[at])
                 self.judge(subject)
 
     def judge(self, subject: Subject) -> None:

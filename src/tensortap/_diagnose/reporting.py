@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from tensortap._core.findings import Audit, Finding, Row
+from tensortap._core.findings import Audit, Divergence, Finding, Row
 from tensortap._core.records import Step
 from tensortap._diagnose import explain
 from tensortap._diagnose.verdict import Decision
@@ -35,53 +35,64 @@ def report_on(
     rows = tuple(row for audit in kernels for row in audit.rows)
     counted, unchecked = coverage_of(rows)
     covered = (explain.coverage(counted),) if kernels and not coverage else ()
-    evidence = Evidence(scope=(*covered, *scope), rows=rows)
-    culprit = None
-    if found := decision.divergence:
-        theirs = found.counterpart.lines if found.counterpart else ()
-        lines = tuple(dict.fromkeys([*found.lines, *theirs]))
-        if found.values:
-            culprit = Culprit(None, None, found.phase, found.ops, found.values, lines, found.module)
-        evidence = dataclasses.replace(
-            evidence,
-            findings=found.sentences,
-            # Where both run the same line, the operations say more.
-            lines=() if set(found.lines[:1]) <= set(theirs) else found.lines,
-            module=found.module,
-            code=found.code,
-            step=found.row,
-            counterpart=found.counterpart,
-        )
+    if decision.divergence:
+        culprit, evidence = _on_divergence(decision.divergence)
     elif finding := narrowed or decision.finding:
-        twins = (x for audit in kernels for x in audit.findings if _repeats(x, finding))
-        step = _among(finding.step, rows) or next((twin.step for twin in twins), None)
-        finding = dataclasses.replace(finding, step=step)
-        culprit = explain.culprit(finding)
-        evidence = dataclasses.replace(
-            evidence,
-            findings=(*explain.culprit_sentences(finding), *decision.sentences),
-            scope=(explain.stage(finding), *evidence.scope),
-            lines=culprit.lines,
-            module=culprit.module,
-            code=tuple(dict.fromkeys(op.code() for op in reversed(finding.suspects))),
-            step=step.index if step else None,
-        )
+        culprit, evidence = _on_finding(finding, decision, kernels, rows)
     else:
-        growths = [dataclasses.replace(x, step=_among(x.step, rows)) for x in decision.growths]
-        op, step = (growths[0].operation, growths[0].step) if growths else (None, None)
-        evidence = dataclasses.replace(
-            evidence,
-            findings=(*decision.sentences, *explain.growths(growths)),
-            lines=op.lines[:1] if op else (),
-            module=op.module if op else None,
-            code=(op.code(),) if op else (),
-            step=step.index if step else None,
-        )
+        culprit, evidence = None, _on_growths(decision, rows)
     told = tuple(dict.fromkeys([*warnings, *_warnings(decision, kernels)]))
     report = Report(
         decision.verdict, decision.cause, None, coverage or counted, unchecked, told, culprit
     )
-    return dataclasses.replace(with_evidence(report, evidence), calls=1)
+    report = with_evidence(report, evidence, scope=(*evidence.scope, *covered, *scope), rows=rows)
+    return dataclasses.replace(report, calls=1)
+
+
+def _on_divergence(found: Divergence) -> tuple[Culprit | None, Evidence]:
+    theirs = found.counterpart.lines if found.counterpart else ()
+    lines = tuple(dict.fromkeys([*found.lines, *theirs]))
+    place = found.phase, found.ops, found.values, lines, found.module
+    culprit = Culprit(None, None, *place, found.call, found.kind, found.iteration, found.rank)
+    evidence = Evidence(
+        findings=found.sentences,
+        # Where both run the same line, the operations say more.
+        lines=() if set(found.lines[:1]) <= set(theirs) else found.lines,
+        module=found.module,
+        code=found.code,
+        step=found.row,
+        counterpart=found.counterpart,
+    )
+    return culprit if found.values or found.call is not None else None, evidence
+
+
+def _on_finding(
+    finding: Finding, decision: Decision, kernels: Sequence[Audit], rows: Sequence[Row]
+) -> tuple[Culprit, Evidence]:
+    twins = (x for audit in kernels for x in audit.findings if _repeats(x, finding))
+    step = _among(finding.step, rows) or next((twin.step for twin in twins), None)
+    finding = dataclasses.replace(finding, step=step)
+    culprit = explain.culprit(finding)
+    return culprit, Evidence(
+        findings=(*explain.culprit_sentences(finding), *decision.sentences),
+        scope=(explain.stage(finding),),
+        lines=culprit.lines,
+        module=culprit.module,
+        code=tuple(dict.fromkeys(op.code() for op in reversed(finding.suspects))),
+        step=step.index if step else None,
+    )
+
+
+def _on_growths(decision: Decision, rows: Sequence[Row]) -> Evidence:
+    growths = [dataclasses.replace(x, step=_among(x.step, rows)) for x in decision.growths]
+    op, step = (growths[0].operation, growths[0].step) if growths else (None, None)
+    return Evidence(
+        findings=(*decision.sentences, *explain.growths(growths)),
+        lines=op.lines[:1] if op else (),
+        module=op.module if op else None,
+        code=(op.code(),) if op else (),
+        step=step.index if step else None,
+    )
 
 
 def _among(step: Step | None, rows: Sequence[Row]) -> Step | None:

@@ -63,6 +63,9 @@ class Culprit:
     lines: tuple[Line, ...]
     module: str | None
     call: int | None = field(default=None, compare=False)
+    kind: str | None = None  # what differs first in two runs, or the variation under `invariance`
+    iteration: int | None = field(default=None, compare=False)  # the optimizer steps before it
+    rank: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import itertools
 import math
-import tempfile
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.lines import is_plumbing
 from tensortap._core.records import Line, Phase
+from tensortap._core.spill import SpillFile
 from tensortap._models.pytorch import control_flow
 from tensortap._models.pytorch.code import kind_of
 from tensortap._models.pytorch.interpreter import interpret
@@ -95,7 +95,7 @@ class Pool:
         self._by_form: dict[tuple[int, str], list[Computed]] = collections.defaultdict(list)
         self._by_node: dict[Node, list[Computed]] = {}
         self._bytes = 0
-        self._spill = tempfile.TemporaryFile()  # noqa: SIM115
+        self._spill = SpillFile()
 
     def __enter__(self) -> Pool:
         self._token = _current.set(self)
@@ -161,11 +161,4 @@ class Pool:
         flat = array.flatten()
         if self._bytes <= _BYTES_IN_MEMORY:
             return lambda: flat
-        start, size, dtype = self._spill.seek(0, 2), flat.nbytes, flat.dtype
-        self._spill.write(flat.view(np.uint8).data)
-
-        def load() -> Array:
-            self._spill.seek(start)
-            return np.frombuffer(self._spill.read(size), dtype)
-
-        return load
+        return functools.partial(self._spill.read, self._spill.write(flat))
