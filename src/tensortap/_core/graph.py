@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -57,6 +57,8 @@ class Operation:
     free_axes: tuple[int, ...] = ()
     # It only copies or views elements, and so rounds none.
     moves: bool = False
+    # Where the model's own code has it, whoever calls that: its innermost line, or its node.
+    site: Hashable = None
 
 
 def as_operation(kind: str, lines: tuple[Line, ...], module: str | None = None) -> Operation:

@@ -162,6 +162,6 @@ def require(module: str) -> ModuleType:
 
 def missing(module: str, error: ImportError) -> Error:
     """The error for a failed import, with the remedy if an extra of ours has the package."""
-    extra = extras().get(module.partition(".")[0])
+    extra = {**extras(), "transformers": "transformers"}.get(module.partition(".")[0])
     remedy = f" Install it with the [{extra}] extra: pip install 'tensortap[{extra}]'"
     return Error(f"{module} cannot be imported ({first_line(error)}).{remedy if extra else ''}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -104,6 +105,15 @@ class OnnxGraph:
         stored = (dataflow.constant(name, self.weight) for name in self._constants)
         return Source([*stored, *map(self._operation, self.nodes)])
 
+    def with_nodes(self, body: Sequence[Node], stored: Mapping[str, Proto]) -> OnnxGraph:
+        """The same model with other nodes, which may read further initializers."""
+        other = copy.copy(self)
+        other.nodes, other._stored = list(body), {**self._stored, **stored}
+        other._constants = {**self._constants, **dict.fromkeys(stored)}
+        for derived in ("producers", "source"):
+            vars(other).pop(derived, None)
+        return other
+
     @property
     def notes(self) -> list[str]:
         """What the user should know about the answers that the reference has given so far."""
@@ -126,6 +136,7 @@ class OnnxGraph:
             sums=traits.sums(node),
             nature=traits.nature(node, self._is_zero),
             settings=traits.settings(node),
+            site=nodes.yields(node),
         )
 
     def _is_zero(self, name: str) -> bool:

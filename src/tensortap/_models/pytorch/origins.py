@@ -73,6 +73,7 @@ class CallSite:
     lines: tuple[Line, ...] = ()
     module: str | None = None
     phase: Phase = "forward"
+    innermost: Line | None = None  # of `lines`, which has the user's first
 
 
 @contextlib.contextmanager
@@ -97,11 +98,13 @@ def here(paths: ModulePaths) -> CallSite:
     frames = list(_model_frames())
     # PyTorch's private modules wrap our own look at the operator. Its layers are public.
     public = (x for x in frames if not str(x.f_globals.get("__name__")).startswith("torch._"))
-    stack = lines.from_stack(Line(frame.f_code.co_filename, frame.f_lineno) for frame in public)
+    stack = [Line(frame.f_code.co_filename, frame.f_lineno) for frame in public]
+    shown = lines.from_stack(stack)
     calls = (frame for frame in frames if frame.f_code.co_name == "_call_impl")
     # A module among a library's globals has no path in the model.
     modules = (paths.of_module(frame.f_locals.get("self")) for frame in calls)
-    return CallSite(stack, next(filter(None, modules), None))
+    innermost = next((line for line in stack if line in shown), None)
+    return CallSite(shown, next(filter(None, modules), None), innermost=innermost)
 
 
 def _model_frames() -> Iterator[FrameType]:
