@@ -9,7 +9,7 @@ from tensortap._convert.export_stages import audit_export
 from tensortap._core import lines
 from tensortap._core.subject import Call
 from tensortap._models.exported.export import decomposed, export
-from tensortap._models.exported.fragment import cut
+from tensortap._models.exported.fragment import cutter
 from tensortap._models.exported.program import Exported
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._numerics import results
@@ -56,7 +56,7 @@ def test_it_accepts_only_calls_that_it_was_exported_for(exported):
 def test_any_operation_can_be_cut_out(exported):
     operations = exported.source.operations
     for subset in [operations, *([op] for op in operations)]:
-        fragment = cut(exported, subset)
+        fragment = cutter(exported, ()).cut(subset)
         outputs = fragment.model(*fragment.call.args)
         made = [exported.replayed.values[name] for name in subset[-1].outputs]
         pairs = [(x.numpy(), value) for x in outputs for value in made if x.shape == value.shape]

@@ -18,7 +18,7 @@ from tensortap._numerics.pairing import audit_pairs
 
 def audit_export(exported: Exported) -> Audit:
     """Judge the capture of the model, and then the decomposition of its operators."""
-    gaps = [exported.replayed.gaps.get(name) for name in _result_values(exported)]
+    gaps = [exported.replayed.gaps.get(name) for name in exported.used_outside]
     if reasons := list(dict.fromkeys(filter(None, gaps))):
         return Audit(blind_spots=[f"the exported program: {reason}" for reason in reasons])
     reference = exported.model.reference()
@@ -33,10 +33,6 @@ def audit_export(exported: Exported) -> Audit:
     return _audit_decomposition(captured, exported)
 
 
-def _result_values(exported: Exported) -> list[str]:
-    return [*filter(None, exported.output_names), *exported.mutations.values()]
-
-
 def _first_wrong(exported: Exported, reference: Results) -> tuple[str, Mismatch] | None:
     actual = exported.results(exported.replayed.values)
     # Tensors that the model merely stores, and writes that are not yet outputs, are not in there.
@@ -49,7 +45,7 @@ def _wrong_capture(captured: Exported, result: str, mismatch: Mismatch) -> Findi
     """No operation is wrong in itself, so all that leads to the result is under suspicion."""
     values = captured.replayed.values
     wrong = captured.results(values)[result]
-    names = [name for name in _result_values(captured) if values[name] is wrong]
+    names = [name for name in captured.used_outside if values[name] is wrong]
     suspects = tuple(reversed(captured.source.behind(names)))
     text = (
         f"{mismatch.text} (in {result}; torch.export captured something other than what eager runs)"

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+import torch
 
 from tensortap._convert.export_stages import audit_export
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
-from tensortap._core.experiments import Code
+from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding
-from tensortap._core.graph import Operation
-from tensortap._core.model import Cutter, Feed, Model, Outputs
+from tensortap._core.model import Cutter, Executable, Feed, Model, Outputs
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
+from tensortap._models.exported import workarounds
 from tensortap._models.exported.export import decomposed, export
-from tensortap._models.exported.fragment import cut
-from tensortap._models.exported.program import Exported
+from tensortap._models.exported.fragment import cutter, cutters_for_crash
+from tensortap._models.exported.program import Exported, captured_or_none
 from tensortap._models.pytorch import reference
 from tensortap._models.pytorch.draws import Draw, Drawn, Draws, GraphDraws
 from tensortap._models.pytorch.model import TorchModel
@@ -32,14 +37,31 @@ class FromTorch(Model):
 
     reference_name = reference.NAME
 
-    def __init__(self, model: object, call: Call) -> None:
+    def __init__(self, model: object, call: Call, **options: Any) -> None:
         self.original = TorchModel(model, call)
+        self._options = {key: x for key, x in options.items() if x not in (None, False)}
         self._state: list[str] = []  # the results of eager's that an export does not have
 
     @property
     @abstractmethod
     def exported(self) -> Exported:
         """The export, made when it is first asked for."""
+
+    @functools.cached_property
+    def crash(self) -> Crash | None:
+        try:
+            self.exported  # noqa: B018
+        except Crash as crash:
+            return crash
+        return None
+
+    @functools.cached_property
+    def captured(self) -> Exported | None:
+        """What there is of an export, where the conversion crashes."""
+        return captured_or_none(self.original, self._options.get("dynamic_shapes"))
+
+    def blank(self) -> Model:
+        return type(self)(torch.nn.ReLU().eval(), Call((torch.zeros(1),)))
 
     @functools.cached_property
     def feed(self) -> Feed:  # type: ignore[override]
@@ -69,6 +91,8 @@ class FromTorch(Model):
 
     @functools.cached_property
     def _output_names(self) -> set[str]:
+        if self.crash:
+            return {name for name in self.original.reference() if re.match(r"output\b", name)}
         stand_ins = dict.fromkeys(filter(None, self.exported.output_names), np.zeros(()))
         return set(named_outputs(self.exported.outputs(stand_ins)))
 
@@ -87,7 +111,7 @@ class FromTorch(Model):
 
     def reference_for(self, own: Results, keeps_draws: bool) -> Reference:
         assert isinstance(own, Drawn)
-        draws = list(self.shared_draws(keeps_draws))
+        draws = [] if self.crash else list(self.shared_draws(keeps_draws))
         # The runtime has a generator of its own, and leaves PyTorch's where it was.
         record = Draws([GraphDraws(draws)]) if draws else Draws(end=own.draws.start)
         whole = self.original.reference_for(record, own)
@@ -107,15 +131,23 @@ class FromTorch(Model):
         return self.exported if is_last else self.exported.captured
 
     def cutters(self, finding: Finding) -> Iterator[Cutter]:
-        def cutter(form: Exported, suspects: Sequence[Operation]) -> Cutter:
-            cutting = functools.partial(cut, form)
-            return Cutter(form.source.operations, suspects, cutting, self.reference_name)
-
+        if self.crash:
+            yield from cutters_for_crash(self.original, self.captured, finding)
+            return
         form = self.form_of(finding)
         yield cutter(form, finding.suspects)
         # A fault in how an operator is rewritten does not recur in what it was rewritten to.
         if form is not form.captured and (origins := form.origins(finding.suspects)):
             yield cutter(form.captured, origins)
+
+    def workarounds(self, finding: Finding, executable: Executable) -> Iterator[UntriedWorkaround]:
+        def run(edited: TorchModel) -> Results:
+            model = type(self)(edited.function, edited.call, **self._options)
+            with contextlib.closing(model):
+                return model.results(executable.compiler.run(model))
+
+        if self.crash:
+            yield from workarounds.for_state(self.original, run)
 
 
 class TorchAsExported(FromTorch):

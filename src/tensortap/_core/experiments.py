@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tensortap._core.crashes import Crash
 from tensortap._core.findings import Mismatch
@@ -86,19 +87,35 @@ class WrongResult:
         return WrongResult(Mismatch(crash.reason), None, None, claim, code, crash)
 
 
-class Fragments(Protocol):
+@dataclass(frozen=True)
+class Change:
+    """A small change to one operation of a failing fragment, which leaves the others as they are.
+
+    `cures` raises `Error` where the fragment does not run with it.
+    """
+
+    operation: Operation
+    text: str  # completes "It is gone if ..."
+    cures: Callable[[], bool]
+
+
+class Fragments(ABC):
     """A program of which any subset can be compiled alone, on the reference's values."""
 
-    @property
-    def operations(self) -> Sequence[Operation]:
-        """The whole program, in order."""
+    operations: Sequence[Operation]  # the whole program, in order
+    suspects: Sequence[Operation]  # those to try first, likeliest first
 
-    @property
-    def suspects(self) -> Sequence[Operation]:
-        """Those of `operations` to try first, likeliest first."""
-
+    @abstractmethod
     def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
         """What the compiled subset gets wrong, if anything."""
+
+    def inside(self, operations: Sequence[Operation]) -> Iterable[Fragments]:
+        """The programs that a crashing subset calls, such as the branches of a `cond`."""
+        return ()
+
+    def changes(self, operations: Sequence[Operation]) -> Iterable[Change]:
+        """Those that may tell which operation of a failing subset is to blame."""
+        return ()
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Finding:
     crash: Crash | None = None  # where there is no wrong value, since the compiler raised
     needs_earlier_calls: bool = False
     cause: str | None = None  # a sentence, where the cure has told
+    gone_if: str | None = None  # the text of a `Change` to its first suspect that cures it
 
     @property
     def all_lines(self) -> tuple[Line, ...]:

@@ -65,6 +65,15 @@ class Model(ABC):
         return self
 
     @property
+    def crash(self) -> Crash | None:
+        """How the conversion fails, if it does. There is then no `converted`, and no `feed`."""
+        return None
+
+    def blank(self) -> Model:
+        """A trivial model with the same conversion. It shows a compiler's code after a `crash`."""
+        raise NotImplementedError
+
+    @property
     def notes(self) -> Sequence[str]:
         return ()
 
@@ -157,8 +166,14 @@ class Compiler(ABC):
 
     def run(self, model: Model) -> Outputs:
         """Compile a model, and run it once on its example inputs."""
-        with contextlib.closing(self.compile(model.converted, model.feed)) as executable:
+        with contextlib.closing(self.executable_of(model)) as executable:
             return native.run(lambda: executable.plain(model.feed))
+
+    def executable_of(self, model: Model) -> Executable:
+        """Convert a model, and compile it for its example inputs."""
+        if model.crash:
+            raise model.crash
+        return self.compile(model.converted, model.feed)
 
 
 class Executable(ABC):

@@ -29,7 +29,6 @@ from tensortap._report.content import CLEARED, with_evidence
 from tensortap._report.report import Report
 
 _REPEATS = 3
-_NOT_CONVERTED = "No part of the model was tried alone, since there is no converted form to cut up."
 
 
 class CallCheck:
@@ -41,22 +40,18 @@ class CallCheck:
         self._kernels: list[Audit] = []
         self._scope: list[str] = []
         self._warnings: list[str] = []
-        self._own: Results | None = None
         self._comparison: Comparison | None = None
         self._stages: verdict.EarlierStages
         self._unobserved: Results | None = None  # the plain run, while its kernels wait
         self._undisturbed: bool | None = None
         self._probing: Probing | None = None
         self._save_repro: Callable[[Path], None] | None = None
+        announce(f"running the reference, {subject.reference_name}")
+        self._own = subject.reference()
         try:
-            announce(f"running the reference, {subject.reference_name}")
-            self._own = subject.reference()
             announce(f"compiling and running with {subject.name}")
             plain = subject.plain()
         except Crash as crash:
-            # A converted model's reference waits for the conversion, to know its outputs.
-            if self._own is None and crash.stage != "conversion":
-                raise
             self.crash, self._decision = crash, verdict.on_crash(crash)
         else:
             self._decision = self._judge(plain, self._own)
@@ -150,7 +145,6 @@ class CallCheck:
         return False if all(is_as_before(self._subject.plain()) for _ in range(_REPEATS)) else None
 
     def _is_right(self, actual: Results, subject: Callable[[], Subject] | None) -> bool:
-        assert self._own is not None
         reference = self._subject.reference_for(actual, self._own).with_declared_precision(
             self._kernels
         )
@@ -166,9 +160,6 @@ class CallCheck:
     def probed(self, budget: float) -> Generator[Report, None, None]:
         """Probe the fault. Before each experiment, this gives the report so far."""
         assert self._decision.finding is not None
-        if self._own is None:
-            self._warnings.append(_NOT_CONVERTED)
-            return
         self._probing = probing = Probing(self._subject, self._decision.finding, self._is_right)
         for _ in probing.experiments(budget):
             yield self.report()

@@ -67,9 +67,12 @@ def culprit_sentences(finding: Finding) -> Iterator[str]:
         yield str(finding.crash).partition("\n")[0]
         if len(finding.suspects) > 1:
             count = counted(len(finding.suspects), "operation")
-            yield f"The crash needs {count} together, starting at {finding.suspects[0].kind}."
+            start = f", starting at {finding.suspects[0].kind}" * (not finding.gone_if)
+            yield f"The crash needs {count} together{start}."
         if finding.pass_name:
             yield f"The crash is gone without the pass {finding.pass_name}."
+    if finding.gone_if:
+        yield f"It is gone if {finding.gone_if}."
     if finding.cause:
         yield finding.cause
     if finding.needs_earlier_calls:

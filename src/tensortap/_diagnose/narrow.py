@@ -16,6 +16,7 @@ Subset = tuple[Operation, ...]
 
 _WIDENINGS = (1, 2, 4, 8)  # how many operations away from the suspects to look
 _MOST_TO_TRY_SINGLY = 10
+_MOST_SUSPECTS_ALONE = 4
 
 
 class Narrowing:
@@ -50,6 +51,8 @@ class Narrowing:
         yield tuple(suspects[:1])
         chosen = set(suspects)
         yield self._source.ordered(chosen)
+        # A long step allows for so much rounding that it can hide what one operation gets wrong.
+        yield from ((op,) for op in suspects[1:_MOST_SUSPECTS_ALONE])
         neighbours = defaultdict(set)
         for op in self._source.operations:
             for producer in filter(None, map(self._source.producers.get, op.inputs)):

@@ -11,7 +11,8 @@ from typing import Any
 
 from tensortap._core import errors
 from tensortap._core.crashes import Crash, native
-from tensortap._core.experiments import Failure, Scope, UntriedWorkaround
+from tensortap._core.errors import Error
+from tensortap._core.experiments import Failure, Fragments, Scope, UntriedWorkaround
 from tensortap._core.findings import Finding
 from tensortap._core.progress import Budget, OutOfBudget
 from tensortap._core.records import Line
@@ -25,6 +26,7 @@ from tensortap._report.content import Workaround
 IsRight = Callable[[Results, Callable[[], Subject] | None], bool]
 
 _MOST_TO_BLAME = 12  # a larger failing fragment says less than the step did
+_MOST_CHANGES = 6
 
 
 class Probing:
@@ -39,8 +41,10 @@ class Probing:
         self._is_right = is_right
         self._whole = finding  # as it shows in the whole model
         self._last_failure = ""
+        self._error: Error | None = None  # of the last fragment that could not be probed
         self._search: tuple[Narrowing, Finding] | None = None  # with the finding before it
         self._tried: set[str] = set()
+        self._unlikely: list[UntriedWorkaround] = []  # they did not cure the fragment
         self._is_cured_at: Callable[[Sequence[Line]], bool] = lambda lines: False
 
     def experiments(self, seconds: float) -> Iterator[None]:
@@ -54,6 +58,7 @@ class Probing:
             ("narrowing", self._narrow),
             ("looking for a workaround", self._work_around),
             ("narrowing", self._thin_out),
+            ("ranking the lines", self._rank),
             ("naming the pass", self._blame),
             ("looking for a narrower workaround", self._turn_pass_off),
         ]:
@@ -72,7 +77,9 @@ class Probing:
 
     def _change(self, **changes: Any) -> None:
         """The line whose edit has cured the fault stays the first."""
-        found = dataclasses.replace(self.finding, **changes)
+        self.finding = found = dataclasses.replace(self.finding, **changes)
+        if found.gone_if:  # a smaller change has
+            return
         suspects = sorted(found.suspects, key=lambda op: not self._is_cured_at(op.lines))
         found = dataclasses.replace(found, suspects=tuple(suspects))
         cured = [line for line in found.all_lines if self._is_cured_at([line])][:1]
@@ -101,23 +108,31 @@ class Probing:
         self._change(stage=blamed.stage, pass_name=blamed.pass_name, passes=blamed.passes)
 
     def _narrow(self, budget: Budget) -> None:
-        reason = ""
-        for fragments in self._subject.fragments(self.finding):
+        try:
             # A third of the time is held back for the workaround.
-            search = Narrowing(fragments, Budget(budget.left * 2 / 3))
-            self._search = search, self.finding
+            self._search_among(self._subject.fragments(self.finding), Budget(budget.left * 2 / 3))
+        except OutOfBudget:
+            self.warnings.append("Narrowing stopped early to keep to the budget.")
+            return
+        if self.failure is None:
+            reason = f" A probe failed: {errors.reason(self._error)}" if self._error else ""
+            self.warnings.append(f"The fault did not show in any part of the model alone.{reason}")
+
+    def _search_among(self, programs: Iterable[Fragments], budget: Budget) -> None:
+        """Up to the first that fails. A crash is followed into what its operations call."""
+        for fragments in programs:
+            search = Narrowing(fragments, budget)
             try:
                 search.run()
-            except OutOfBudget:
-                self.warnings.append("Narrowing stopped early to keep to the budget.")
-                return
             finally:
-                self._adopt(search.smallest)
-            if self.failure:
+                self._error = search.last_error or self._error
+                if search.smallest:
+                    self._search = search, self.finding
+                    self._adopt(search.smallest)
+            if search.smallest:
+                if self.finding.crash:
+                    self._search_among(fragments.inside(search.smallest.operations), budget)
                 return
-            if search.last_error:
-                reason = f" A probe failed: {errors.reason(search.last_error)}"
-        self.warnings.append(f"The fault did not show in any part of the model alone.{reason}")
 
     def _thin_out(self, budget: Budget) -> None:
         if self._search is None:
@@ -127,15 +142,42 @@ class Probing:
             search.thin_out(budget)
         finally:
             self._change(suspects=before.suspects, mismatch=before.mismatch, lines=before.lines)
+            assert search.smallest is not None
             self._adopt(search.smallest)
         if search.smallest is not was:  # other lines may now come first
             self._try_narrower(budget)
 
-    def _adopt(self, failure: Failure | None) -> None:
+    def _rank(self, budget: Budget) -> None:
+        """To take out any line of a pattern cures it. One that need only change comes first."""
+        failure, suspects = self.failure, self.finding.suspects
+        if failure is None or len({op.lines[:1] or op for op in suspects}) < 2:
+            return
+        changes = failure.fragments.changes(failure.operations)
+        changes = (x for x in changes if x.operation in suspects)
+        for change in itertools.islice(changes, _MOST_CHANGES):
+            budget.spend_on("ranking the lines")
+            try:
+                if not change.cures():
+                    continue
+            except Error:  # it does not run that way
+                continue
+            first = change.operation
+            others = (op for op in suspects if op is not first)
+            lines = (*first.lines[:1], *self.finding.lines)
+            self._change(suspects=(first, *others), lines=lines, gone_if=change.text)
+            is_edit = self.workaround and self.workaround.scope == "operation"
+            if is_edit and not self._is_cured_at(first.lines):
+                untried = self._subject.workarounds(self.finding)
+                self._try(
+                    itertools.islice((x for x in untried if x.replaces(first.lines)), 1), budget
+                )
+            return
+
+    def _adopt(self, failure: Failure) -> None:
         self.failure = failure
-        if failure is None or len(failure.operations) > max(
-            _MOST_TO_BLAME, len(self.finding.suspects)
-        ):
+        # A crash has no step to fall back on.
+        is_placed = self.finding.suspects or self.finding.lines or not self.finding.crash
+        if is_placed and len(failure.operations) > max(_MOST_TO_BLAME, len(self.finding.suspects)):
             return
         changes: dict[str, Any] = {}
         if all(op.internal for op in failure.operations):
@@ -178,20 +220,33 @@ class Probing:
         self._try(itertools.takewhile(lambda x: x.scope in narrower, untried), budget)
 
     def _try(self, workarounds: Iterable[UntriedWorkaround], budget: Budget) -> None:
+        """The fragment is far cheaper to compile. What fails on it waits for the narrow others."""
         for untried in (x for x in workarounds if x.text not in self._tried):
+            while untried.scope == "backend" and self._unlikely:
+                if self._cures(self._unlikely.pop(0), budget):
+                    return
             self._tried.add(untried.text)
-            budget.spend_on(f"trying a workaround that gives up one {untried.scope}")
-            try:
-                if self.failure and not untried.may_cure(self.failure):
-                    continue
-                results = native.run(untried.run)
-            except Exception as error:
-                self._last_failure = f" One could not run: {errors.reason(error)}"
-                continue
-            if self._is_right(results, untried.subject):
-                self.workaround = Workaround(untried.scope, untried.text, verified=True)
-                self._is_cured_at = untried.replaces
-                self._change(
-                    **{"stage": "codegen", "cause": untried.cause} if untried.cause else {}
-                )
+            if not self._may_cure(untried, budget):
+                self._unlikely.append(untried)
+            elif self._cures(untried, budget):
                 return
+
+    def _may_cure(self, untried: UntriedWorkaround, budget: Budget) -> bool:
+        budget.spend_on("trying a workaround on the smallest part")
+        try:
+            return self.failure is None or untried.may_cure(self.failure)
+        except Error:  # the fragment does not run with it, which says nothing of the model
+            return True
+
+    def _cures(self, untried: UntriedWorkaround, budget: Budget) -> bool:
+        budget.spend_on(f"trying a workaround that gives up one {untried.scope}")
+        try:
+            results = native.run(untried.run)
+        except Exception as error:
+            self._last_failure = f" One could not run: {errors.reason(error)}"
+            return False
+        if is_cured := self._is_right(results, untried.subject):
+            self.workaround = Workaround(untried.scope, untried.text, verified=True)
+            self._is_cured_at = untried.replaces
+            self._change(**{"stage": "codegen", "cause": untried.cause} if untried.cause else {})
+        return is_cured

@@ -39,7 +39,7 @@ class Pipeline(Subject):
 
     @functools.cached_property
     def _executable(self) -> Executable:
-        return self._compiler.compile(self._model.converted, self._model.feed)
+        return self._compiler.executable_of(self._model)
 
     @property
     def stand_in(self) -> str | None:
@@ -80,7 +80,8 @@ class Pipeline(Subject):
         return self._model.reference(precise)
 
     def reference_for(self, compiled: Results, own: Results) -> Reference:
-        return self._model.reference_for(own, self._executable.keeps_draws)
+        keeps_draws = not self._model.crash and self._executable.keeps_draws
+        return self._model.reference_for(own, keeps_draws)
 
     def plain(self) -> Results:
         try:
@@ -131,7 +132,7 @@ class Pipeline(Subject):
     def _cures(self, compiler: Compiler, finding: Finding, faulty: Results) -> bool:
         """Judged at the suspects, so that another fault or a tie elsewhere does not count."""
         model, judge = self._model, SuspectsJudge(finding)
-        with contextlib.closing(compiler.compile(model.converted, model.feed)) as executable:
+        with contextlib.closing(compiler.executable_of(model)) as executable:
             # A value that a pass computes in advance is in no kernel.
             if not results.differing(model.results(executable.plain(model.feed)), faulty):
                 return False
@@ -143,6 +144,10 @@ class Pipeline(Subject):
             yield CompiledAlone(cutter, self._compiler, self._open, finding.crash)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
+        if self._model.crash:
+            return self._model.workarounds(
+                finding, self._compiler.executable_of(self._model.blank())
+            )
         own = self._executable.workarounds([finding, *self._faults])
         return heapq.merge(
             (self._with_subject(untried.then(self._model.results)) for untried in own),

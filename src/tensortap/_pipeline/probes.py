@@ -11,10 +11,10 @@ from typing import TypeAlias, cast
 from tensortap._core import arrays
 from tensortap._core.crashes import Crash, native
 from tensortap._core.errors import Error, first_line, reworded
-from tensortap._core.experiments import Code, WrongResult
+from tensortap._core.experiments import Code, Fragments, WrongResult
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Graph, Kernel, Operation
-from tensortap._core.model import Compiler, Cutter, Fragment, Model, Outputs
+from tensortap._core.model import Compiler, Cutter, Executable, Fragment, Model, Outputs
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
@@ -24,8 +24,8 @@ from tensortap._observe.live import LiveValues
 OpenModel: TypeAlias = Callable[[object, Call], Model]
 
 
-@dataclass(frozen=True)
-class CompiledAlone:
+@dataclass
+class CompiledAlone(Fragments):
     """The `Fragments` of a cutter. Each takes the way of a user's model, conversion and all.
 
     Given a `crash`, a fragment is wrong only if it crashes like that.
@@ -36,33 +36,39 @@ class CompiledAlone:
     opener: OpenModel
     crash: Crash | None
 
-    @property
-    def operations(self) -> Sequence[Operation]:
-        return self.cutter.operations
-
-    @property
-    def suspects(self) -> Sequence[Operation]:
-        return self.cutter.suspects
+    def __post_init__(self) -> None:
+        self.operations, self.suspects = self.cutter.operations, self.cutter.suspects
 
     def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
         with reworded(lambda error: Error(f"a part of the model fails: {first_line(error)}")):
             fragment = self.cutter.cut(operations)
-            with (
-                contextlib.closing(self.opener(fragment.model, fragment.call)) as model,
-                contextlib.closing(self.compiler.compile(model.converted, model.feed)) as compiled,
-            ):
+            with contextlib.closing(self.opener(fragment.model, fragment.call)) as model:
+                if self.crash and model.crash:
+                    return self._unconverted(self.crash, fragment, model)
+                with contextlib.closing(self.compiler.executable_of(model)) as compiled:
 
-                def run() -> Outputs:
-                    return native.run(lambda: compiled.plain(model.feed))
+                    def run() -> Outputs:
+                        return native.run(lambda: compiled.plain(model.feed))
 
-                if self.crash and not self.crash.recurs_in(run):
-                    return None
-                outputs = None if self.crash else model.returned(run())
-                running = model.code(sum(compiled.code(), Code())).expecting(self.crash)
+                    if self.crash and not self.crash.recurs_in(run):
+                        return None
+                    outputs = None if self.crash else model.returned(run())
+                    running = self._running(model, compiled)
         if self.crash:
             code = functools.partial(fragment.code, running)
             return WrongResult.of_crash(self.crash, self.compiler.name, code)
         return self._judged(operations, fragment, cast(Iterable[Value], outputs), running)
+
+    def _running(self, model: Model, compiled: Executable) -> Code:
+        return model.code(sum(compiled.code(), Code())).expecting(self.crash)
+
+    def _unconverted(self, crash: Crash, fragment: Fragment, model: Model) -> WrongResult | None:
+        def code() -> Code:
+            return fragment.code(self._running(model, self.compiler.executable_of(model.blank())))
+
+        is_alike = crash.recurs_in(lambda: self.compiler.executable_of(model))
+        title = f"The conversion for {self.compiler.name}"
+        return WrongResult.of_crash(crash, title, code) if is_alike else None
 
     def _judged(
         self,

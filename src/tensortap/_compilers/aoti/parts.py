@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +13,12 @@ import torch
 from tensortap._compilers.aoti.package import PackageOptions, compile_and_run, hidden_in_package
 from tensortap._compilers.dynamo.fragments.runner import FragmentRunner, PythonFragment
 from tensortap._compilers.dynamo.history import History
-from tensortap._core.experiments import WrongResult
+from tensortap._core.crashes import Crash
+from tensortap._core.errors import Error, first_line, reworded
+from tensortap._core.experiments import Code, Fragments, WrongResult
 from tensortap._core.findings import Audit
+from tensortap._core.graph import Operation
+from tensortap._core.model import Cutter
 from tensortap._core.results import Reference
 from tensortap._core.subject import Call
 from tensortap._models.exported.export import ALL_DYNAMIC, decomposed
@@ -27,11 +33,14 @@ _COMPILING = """\
 
 def compiled(*inputs):
     module = type("Module", (torch.nn.Module,), {{"forward": staticmethod(model)}})()
-    program = torch.export.export(module, inputs{shapes})
-    package = torch._inductor.aoti_compile_and_package(program{configs})
-    return torch._inductor.aoti_load_package(package)(*inputs)
+{packaging}
+    return outputs
 
 """
+_PACKAGING = """\
+program = torch.export.export(module, inputs{shapes})
+package = torch._inductor.aoti_compile_and_package(program{configs})
+outputs = torch._inductor.aoti_load_package(package)(*inputs)"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +58,8 @@ class PackageRunner(FragmentRunner):
         return dataclasses.replace(whole, is_hidden=hidden_in_package(model))
 
     def compiling(self) -> str:
-        configs = dict(self.options.inductor_configs)
-        return "\n" + _COMPILING.format(
-            shapes=f", dynamic_shapes={ALL_DYNAMIC}" * bool(self.options.dynamic_shapes),
-            configs=f", inductor_configs={code.literal(configs, str)}" * bool(configs),
-        )
+        packaging = textwrap.indent(_packaging(self.options), "    ")
+        return "\n" + _COMPILING.format(packaging=packaging)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +72,35 @@ class StandInRunner(FragmentRunner):
         wrong = super().probe(fragment)
         preferred = functools.partial(self.as_package.probe, fragment)
         return wrong and dataclasses.replace(wrong, preferred=preferred)
+
+
+class CrashingParts(Fragments):
+    """The fragments of a cutter as packages. Unlike those of a graph, they hold their own state."""
+
+    def __init__(self, cutter: Cutter, options: PackageOptions, crash: Crash) -> None:
+        self.operations, self.suspects = cutter.operations, cutter.suspects
+        self._cut, self._options, self._crash = cutter.cut, options.for_a_part(), crash
+
+    def probe(self, operations: Sequence[Operation]) -> WrongResult | None:
+        with reworded(lambda error: Error(f"a part of the model fails: {first_line(error)}")):
+            fragment = self._cut(operations)
+        model = TorchModel(fragment.model, fragment.call)
+        model.reference()  # or its crash says nothing of the compiler
+        if not self._crash.recurs_in(lambda: compile_and_run(model, self._options)):
+            return None
+        packaging = textwrap.indent(_packaging(self._options), "    ")
+        running = Code(["with torch.no_grad():", packaging]).expecting(self._crash)
+        return WrongResult.of_crash(
+            self._crash, PackageRunner.title, lambda: fragment.code(running)
+        )
+
+
+def _packaging(options: PackageOptions) -> str:
+    configs = dict(options.inductor_configs)
+    return _PACKAGING.format(
+        shapes=f", dynamic_shapes={ALL_DYNAMIC}" * bool(options.dynamic_shapes),
+        configs=f", inductor_configs={code.literal(configs, str)}" * bool(configs),
+    )
 
 
 def audit_with_all_outputs(captured: Exported, options: PackageOptions) -> Audit:

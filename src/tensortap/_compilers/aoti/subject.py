@@ -32,7 +32,9 @@ from tensortap._core.results import Fact, Reference, Results
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
 from tensortap._models.exported.export import export
+from tensortap._models.exported.fragment import cutters_for_crash
 from tensortap._models.exported.program import Exported
+from tensortap._models.exported.workarounds import for_state
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._numerics.pairing import Boundaries
 
@@ -164,9 +166,17 @@ class AotiSubject(InductorSubject):
         if not self._is_fault_its_own:
             runner = parts.StandInRunner(**fields, as_package=as_package)
             yield from self.fragments_under(runner, finding)
+        if crash := finding.crash:
+            captured = None if crash.stage == "conversion" else self.exported
+            for cutter in cutters_for_crash(self.model, captured, finding):
+                yield parts.CrashingParts(cutter, self.options, crash)
         yield from self.fragments_under(as_package, finding)
 
     def workarounds(self, finding: Finding) -> Iterable[UntriedWorkaround]:
+        if finding.crash:
+            yield from for_state(self.model, lambda model: compile_and_run(model, self.options))
+        if finding.crash and finding.stage == "conversion":
+            yield UntriedWorkaround("pass", "torch.export.export(..., strict=True)", self._strictly)
         # Without the earlier calls, any new package would be right.
         if not (finding.needs_earlier_calls or finding.cause or finding.stage == "conversion"):
             yield from self.settings_to_try(finding)
@@ -180,6 +190,9 @@ class AotiSubject(InductorSubject):
         return UntriedWorkaround(
             "pass", f"inductor_configs={shown}", lambda: self._compiled(options)
         )
+
+    def _strictly(self) -> Results:
+        return self._compiled(self.options, export(self.model, self.options.dynamic_shapes, True))
 
     def _edited(self, text: str) -> Results:
         names = execute(text, program=copy.deepcopy(self.exported.program))

@@ -14,7 +14,7 @@ import torch
 
 from tensortap._compilers.dynamo import workarounds
 from tensortap._compilers.dynamo.compiled import FAILS, Compiled, MakeBackend, run_once
-from tensortap._compilers.dynamo.fragments import graphs, statements
+from tensortap._compilers.dynamo.fragments import graphs, statements, stretches
 from tensortap._compilers.dynamo.fragments.runner import FragmentRunner
 from tensortap._compilers.dynamo.history import History
 from tensortap._compilers.dynamo.observing import GuardedObserver
@@ -185,7 +185,10 @@ class DynamoSubject(Subject):
         return None
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
-        return self.fragments_under(self.runner_for(finding), finding)
+        runner = self.runner_for(finding)
+        yield from self.fragments_under(runner, finding)
+        if finding.stage != "dynamo":
+            yield from stretches.of_finding(self.history, finding, runner)
 
     def runner_for(self, finding: Finding) -> FragmentRunner:
         backward = self.model.backward

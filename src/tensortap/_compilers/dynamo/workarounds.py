@@ -10,45 +10,30 @@ from typing import Any
 import torch
 
 from tensortap._compilers.dynamo.compiled import run_once
+from tensortap._compilers.dynamo.fragments.graphs import GraphFragments
 from tensortap._compilers.dynamo.history import History
 from tensortap._compilers.dynamo.redirect import Backend
-from tensortap._core import lines
-from tensortap._core.experiments import UntriedWorkaround
+from tensortap._core.experiments import Failure, UntriedWorkaround
 from tensortap._core.findings import Finding
-from tensortap._core.records import Line
 from tensortap._core.results import Results
 from tensortap._models.pytorch import code, rewrite
 from tensortap._models.pytorch.model import TorchModel
 
-_MOST_EDITS = 4
-
 Run = Callable[[], Results]
-
-
-def line_edits(finding: Finding) -> Iterator[rewrite.Edit]:
-    """One at a time, since each compiles its file and searches all live functions."""
-    own = (line for line in finding.all_lines if not lines.is_plumbing(line.file))
-    statements: set[Line] = set()
-    for edit in filter(None, map(rewrite.in_eager, own)):
-        if edit.line not in statements:
-            statements.add(edit.line)
-            yield edit
-        if len(statements) == _MOST_EDITS:
-            return
 
 
 def leaving_to_eager(model: TorchModel, finding: Finding, run: Run) -> Iterator[UntriedWorkaround]:
     """One statement at a time, and then the module. `run` compiles the model afresh."""
-    for edit in line_edits(finding):
-        edited = functools.partial(_run_inside, edit.applied, run)
-        yield UntriedWorkaround("operation", str(edit), edited, replaces=edit.covers)
+    for edit in rewrite.edits_for(finding.all_lines):
+        may_cure = functools.partial(_may_cure, edit)
+        edited = edit.applied()(run)
+        yield UntriedWorkaround("operation", str(edit), edited, may_cure, replaces=edit.covers)
     path = next((op.module for op in finding.suspects), None)
     root = getattr(model.function, "__self__", model.function)
     if path and isinstance(root, torch.nn.Module) and path in dict(root.named_modules()):
         forward = f"model{code.attribute_path(path)}.forward"
-        disabling = functools.partial(_disabled, root.get_submodule(path))
         text = f"{forward} = torch.compiler.disable({forward})"
-        yield UntriedWorkaround("function", text, functools.partial(_run_inside, disabling, run))
+        yield UntriedWorkaround("function", text, _disabled(root.get_submodule(path))(run))
 
 
 def lower_backend(history: History, name: str, keywords: Mapping[str, Any]) -> UntriedWorkaround:
@@ -60,9 +45,11 @@ def lower_backend(history: History, name: str, keywords: Mapping[str, Any]) -> U
     return UntriedWorkaround("backend", f"backend={name!r}", run)
 
 
-def _run_inside(change: Callable[[], contextlib.AbstractContextManager[None]], run: Run) -> Results:
-    with change():
-        return run()
+def _may_cure(edit: rewrite.Edit, failure: Failure) -> bool:
+    if not isinstance(failure.fragments, GraphFragments):
+        return True
+    edited = [op for op in failure.operations if edit.covers(op.lines)]
+    return failure.fragments.is_right_without(edited, failure.operations)
 
 
 @contextlib.contextmanager

@@ -38,8 +38,7 @@ class TorchAsOnnx(FromTorch):
     options = ("opset_version", "dynamic_shapes")
 
     def __init__(self, model: object, call: Call, **options: Any) -> None:
-        super().__init__(model, call)
-        self._options = {key: x for key, x in options.items() if x not in (None, False)}
+        super().__init__(model, call, **options)
         if type(version := self._options.get("opset_version", 0)) is not int:
             raise Error(f"opset_version must be a whole number, such as 18, not {version!r}.")
 
@@ -96,18 +95,38 @@ class TorchAsOnnx(FromTorch):
         return super().form_of(finding)
 
     def cutters(self, finding: Finding) -> Iterator[Cutter]:
-        return super().cutters(finding) if finding.source else self.converted.cutters(finding)
+        is_earlier = finding.source or self.crash
+        return super().cutters(finding) if is_earlier else self.converted.cutters(finding)
 
     def workarounds(self, finding: Finding, executable: Executable) -> Iterator[UntriedWorkaround]:
+        if self.crash:
+            yield from self._ways_to_export(finding, executable)
+            return
         if not finding.source:
             yield from (x.then(self.results) for x in self.converted.edits(finding, executable))
             return
         if finding.pass_name == _OPTIMIZER:
-            run = functools.partial(workarounds.results_of, self._unoptimized, executable)
-            yield UntriedWorkaround("pass", "torch.onnx.export(..., optimize=False)", run)
+            yield self._without_optimizer(executable)
         yield from workarounds.for_operators(
             self.form_of(finding), finding, executable, self._options
         )
+
+    def _without_optimizer(self, executable: Executable) -> UntriedWorkaround:
+        return UntriedWorkaround(
+            "pass",
+            "torch.onnx.export(..., optimize=False)",
+            lambda: workarounds.results_of(self._unoptimized, executable),
+        )
+
+    def _ways_to_export(
+        self, finding: Finding, executable: Executable
+    ) -> Iterator[UntriedWorkaround]:
+        if self.captured:
+            yield self._without_optimizer(executable)
+        yield from super().workarounds(finding, executable)
+        if self.captured:
+            yield from workarounds.for_operators(self.captured, finding, executable, self._options)
+        yield from workarounds.in_pieces(self.original, finding, executable)
 
     def code(self, compiling: Code) -> Code:
         keywords = ["dynamo=True", "verbose=False"]

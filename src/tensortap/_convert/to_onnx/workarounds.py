@@ -16,6 +16,7 @@ from tensortap._core.model import Executable
 from tensortap._core.results import Results
 from tensortap._models.exported.export import exporting, shapes_for
 from tensortap._models.exported.program import Exported
+from tensortap._models.pytorch import rewrite
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import named_outputs
 
@@ -26,10 +27,7 @@ _DECOMPOSED = """\
 {export}table = torch._decomp.get_decompositions({operators})
 program = program.run_decompositions(table)"""
 
-_IN_EAGER = """\
-# `hybrid` is the model on {name}, with the operators in `eager` left to PyTorch.
-from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
-from torch.fx.passes.operator_support import create_op_support
+_COMPILING_PARTS = """\
 {compiled}
 
 def compile_at_first_call(part):
@@ -45,7 +43,14 @@ def compile_at_first_call(part):
         part.forward = forward
         return forward(*tensors)
     part.forward = first_call
+    return part
+"""
 
+_IN_EAGER = """\
+# `hybrid` is the model on {name}, with the operators in `eager` left to PyTorch.
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+{compiling}
 {export}hybrid = program.run_decompositions({{}}).module()
 eager = {operators}
 support = create_op_support(lambda _, n: n.op == "call_function" and n.target not in eager)
@@ -53,6 +58,11 @@ CapabilityBasedPartitioner(hybrid, support, allows_single_node_partition=True).p
 for name, part in hybrid.named_children():
     if name.startswith("fused_"):
         compile_at_first_call(part)"""
+
+_IN_PIECES = """\
+# `hybrid` is the model on {name}, with what Dynamo does not capture left to PyTorch.
+{compiling}
+hybrid = torch.compile(model, backend=lambda part, _: compile_at_first_call(part), dynamic=False)"""
 
 
 def for_operators(
@@ -70,9 +80,27 @@ def for_operators(
         text = _DECOMPOSED.format(**fields)
         run = functools.partial(_run_decomposed, model, options, text, executable)
         yield UntriedWorkaround("operation", text, run)
-    compiled = executable.code_as_function()
-    text = _IN_EAGER.format(name=executable.compiler.name, compiled=compiled, **fields)
+    text = _IN_EAGER.format(**_for_parts(executable), **fields)
     yield UntriedWorkaround("operation", text, functools.partial(_run_hybrid, model, options, text))
+
+
+def in_pieces(
+    model: TorchModel, finding: Finding, executable: Executable
+) -> Iterator[UntriedWorkaround]:
+    """For what `torch.export` cannot capture. Dynamo breaks the graph there, or is made to."""
+    if model.exported:
+        return
+    text = _IN_PIECES.format(**_for_parts(executable))
+    run = functools.partial(_run_hybrid, model, {}, text)
+    yield UntriedWorkaround("function", text, run)
+    for edit in rewrite.edits_for(finding.all_lines):
+        both = f"{edit}\n\n{text}"
+        yield UntriedWorkaround("function", both, edit.applied()(run), replaces=edit.covers)
+
+
+def _for_parts(executable: Executable) -> dict[str, str]:
+    compiling = _COMPILING_PARTS.format(compiled=executable.code_as_function())
+    return {"name": executable.compiler.name, "compiling": compiling}
 
 
 def _operators(exported: Exported, finding: Finding) -> Sequence[Any]:

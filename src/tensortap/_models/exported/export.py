@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import linecache
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from tensortap._core import lines
 from tensortap._core.errors import Error
 from tensortap._core.records import Stage
 from tensortap._core.subject import Call
+from tensortap._models.pytorch import origins
 from tensortap._models.pytorch.failures import explained
 from tensortap._models.pytorch.model import TorchModel, one_at_a_time
 from tensortap._torch import compat
@@ -44,14 +46,14 @@ def exporting(
         yield model.exported or _as_module(model.function), scratch
 
 
-def export(model: TorchModel, dynamic_shapes: Any = None) -> Any:
+def export(model: TorchModel, dynamic_shapes: Any = None, strict: bool = False) -> Any:
     """The `ExportedProgram` that `torch.export` captures, with no operator decomposed yet."""
     if model.exported is not None:
         return model.exported
     with exporting(model) as (module, scratch):
         shapes = shapes_for(dynamic_shapes, module, scratch)
         return torch.export.export(
-            module, scratch.args, dict(scratch.kwargs), dynamic_shapes=shapes
+            module, scratch.args, dict(scratch.kwargs), dynamic_shapes=shapes, strict=strict
         )
 
 
@@ -108,11 +110,26 @@ def _whole_stacks() -> contextlib.AbstractContextManager[None]:
             kept = {id(frame) for frame in usual(tracer, stack)}
             inside = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
             frames = [f for f in inside if id(f) in kept or not lines.is_plumbing(f.filename)]
+            if any(f.filename.startswith("<eval_with_key") for f in stack):
+                # Those without source are wrappers that torch has generated.
+                frames = [f for f in frames if f.line] + _captured_frames()
             return traceback.StackSummary.from_list(frames)
 
         return keep
 
     return compat.patched(torch.fx.proxy.TracerBase, "_filter_traceback_frames", widened)
+
+
+def _captured_frames() -> list[traceback.FrameSummary]:
+    """The user's lines behind a graph that is running. Dynamo makes one of each `cond` or loop."""
+    for frame, number in traceback.walk_stack(None):
+        if frame.f_code.co_filename.startswith("<eval_with_key"):
+            name = linecache.getline(frame.f_code.co_filename, number).partition("=")[0].strip()
+            nodes = getattr(getattr(frame.f_locals.get("self"), "graph", None), "nodes", ())
+            stack = next((origins.lines_of(node) for node in nodes if node.name == name), ())
+            own = [line for line in reversed(stack) if not lines.is_plumbing(line.file)]
+            return [traceback.FrameSummary(line.file, line.line, "forward") for line in own]
+    return []
 
 
 def _as_module(function: Callable[..., Any]) -> Any:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import io
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch.fx import Node
@@ -13,43 +14,86 @@ from torch.fx import Node
 from tensortap._core import arrays
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, execute
-from tensortap._core.graph import Operation, outside_inputs
-from tensortap._core.model import Fragment
+from tensortap._core.findings import Finding
+from tensortap._core.graph import Operation, Source, outside_inputs
+from tensortap._core.model import Cutter, Fragment
+from tensortap._core.records import Value
+from tensortap._core.replay import Replay
 from tensortap._core.subject import Call
 from tensortap._models.exported.program import Exported
-from tensortap._models.pytorch import code
-from tensortap._models.pytorch.code import Identifiers, public_name, tuple_of
+from tensortap._models.exported.trace import EagerTrace
+from tensortap._models.pytorch import code, reference, script
+from tensortap._models.pytorch.code import Identifiers, tuple_of
+from tensortap._models.pytorch.model import TorchModel
 
 _DATA_SUFFIX = ".data.pt"
 _RESERVED = ("self", "data", *dir(torch.nn.Module()))
+_HOLDING = {False: 'self.register_buffer("{0}", data["{0}"])', True: 'self.{0} = data["{0}"]'}
 
 
-def cut(exported: Exported, operations: Sequence[Operation]) -> Fragment:
+class Form(Protocol):
+    """A PyTorch model as operations on known values: an export of it, or an eager trace."""
+
+    source: Source
+    nodes: dict[Operation, Node]
+    weights: dict[str, Value]
+    attributes: set[str]  # the weights that are neither parameters nor buffers
+
+    @property
+    def used_outside(self) -> Collection[str]:
+        """The values that the model returns or leaves behind."""
+
+    @property
+    def replayed(self) -> Replay: ...
+
+    def as_tensor(self, name: str, value: Value) -> Any: ...
+
+
+def cutter(form: Form, suspects: Sequence[Operation]) -> Cutter:
+    return Cutter(form.source.operations, suspects, functools.partial(_cut, form), reference.NAME)
+
+
+def cutters_for_crash(
+    model: TorchModel, captured: Exported | None, finding: Finding
+) -> Iterator[Cutter]:
+    """`captured` is the export, if there is one. The eager trace has what that leaves out."""
+
+    def at_the_line(form: Form) -> Cutter:
+        last_first = reversed(form.source.operations)
+        return cutter(form, [op for op in last_first if set(op.lines[:1]) & set(finding.lines)])
+
+    if captured:
+        yield at_the_line(captured)
+    yield at_the_line(EagerTrace(model))
+
+
+def _cut(form: Form, operations: Sequence[Operation]) -> Fragment:
     """The operations alone, on the values that eager PyTorch gives them. Weights stay weights."""
-    replayed, names = exported.replayed, Identifiers(_RESERVED)
-    tensors = {}
+    replayed, names = form.replayed, Identifiers(_RESERVED)
+    operations = [op for op in operations if form.nodes[op].op != "get_attr"]
+    tensors, lines = {}, []
     for name in outside_inputs(operations):
         if name not in replayed.values:
             raise Error(f"There is no reference for {name}: {replayed.gaps[name]}.")
         value = replayed.values[name]
         if arrays.is_array(value):
-            tensors[name] = exported.as_tensor(name, value).clone()
+            tensors[name] = form.as_tensor(name, value).clone()
+        elif isinstance(value, torch.fx.GraphModule):
+            lines += [script.function_of(names[name], value), "", ""]
         else:
             names.spelling[name] = code.literal(value, str)
-    weights = [names[name] for name in tensors if name in exported.weights]
-    inputs = [names[name] for name in tensors if name not in exported.weights]
+    weights = {names[name]: name in form.attributes for name in tensors if name in form.weights}
+    inputs = [names[name] for name in tensors if name not in form.weights]
     data = {names[name]: tensor for name, tensor in tensors.items()}
-    names.spelling.update({n: f"self.{names[n]}" for n in tensors if n in exported.weights})
+    names.spelling.update({n: f"self.{names[n]}" for n in tensors if n in form.weights})
 
-    body = [_statement(op, exported.nodes[op], names) for op in operations]
-    outputs = _results(exported, operations)
+    body = [_statement(op, form.nodes[op], names) for op in operations]
+    outputs = _results(form, operations)
     results = [names[name] for name in outputs]
-    if not results:
-        raise Error("These operations yield no tensor.")
-    lines = ["class Model(torch.nn.Module):"]
+    lines += ["class Model(torch.nn.Module):"]
     if weights:
         lines += ["    def __init__(self):", "        super().__init__()"]
-        lines += [f'        self.register_buffer("{name}", data["{name}"])' for name in weights]
+        lines += [f"        {_HOLDING[is_plain].format(x)}" for x, is_plain in weights.items()]
         lines += [""]
     lines += [f"    def forward({', '.join(['self', *inputs])}):"]
     lines += [f"        {line}" for line in [*body, f"return {tuple_of(results)}"]]
@@ -88,23 +132,24 @@ def _data(data: Mapping[str, torch.Tensor]) -> Code:
 
 
 def _statement(op: Operation, node: Node, names: Identifiers) -> str:
-    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
-        raise Error(f"{op.kind} has a graph of its own, and cannot be cut out.")
-    if node.target is operator.getitem and len(op.inputs) == 1:
+    is_item = node.target is operator.getitem and node.args[0].name not in op.inputs
+    if is_item and len(op.inputs) == 1:
         expression = names[op.inputs[0]]
     else:
-        expression = code.expression(node, lambda source: names[source.name], public_name)
+        expression = script.expression(node, lambda source: names[source.name])
     targets = [names[name] for name in op.outputs]
+    if node.target is operator.setitem:
+        return f"{expression}; {targets[0]} = {names[node.args[0].name]}"
     if op.outputs == (node.name,):
         return f"{targets[0]} = {expression}"
     return f"{tuple_of(targets)} = {expression}" if targets else expression
 
 
-def _results(exported: Exported, operations: Sequence[Operation]) -> list[str]:
+def _results(form: Form, operations: Sequence[Operation]) -> list[str]:
     """The tensors that the rest of the program uses. No others, as they would undo fusion."""
     chosen = set(operations)
-    used = {name for op in exported.source.operations if op not in chosen for name in op.inputs}
-    used.update(filter(None, exported.output_names), exported.mutations.values())
-    values = exported.replayed.values
+    used = {name for op in form.source.operations if op not in chosen for name in op.inputs}
+    used.update(form.used_outside)
+    values = form.replayed.values
     made = (name for op in operations for name in op.outputs)
     return [name for name in made if name in used and arrays.is_array(values.get(name))]

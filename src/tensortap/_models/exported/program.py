@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.graph import Operation, Source
 from tensortap._core.records import Value
@@ -49,6 +50,7 @@ class Exported:
         self.weights: dict[str, Value] = {
             spec.arg.name: as_array(state[spec.target]) for spec in specs if spec.target in state
         }
+        self.attributes = {x.arg.name for x in specs if x.kind is InputKind.CONSTANT_TENSOR}
         self._arguments = [spec.arg for spec in specs if spec.kind is InputKind.USER_INPUT]
         outputs = list(zip(program.graph_signature.output_specs, translation.outputs, strict=True))
         self._returned = [(s.arg, name) for s, name in outputs if s.kind is OutputKind.USER_OUTPUT]
@@ -66,6 +68,11 @@ class Exported:
                 (x.name, new) for x, new in bases.items() if x.op == "placeholder"
             )
         self._paths = {spec.arg.name: spec.target for spec in specs if spec.target}
+
+    @property
+    def used_outside(self) -> list[str]:
+        """The values that it returns or leaves behind."""
+        return [*filter(None, self.output_names), *self.mutations.values()]
 
     def as_tensor(self, name: str, value: Value) -> Any:
         """One of its values as PyTorch has it, on the device that it was traced on."""
@@ -212,6 +219,15 @@ class Exported:
     def replayed(self) -> Replay:
         """Every value of the program in eager PyTorch, on the example call. It is large."""
         return replay(self.source.operations, {**self.weights, **self.inputs()}, {})
+
+
+def captured_or_none(model: TorchModel, dynamic_shapes: Any = None) -> Exported | None:
+    """The program as `torch.export` captures it, unless that crashes."""
+    try:
+        program = export(model, dynamic_shapes)
+    except Crash:
+        return None
+    return Exported(model, program, program)
 
 
 def as_array(value: Any) -> Value:

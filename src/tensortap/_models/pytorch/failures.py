@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import traceback
+from typing import Any
 
 import torch
 
@@ -12,6 +13,9 @@ from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error, first_line, is_out_of_memory, reworded
 from tensortap._core.records import Line, Stage
 from tensortap._core.text import printable
+from tensortap._models.pytorch import origins
+
+_MOST_CAUSES = 12
 
 
 def explained(doing: str, stage: Stage | None = None) -> contextlib.AbstractContextManager[None]:
@@ -30,7 +34,7 @@ def is_compile_failure(error: BaseException) -> bool:
 
 def describe(error: Exception, doing: str, stage: Stage | None = None) -> Error:
     """A `Crash`, unless the machine is the cause."""
-    causes = list(_causes(error))
+    causes = _causes(error)
     if own := next((cause for cause in causes if isinstance(cause, Error)), None):
         return own
     if any(type(cause).__name__ == "InvalidCxxCompiler" for cause in causes):
@@ -41,7 +45,7 @@ def describe(error: Exception, doing: str, stage: Stage | None = None) -> Error:
     if is_compile_failure(error):
         doing = f"fails to compile with torch {torch.__version__}"
     reason = first_line(getattr(error, "inner_exception", error))
-    line = _traced_line(causes) or lines.raised_at(error)
+    line = _traced_line(causes) or lines.raised_at(error) or _line_of_node(causes)
     is_short = any(map(is_out_of_memory, causes))
     what = "There is not enough memory for the model" if is_short else f"The model {doing}"
     message = f"{what}{f', at {line}' if line else ''}: {reason}"
@@ -52,12 +56,27 @@ def describe(error: Exception, doing: str, stage: Stage | None = None) -> Error:
     return Crash(message, reason, line=line, stage=stage)
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(10):
-        if error is None:
-            return
-        yield error
-        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error, and then those behind it."""
+    found = [error]
+    for each in found:
+        inner = getattr(each, "inner_exception", None), each.__cause__, each.__context__
+        new = (x for x in dict.fromkeys(inner) if x is not None and x not in found)
+        found += list(new)[: _MOST_CAUSES - len(found)]
+    return found
+
+
+def _line_of_node(causes: list[BaseException]) -> Line | None:
+    """That of the node which a compiler was at: the argument of a function that raised."""
+    for cause in reversed(causes):
+        for frame, _ in reversed(list(traceback.walk_tb(cause.__traceback__))):
+            names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+            given: list[Any] = list(map(frame.f_locals.get, names))
+            nodes = (x for x in given if type(x) is torch.fx.Node)
+            stacks = (origins.lines_of(x) for x in nodes if x.op.startswith("call"))
+            if own := [x for stack in stacks for x in stack if not lines.is_plumbing(x.file)]:
+                return own[0]
+    return None
 
 
 def _traced_line(causes: list[BaseException]) -> Line | None:

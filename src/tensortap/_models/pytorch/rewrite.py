@@ -11,11 +11,13 @@ from dataclasses import dataclass
 
 import torch
 
+from tensortap._core import lines
 from tensortap._core.errors import Error
 from tensortap._core.lines import syntax_tree
 from tensortap._core.records import Line
 
 SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
+_MOST_EDITS = 4
 
 
 def locate(line: Line, module: ast.Module | None = None) -> tuple[ast.FunctionDef, ast.stmt] | None:
@@ -35,7 +37,7 @@ def holds(node: ast.AST, line: int) -> bool:
 class Edit:
     line: Line  # where the statement starts
     text: str  # to paste in its place
-    _code: types.CodeType
+    _codes: tuple[types.CodeType, ...]  # of its function, and of those that define that one
     _last_line: int
 
     def __str__(self) -> str:
@@ -47,17 +49,29 @@ class Edit:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        functions = _functions_of(self._code)
+        functions = _functions_of(self._codes)
         if not functions:
             raise Error(f"The function at {self.line} is not in memory, and cannot be edited.")
         with contextlib.ExitStack() as undo:
-            for function in functions:
+            for function, code in functions:
                 undo.callback(setattr, function, "__code__", function.__code__)
-                function.__code__ = self._code
+                function.__code__ = code
                 if "torch" not in function.__globals__:
                     undo.callback(function.__globals__.pop, "torch")
                     function.__globals__["torch"] = torch
             yield
+
+
+def edits_for(suspected: Iterable[Line]) -> Iterator[Edit]:
+    """One at a time, since each compiles its file and searches all live functions."""
+    own = (line for line in suspected if not lines.is_plumbing(line.file))
+    statements: set[Line] = set()
+    for edit in filter(None, map(in_eager, own)):
+        if edit.line not in statements:
+            statements.add(edit.line)
+            yield edit
+        if len(statements) == _MOST_EDITS:
+            return
 
 
 def in_eager(line: Line) -> Edit | None:
@@ -71,14 +85,13 @@ def in_eager(line: Line) -> Edit | None:
     if replacement is None:
         return None
     _replace(function, statement, ast.parse(replacement).body)
-    first_line = min([function.lineno, *(node.lineno for node in function.decorator_list)])
+    around = (x for x in ast.walk(module) if isinstance(x, ast.FunctionDef) and holds(x, line.line))
+    starts = {(x.name, min([x.lineno, *(y.lineno for y in x.decorator_list)])) for x in around}
     compiled = compile(module, line.file, "exec", dont_inherit=True)
-    code = next(
-        c for c in _codes(compiled) if (c.co_name, c.co_firstlineno) == (function.name, first_line)
-    )
-    if not all("torch" in f.__globals__ for f in _functions_of(code)):
+    codes = tuple(x for x in _codes(compiled) if (x.co_name, x.co_firstlineno) in starts)
+    if not all("torch" in f.__globals__ for f, _ in _functions_of(codes)):
         replacement = f"import torch\n{replacement}"
-    return Edit(Line(line.file, statement.lineno), replacement, code, statement.end_lineno or 0)
+    return Edit(Line(line.file, statement.lineno), replacement, codes, statement.end_lineno or 0)
 
 
 def _eager_form(statement: ast.stmt) -> str | None:
@@ -114,11 +127,14 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _functions_of(code: types.CodeType) -> list[types.FunctionType]:
-    """The live functions that were compiled from the same place as `code`."""
+def _functions_of(
+    codes: Iterable[types.CodeType],
+) -> list[tuple[types.FunctionType, types.CodeType]]:
+    """The live functions that were compiled from the same place as one of `codes`, with it."""
 
     def place(code: types.CodeType) -> tuple[str, str, int]:
         return code.co_filename, code.co_name, code.co_firstlineno
 
+    by_place = {place(code): code for code in codes}
     functions = (x for x in gc.get_objects() if type(x) is types.FunctionType)
-    return [function for function in functions if place(function.__code__) == place(code)]
+    return [(x, code) for x in functions if (code := by_place.get(place(x.__code__)))]

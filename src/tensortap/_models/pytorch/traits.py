@@ -62,6 +62,14 @@ def may_draw(target: object) -> bool:
     return is_seeded(target)
 
 
+def declares_its_writes(target: object) -> bool:
+    """A norm updates its running statistics without a word in its schema."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    names = {argument.name for argument in target._schema.arguments}
+    return not ("running_mean" in names and names & {"training", "use_input_stats"})
+
+
 def is_allocating(kind: str) -> bool:
     return kind.startswith(("empty", "new_empty"))
 

@@ -102,7 +102,7 @@ class Translation:
         inputs = list(dict.fromkeys(name for read in reads.values() for name in read.names))
 
         def evaluate(values: Sequence[Value], precise: bool) -> Sequence[Value]:
-            if not isinstance(node.target, torch._ops.OpOverload) or _targets(node):
+            if not traits.declares_its_writes(node.target) or _targets(node):
                 values = own_copy(list(values))
             given = dict(zip(inputs, values, strict=True))
             arguments = {source: read.rebuild(given) for source, read in reads.items()}

@@ -13,7 +13,6 @@ import torch
 from tensortap._compilers.dynamo import redirect
 from tensortap._compilers.dynamo.compiled import run_once
 from tensortap._compilers.dynamo.history import History
-from tensortap._compilers.dynamo.workarounds import line_edits
 from tensortap._compilers.inductor.subject import InductorSubject
 from tensortap._core.experiments import UntriedWorkaround
 from tensortap._core.findings import Finding
@@ -84,7 +83,7 @@ class _GraphSubject(InductorSubject):
     """The user's Python does not run, so an edit of a line is tried on that line's nodes."""
 
     def leaving_to_eager(self, finding: Finding) -> Iterable[UntriedWorkaround]:
-        for edit in line_edits(finding):
+        for edit in rewrite.edits_for(finding.all_lines):
             run = functools.partial(self._with, edit)
             yield UntriedWorkaround("operation", str(edit), run, replaces=edit.covers)
 

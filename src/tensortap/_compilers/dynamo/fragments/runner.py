@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ from tensortap._compilers.dynamo.fragments import data, eager, unread
 from tensortap._compilers.dynamo.history import History
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
-from tensortap._core.experiments import Code, WrongResult
+from tensortap._core.experiments import Code, Fragments, WrongResult
 from tensortap._core.graph import Operation
 from tensortap._core.results import Fact, Reference
 from tensortap._core.subject import Call
@@ -60,11 +60,9 @@ class PythonFragment:
     earlier: Sequence[Sequence[Any]] = ()  # the inputs of the calls to make first
 
 
-class PythonFragments(ABC):
+class PythonFragments(Fragments):
     """`Fragments` that are spelled as Python."""
 
-    operations: Sequence[Operation]
-    suspects: Sequence[Operation]
     _runner: FragmentRunner
 
     @abstractmethod

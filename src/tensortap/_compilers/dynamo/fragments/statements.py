@@ -8,7 +8,7 @@ import copy
 import functools
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +99,12 @@ class StatementFragments(PythonFragments):
         imports = list(dict.fromkeys([*imports, "import torch"]))
         return PythonFragment(imports, [*definitions, function], inputs, earlier=earlier)
 
+    def inside(self, operations: Sequence[Operation]) -> Iterator[StatementFragments]:
+        callers = {line for op in operations for line in op.lines}
+        for line in _functions_called(self._history.model, callers):
+            if not any(line in op.lines for op in self.operations):  # or it calls itself
+                yield StatementFragments(self._history, line.file, line.line, (), self._runner)
+
     def _with_definitions(self, operations: Sequence[Operation]) -> list[ast.stmt]:
         """The statements, and the local functions and classes they use: those cannot be saved."""
         needed = {name for op in operations for name in op.inputs}
@@ -145,10 +151,37 @@ def of_finding(
 ) -> Iterator[StatementFragments]:
     """The fragments of each function of the user's that the finding points into."""
     blamed = [line for line in finding.all_lines if lines.is_users(line.file)]
-    located = ((line, rewrite.locate(line)) for line in blamed)
+    starts = _functions_called(history.model, {None}) if finding.crash and not blamed else blamed
+    located = ((line, rewrite.locate(line)) for line in starts)
     functions = {(line.file, at[0].lineno): line for line, at in located if at}
     for line in list(functions.values())[:_MOST_FUNCTIONS]:
         yield StatementFragments(history, line.file, line.line, blamed, runner)
+
+
+def _functions_called(model: TorchModel, callers: Container[Line | None]) -> list[Line]:
+    """The first line that runs in each function of the user's that one of these lines calls.
+
+    None stands for the caller of the model.
+    """
+    found: dict[types.CodeType, Line] = {}
+    stack: list[types.FrameType] = []
+
+    def on_line(frame: types.FrameType, event: str, argument: Any) -> Any:
+        caller = Line(stack[-2].f_code.co_filename, stack[-2].f_lineno) if stack[1:] else None
+        if event == "line" and caller in callers:
+            found.setdefault(frame.f_code, Line(frame.f_code.co_filename, frame.f_lineno))
+        if event == "return":
+            stack.pop()
+        return on_line
+
+    def on_call(frame: types.FrameType, event: str, argument: Any) -> Any:
+        if not lines.is_users(frame.f_code.co_filename) or frame.f_code.co_name.startswith("<"):
+            return None
+        stack.append(frame)
+        return on_line
+
+    model.reference(around=[_tracing(on_call)])
+    return list(filter(rewrite.locate, found.values()))[:_MOST_FUNCTIONS]
 
 
 def _is_definition(node: ast.stmt) -> bool:
