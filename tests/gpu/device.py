@@ -3,11 +3,13 @@
 In the interpreter, Inductor writes Triton kernels, and tensortap takes the CPU for a GPU.
 """
 
+import dataclasses
 import os
 
 import pytest
 from gpu import interpreter
 
+from tensortap._core import devices
 from tensortap._torch import tensors
 
 KIND = os.environ.get("TEST_DEVICE", "cpu")
@@ -20,3 +22,4 @@ imitates_cuda = pytest.mark.skipif(not IS_INTERPRETED, reason="run make test-tri
 if IS_INTERPRETED:
     interpreter.install()
     tensors.GPUS.add("cpu")
+    devices.TYPES["cpu"] = dataclasses.replace(devices.TYPES["cpu"], flags="cuda")

@@ -1,5 +1,8 @@
 """Judging values where they are. Without a GPU, the CPU is taken for one."""
 
+import ast
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -19,7 +22,7 @@ from tensortap._numerics.picture import picture
 from tensortap._observe.statistics import statistics
 from tensortap._torch import device_arrays, tensors
 
-SHAPE = (96, 512)
+SHAPE = (264, 512)  # so that a twelfth, as in a band of a picture, stays on the device too
 CHANGES = {
     "none": lambda x: x,
     "rounding": lambda x: x * (1 + 2e-7),
@@ -85,6 +88,22 @@ def test_a_value_whose_pieces_stay_on_the_device_too_is_judged():
     assert difference("ids", ids.flip(0), ids, ids, 0.0, True).excess > 0
 
 
+def test_the_protocol_has_every_attribute_of_an_array_that_judging_uses():
+    """mypy holds the wrapper to the protocol, but takes what NumPy returns for NumPy's own."""
+    package = Path(tt.__file__).parent
+    others = ("_core/arrays.py", "_observe/statistics.py", "_nonfinite/kinds.py")
+    files = [*package.glob("_numerics/*.py"), *(package / name for name in others)]
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
+    used = {
+        node.attr
+        for node in nodes
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("np", "math", "self")
+    }
+    of_arrays = {name for name in dir(np.ndarray) if name[0] != "_" and not hasattr(str, name)}
+    on_host_only = {"data", "flags", "strides", "transpose"}  # each behind a test for an ndarray
+    assert used & of_arrays - on_host_only <= arrays.Judgeable.__annotations__.keys()
+
+
 def test_what_the_device_cannot_do_is_done_on_the_host():
     class Full(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -102,7 +121,7 @@ def test_what_the_device_cannot_do_is_done_on_the_host():
 
 def test_a_check_fetches_no_large_value(fetched):
     model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.GELU()).to(DEVICE)
-    report = tt.check(model, normal(128, 128), backward=True)
+    report = tt.check(model, normal(1024, 128), backward=True)
     assert_cleared(report)
     assert max(fetched) <= device_arrays.MOST_ON_HOST
 

@@ -12,8 +12,9 @@ import ctypes
 import os
 import signal
 import socket
+import subprocess
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 _PR_SET_PDEATHSIG = 1
 _SPREAD_SECONDS = 0.05  # a scheduler signals the processes of a job one after the other
@@ -62,6 +63,15 @@ def relay_until_exit(worker: int) -> int:
             got = signal.sigtimedwait(_taken(), _POLL_SECONDS)
             if got and got.si_signo != signal.SIGCHLD:
                 _relay(got.si_signo, got.si_pid, worker, witness)
+
+
+def run_and_relay(command: Sequence[str], variables: Mapping[str, str]) -> int:
+    """The exit code of a new process, where there is no fork. Ctrl-C reaches it by itself."""
+    with subprocess.Popen(command, env={**os.environ, **variables}, close_fds=False) as worker:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in (x for x in signal.Signals if x.name[3:] in ("HUP", "TERM", "USR1", "USR2")):
+            signal.signal(number, lambda number, _: worker.send_signal(number))
+        return worker.wait()
 
 
 def _relay(number: int, sender: int, worker: int, witness: _Witness) -> None:

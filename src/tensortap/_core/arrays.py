@@ -6,7 +6,7 @@ import functools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,36 @@ RangeAndSum: TypeAlias = tuple[float, float, float]
 # In elements. A piece on the host fits a cache. One on a GPU is worth the wait for its results.
 _PIECE, _DEVICE_PIECE = 1 << 17, 1 << 23
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
+
+
+class Judgeable(Protocol):
+    """The attributes of `ndarray` that judging may use on what `on_device` gives."""
+
+    all: Any
+    any: Any
+    argmax: Any
+    astype: Any
+    copy: Any
+    dtype: Any
+    flat: Any
+    imag: Any
+    itemsize: Any
+    max: Any
+    mean: Any
+    min: Any
+    ndim: Any
+    ravel: Any
+    real: Any
+    reshape: Any
+    shape: Any
+    size: Any
+    sum: Any
+    tolist: Any
+    view: Any
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: Any) -> Any: ...
+    def __setitem__(self, index: Any, value: Any) -> None: ...
 
 
 class ArrayType:
@@ -53,8 +83,8 @@ class ArrayType:
     def widen(self, value: Value) -> Value:
         return np.asarray(value, np.complex128 if value.dtype.kind == "c" else np.float64)
 
-    def cast(self, value: Value, dtype: Any) -> Value:
-        return np.asarray(value, dtype)
+    def cast(self, value: Value, template: Value) -> Value:
+        return np.asarray(value, template.dtype)
 
     def are_surely_same(self, first: Value, second: Value) -> bool:
         """A test for equal bits that is cheaper than converting. False says nothing."""
@@ -168,7 +198,7 @@ def cast_like(value: Value, template: Value) -> Value:
     """Undo `widen`: round a value to the dtype of `template`."""
     found = type_of(value)
     is_widened = found and found.is_inexact(value) and is_inexact(template)
-    return found.cast(value, template.dtype) if found and is_widened else value
+    return found.cast(value, template) if found and is_widened else value
 
 
 def same_bits(first: Value, second: Value) -> bool:

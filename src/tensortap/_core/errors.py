@@ -6,12 +6,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tensortap._core import devices
+
 _PACKAGE = str(Path(__file__).parents[1])
 # Native code that we call raises other errors, and has no frame that would tell it from ours.
 _MISTAKES = (AssertionError, AttributeError, LookupError, NameError, TypeError)
 
-# In the words of PyTorch on Linux and on Windows, of MPS and XPU, and of CUDA's libraries.
-_OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|ALLOC_FAILED")
+_OUT_OF_MEMORY = re.compile("|".join(kind.out_of_memory for kind in devices.TYPES.values()))
 
 # Each is told of every failure of our own that a running program was kept from.
 internal_listeners: list[Callable[[BaseException], None]] = []

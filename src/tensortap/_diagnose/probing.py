@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tensortap._core import errors
+from tensortap._core import devices, errors
 from tensortap._core.crashes import Crash, native
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Failure, Fragments, Scope, UntriedWorkaround
@@ -27,6 +27,20 @@ IsRight = Callable[[Results, Callable[[], Subject] | None], bool]
 
 _MOST_TO_BLAME = 12  # a larger failing fragment says less than the step did
 _MOST_CHANGES = 6
+
+
+class _DeviceFailed(BaseException):
+    """Not an Exception, so that it passes for no failed probe."""
+
+
+class _Budget(Budget):
+    def spend_on(self, activity: str) -> None:
+        """On a device that a kernel has brought down, every probe would crash alike."""
+        try:
+            devices.synchronize()
+        except RuntimeError as error:
+            raise _DeviceFailed(errors.first_line(error)) from error
+        super().spend_on(activity)
 
 
 class Probing:
@@ -52,7 +66,7 @@ class Probing:
         if seconds <= 0:
             self.warnings.append("With a budget of 0, the fault was not narrowed.")
             return
-        budget = Budget(seconds)
+        budget = _Budget(seconds)
         for activity, experiment in [
             ("locating the fault", self._place),
             ("narrowing", self._narrow),
@@ -67,6 +81,9 @@ class Probing:
                 experiment(budget)
             except OutOfBudget:
                 self.warnings.append(f"The budget of {seconds:g} s ran out while {activity}.")
+                return
+            except _DeviceFailed as failed:
+                self.warnings.append(f"The device ran nothing more while {activity}: {failed}")
                 return
             except Exception as error:
                 self.warnings.append(f"A probe failed while {activity}: {errors.reason(error)}")
@@ -110,7 +127,7 @@ class Probing:
     def _narrow(self, budget: Budget) -> None:
         try:
             # A third of the time is held back for the workaround.
-            self._search_among(self._subject.fragments(self.finding), Budget(budget.left * 2 / 3))
+            self._search_among(self._subject.fragments(self.finding), _Budget(budget.left * 2 / 3))
         except OutOfBudget:
             self.warnings.append("Narrowing stopped early to keep to the budget.")
             return

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Mapping
 
+from tensortap._core import devices
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.records import Value
@@ -34,7 +34,5 @@ class _TimingTap(Tap):
 
 
 def _now() -> float:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.synchronize()  # a launch returns before its kernel has run
+    devices.synchronize()  # a launch returns before its kernel has run
     return time.perf_counter()

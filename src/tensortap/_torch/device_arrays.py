@@ -16,13 +16,16 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensortap._core import arrays
-from tensortap._core.arrays import Array, ArrayType
+from tensortap._core.arrays import Array, ArrayType, Judgeable
 
 MOST_ON_HOST = 1 << 13  # elements; fewer are quicker to fetch than to wait for many times
 
 
 def as_array(tensor: torch.Tensor) -> Any:
-    return arrays.to_numpy(tensor) if tensor.numel() <= MOST_ON_HOST else DeviceArray(tensor)
+    if tensor.numel() <= MOST_ON_HOST:
+        return arrays.to_numpy(tensor)
+    wrapped: Judgeable = DeviceArray(tensor)
+    return wrapped
 
 
 def _dtype(dtype: Any) -> torch.dtype:
@@ -130,6 +133,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         _method, [np.all, np.any, np.argmax, np.copy, np.max, np.mean, np.min, np.ravel, np.sum]
     )
     astype, reshape, view = map(_method, [np.ndarray.astype, np.ndarray.reshape, np.ndarray.view])
+    tolist = _method(np.ndarray.tolist)
     flat, real, imag = map(property, map(_method, [np.ravel, np.real, np.imag]))
     __getitem__ = _method(operator.getitem)
 

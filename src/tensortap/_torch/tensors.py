@@ -9,10 +9,11 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from tensortap._core import devices
 from tensortap._core.arrays import Array, ArrayType, RangeAndSum, dtype_name
 from tensortap._torch import compat, device_arrays
 
-GPUS = {"cuda"}  # the device types on which values are judged, and that heed `flags`
+GPUS = {"cuda", "xpu"}  # the device types on which values are judged. MPS shares the host's memory.
 _SMALL = 1 << 14  # elements
 _PIECE = 1 << 22  # elements
 _FRESHLY_MAPPED = 1 << 20  # elements
@@ -69,7 +70,9 @@ class _Tensors(ArrayType):
         if hasattr(ml_dtypes, array.dtype.name):
             bits = torch.from_numpy(array.view(f"int{8 * array.itemsize}"))
             return bits.view(getattr(torch, array.dtype.name)).to(template.device)
-        return torch.from_numpy(array).to(template.device)
+        tensor = torch.from_numpy(array)
+        is_wide = tensor.dtype in (torch.float64, torch.complex128)
+        return tensor.to(device_for_float64(template.device) if is_wide else template.device)
 
     def copy(self, value: torch.Tensor) -> torch.Tensor:
         tensor = value.detach()
@@ -83,10 +86,11 @@ class _Tensors(ArrayType):
         return aligned.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
 
     def widen(self, value: torch.Tensor) -> torch.Tensor:
-        return value.cdouble() if value.is_complex() else value.double()
+        moved = value.to(device_for_float64(value.device))
+        return moved.cdouble() if value.is_complex() else moved.double()
 
-    def cast(self, value: torch.Tensor, dtype: Any) -> torch.Tensor:
-        return value.to(dtype)
+    def cast(self, value: torch.Tensor, template: torch.Tensor) -> torch.Tensor:
+        return value.to(template.dtype).to(template.device)
 
     def are_surely_same(self, first: torch.Tensor, second: Any) -> bool:
         """A model may have hundreds of small buffers, which are slow to convert."""
@@ -120,8 +124,12 @@ def is_on_gpu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type in GPUS
 
 
+def device_for_float64(device: torch.device) -> torch.device:
+    return device if devices.has_float64(device) else torch.device("cpu")
+
+
 def _stays(tensor: torch.Tensor) -> bool:
-    return is_on_gpu(tensor) and _is_plain(tensor)
+    return is_on_gpu(tensor) and _is_plain(tensor) and devices.has_float64(tensor.device)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

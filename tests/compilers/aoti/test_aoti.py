@@ -1,6 +1,7 @@
 """What is particular to packages. Each takes a C++ compiler ten seconds."""
 
 import contextlib
+import zipfile
 
 import pytest
 import torch
@@ -115,7 +116,8 @@ def test_a_call_with_other_strides_is_told():
 def test_a_given_package_is_cleared(package):
     assert tt.compare(Net(), package, net_inputs(seed=2)).verdict == "match"
     loaded = torch._inductor.aoti_load_package(package)
-    assert tt.compare(Net(), loaded, net_inputs(seed=2)).verdict == "match"
+    report = tt.compare(Net(), loaded, net_inputs(seed=2))
+    assert report.verdict == "match", report
 
 
 def test_a_given_package_with_other_weights_diverges_at_them(package):
@@ -144,6 +146,29 @@ def test_the_fault_of_a_given_package_is_located(tmp_path):
 def test_inputs_that_a_given_package_does_not_take_are_refused(package):
     with pytest.raises(tt.Error, match="does not run on these inputs"):
         tt.compare(Net(), package, net_inputs(rows=2))
+    called = torch._inductor.aoti_load_package(package)
+    called(*net_inputs())
+    with pytest.raises(tt.Error, match=r"input 0 has the shape \[2, "):
+        tt.compare(Net(), called, net_inputs(rows=2))
+
+
+def test_an_archive_of_several_models_is_refused_with_their_names(package, tmp_path):
+    with zipfile.ZipFile(package) as one, zipfile.ZipFile(tmp_path / "two.pt2", "w") as two:
+        for member in one.namelist():
+            for name in {member.replace("/model/", f"/{x}/") for x in ("encoder", "decoder")}:
+                two.writestr(name, one.read(member))
+    with pytest.raises(tt.Error, match="several models: decoder"):
+        tt.compare(Net(), tmp_path / "two.pt2", net_inputs())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("on_disk", ["pickle_weights", None])
+def test_a_package_whose_library_has_no_weights_is_given_them_or_refused(on_disk, tmp_path):
+    configs = {"package_constants_in_so": False, "package_constants_on_disk_format": on_disk}
+    with torch._inductor.config.patch({f"aot_inductor.{k}": x for k, x in configs.items()}):
+        path = packaged(Net(), tmp_path / "net.pt2")
+    with contextlib.nullcontext() if on_disk else pytest.raises(tt.Error, match="its weights"):
+        assert tt.compare(Net(), path, net_inputs()).verdict == "match"
 
 
 def test_a_package_alone_says_to_use_compare(package):

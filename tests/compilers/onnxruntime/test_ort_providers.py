@@ -66,3 +66,33 @@ def test_an_old_release_is_refused_by_its_version(monkeypatch):
     feed = {"x": normal(4)}
     with pytest.raises(tt.Error, match=r"onnxruntime 1\.22\.1\. Install version 1\.23"):
         tt.check(model_of("y = Sin(x)", feed), feed)
+
+
+@pytest.mark.skipif(
+    "AzureExecutionProvider" not in onnxruntime.get_available_providers()
+    or not hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"),
+    reason="it needs a provider that takes no node, and a release that tells",
+)
+def test_a_provider_that_takes_no_node_is_told():
+    feed, options = {"x": normal(4)}, {"providers": ["AzureExecutionProvider"]}
+    report = tt.check(model_of("y = Sin(x)", feed), feed, options=options)
+    assert "AzureExecutionProvider took no node" in " ".join(report.warnings), report
+
+
+def test_no_session_gets_a_cached_engine_of_tensorrt(monkeypatch):
+    given, name = [], "TensorrtExecutionProvider"
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, model, settings, providers, **keywords):
+            super().__init__(model, settings, ["CPUExecutionProvider"], **keywords)
+            given.extend(providers)
+
+        def get_providers(self):
+            return [name]
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [name])
+    feed, provider = {"x": normal(4)}, (name, {"trt_engine_cache_enable": True, "device_id": 0})
+    report = tt.check(model_of("y = Sin(x)", feed), feed, options={"providers": [provider]})
+    assert given and all(x == (name, {"device_id": 0}) for x in given)
+    assert "cache of engines was not used" in " ".join(report.warnings)

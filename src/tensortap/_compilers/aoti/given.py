@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves, treespec_loads
 
+from tensortap._compilers.aoti.archive import Archive, wrappers_like
 from tensortap._compilers.aoti.package import Package, load_package
 from tensortap._compilers.aoti.subject import AotiSubject
 from tensortap._core import protected
+from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error, first_line, reworded
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
@@ -22,7 +23,10 @@ from tensortap._core.temporary import Folder
 from tensortap._models.pytorch.files import without_python
 from tensortap._numerics import results
 
-_CONSTANT = re.compile(r"constants_info_\[(\d+)\]\.(\w+) = (.*);")
+_SIZES_UNKNOWN = (
+    "A package that has been called before does not check the sizes of its inputs, and those that "
+    "this one was compiled for could not be read. Give the path of its file."
+)
 
 
 class GivenPackage(AotiSubject):
@@ -56,9 +60,22 @@ class GivenPackage(AotiSubject):
         return self._own
 
     def plain(self) -> Results:
+        if not self._path:
+            self._check_sizes()
         # Otherwise it reads whatever lies behind an input of the wrong shape.
         with mock.patch.dict(os.environ, AOTI_RUNTIME_CHECK_INPUTS="1"):
             return super().plain()
+
+    def _check_sizes(self) -> None:
+        """A package asks only at its first call whether it should check them."""
+        loaded, call = self._own.load(), self.model.call
+        order = treespec_loads(loaded.loader.get_call_spec()[0]).child(1).context
+        given = tree_leaves((call.args, [call.kwargs.get(name) for name in order]))
+        refusals = {x.refusal(list(filter(torch.is_tensor, given))) for x in wrappers_like(loaded)}
+        if refusals and None not in refusals:
+            raise Crash("The package does not take these inputs.", str(refusals.pop()))
+        if refusals != {None}:
+            self.note(_SIZES_UNKNOWN)
 
     def with_weights(self, names: Sequence[str]) -> Results:
         """The results with some of the model's weights in place of the package's own."""
@@ -80,13 +97,8 @@ class GivenPackage(AotiSubject):
         """The weights that it holds in the model's own layout. Its loader does not check that."""
         if self._path is None or self.earlier:
             return []
-        constants: dict[str, dict[str, str]] = {}
-        with zipfile.ZipFile(self._path) as archive:
-            for member in (x for x in archive.namelist() if x.endswith("wrapper.cpp")):
-                for index, key, text in _CONSTANT.findall(archive.read(member).decode()):
-                    constants.setdefault(member + index, {})[key] = text
-        held = {x.get("original_fqn", "").strip('"'): x for x in constants.values()}
-        return [name for name, x in self._weights().items() if _is_laid_out(x, held.get(name, {}))]
+        wrapper = Archive(self._path).wrapper
+        return [name for name, x in self._weights().items() if wrapper.holds(name, x)]
 
     def changing(self, names: Sequence[str], own: Results) -> Iterator[str]:
         """Those of the model's weights that change the package's `own` results, in order."""
@@ -96,9 +108,3 @@ class GivenPackage(AotiSubject):
             else:
                 yield from self.changing(names[: len(names) // 2], own)
                 yield from self.changing(names[len(names) // 2 :], own)
-
-
-def _is_laid_out(tensor: torch.Tensor, constant: Mapping[str, str]) -> bool:
-    shape, stride = (re.findall(r"\d+", constant.get(key, "")) for key in ("shape", "stride"))
-    is_alike = [*map(int, shape + stride)] == [*tensor.shape, *tensor.stride()]
-    return is_alike and constant.get("dtype", "").endswith(f"_{str(tensor.dtype)[6:]}")

@@ -11,7 +11,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._inductor.package
+from torch.export.pt2_archive._package import load_pt2
 
+from tensortap._compilers.aoti.archive import Archive
 from tensortap._compilers.dynamo.compiled import FAILS
 from tensortap._core.crashes import native
 from tensortap._core.errors import Error
@@ -66,7 +69,7 @@ class Package:
         package = Package(lambda: load_package(path, folder))
         with (
             exporting(model, f"fails to compile with torch {torch.__version__}", stage=None),
-            tempfile.TemporaryDirectory(dir=folder.path) as build,
+            tempfile.TemporaryDirectory(dir=folder.path, ignore_cleanup_errors=True) as build,
             # Or each build would leave its weights in Inductor's cache, and race with others there.
             torch._inductor.config.patch({"aot_inductor.output_path": build}),
         ):
@@ -87,8 +90,11 @@ class Package:
 
 def load_package(path: Path, folder: Folder) -> Any:
     """The loader unpacks it, weights and all, and would leave that behind if we were killed."""
+    archive = Archive(path)
     with mock.patch.dict(os.environ, TMPDIR=str(folder.path)):
-        return torch._inductor.aoti_load_package(str(path))
+        if archive.has_weights_beside:
+            return load_pt2(str(path), load_weights_from_disk=True).aoti_runners[archive.name]
+        return torch._inductor.package.load_package(str(path), archive.name)
 
 
 def compile_and_run(model: TorchModel, options: PackageOptions, program: Any = None) -> Run:

@@ -16,6 +16,7 @@ from tensortap._compilers.dynamo.redirect import Backend, Learned, Redirect, is_
 from tensortap._core import arrays
 from tensortap._core.crashes import native
 from tensortap._core.errors import Error, first_line
+from tensortap._models.pytorch.failures import copying
 from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.run import Run
 from tensortap._torch import compat
@@ -116,6 +117,7 @@ class Compiled:
         self._redirect.close()
 
 
+@copying()
 def detached(found: Run) -> Run:
     """With copies of its values, which the next replay of a CUDA graph would overwrite."""
     found.update({name: arrays.copy(value) for name, value in found.items()})

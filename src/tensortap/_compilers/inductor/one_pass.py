@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -30,7 +31,7 @@ extern "C" void summarize(const float* x, int64_t count, int team, double* resul
     float low = x[0], high = x[0];
     double sum = 0;
     const int64_t whole = count - count % BLOCK;
-    #pragma omp parallel num_threads(team) reduction(min:low) reduction(max:high) reduction(+:sum)
+    #pragma omp parallel num_threads(team) reduction(+:sum)
     {
         Vector lows(x[0]), highs(x[0]), sums(0.f), lost(0.f);
         #pragma omp for nowait
@@ -48,8 +49,11 @@ extern "C" void summarize(const float* x, int64_t count, int team, double* resul
         }
         float lanes[3][LANES];
         lows.store(lanes[0]), highs.store(lanes[1]), sums.store(lanes[2]);
-        low = *std::min_element(lanes[0], lanes[0] + LANES);
-        high = *std::max_element(lanes[1], lanes[1] + LANES);
+        #pragma omp critical  // MSVC has no reduction to a minimum
+        {
+            low = std::min(low, *std::min_element(lanes[0], lanes[0] + LANES));
+            high = std::max(high, *std::max_element(lanes[1], lanes[1] + LANES));
+        }
         for (float part : lanes[2]) sum += part;
     }
     for (int64_t i = whole; i < count; i++) {
@@ -82,6 +86,8 @@ def range_and_sum(tensor: torch.Tensor, size: int) -> tuple[float, float, float]
 @functools.cache
 def built(source: str, name: str, arguments: tuple[type, ...]) -> Callable[..., None] | None:
     """A C++ function of ours. None, with a warning, where it cannot be built."""
+    if sys.platform == "win32":
+        source = source.replace('extern "C"', 'extern "C" __declspec(dllexport)')
     try:
         kernel = getattr(codecache.CppCodeCache.load(source), name)
     except Exception as error:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tensortap._compilers.onnxruntime import narrow_products, partitions, sessions
-from tensortap._compilers.onnxruntime.optimized import OptimizedGraph, run_plainly
+from tensortap._compilers.onnxruntime.optimized import OptimizedGraph, plain_session
 from tensortap._compilers.onnxruntime.options import (
     OPTIMIZERS,
     UNOPTIMIZED,
@@ -35,6 +35,7 @@ _SATURATES = (
     "Its 8-bit products saturate: without VNNI, an x86 processor adds each pair of them in 16 "
     "bits. Quantizing with reduce_range=True avoids that too."
 )
+_NO_ENGINE_CACHE = "TensorRT's cache of engines was not used, so a stale one in it would pass unseen."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,16 @@ class _Sessions(Executable):
         self.model, self._graph = model, model.graph
 
     def plain(self, feed: Feed) -> Outputs:
-        return run_plainly(self._graph, self._options, feed)
+        return dict(zip(self._graph.output_names, self._session().run(feed), strict=True))
+
+    def _session(self) -> sessions.Session:
+        session, options = plain_session(self._graph, self._options), self._options
+        if options.providers != Options.providers:
+            busy = {x.ep_name for x in session.partitions}
+            idle = [x for x in options.provider_names if busy and x not in {*busy, *Options.providers}]
+            self.notes = [f"{name} took no node of the model, so it was not checked." for name in idle]
+            self.notes += [_NO_ENGINE_CACHE] * (options != options.without_engine_cache())
+        return session
 
     def passes(self) -> Mapping[Stage, Sequence[str]]:
         return {"graph-pass": OPTIMIZERS}
@@ -109,6 +119,14 @@ class _Sessions(Executable):
 
 class _Partitioned(_Sessions, ClosedExecutable):
     """A model of which a provider compiles parts. Each is one step."""
+
+    @functools.cached_property
+    def _kept(self) -> sessions.Session:
+        return super()._session()
+
+    def _session(self) -> sessions.Session:
+        """An engine may take minutes to build. Only a new session draws the same numbers again."""
+        return super()._session() if traits.draws(self._graph.nodes) else self._kept
 
     def steps(self) -> Sequence[Sequence[str]]:
         return partitions.steps(self._graph, self._options)

@@ -21,11 +21,6 @@ from tensortap._models.onnx.graph import OnnxGraph
 _SMALLEST_EXTERNAL_BYTES = 4096  # shape inference reads small constants, and only from the graph
 
 
-def run_plainly(model: OnnxGraph, options: Options, feed: Mapping[str, Value]) -> dict[str, Value]:
-    """The outputs of an ordinary session."""
-    return dict(zip(model.output_names, plain_session(model, options).run(feed), strict=True))
-
-
 def plain_session(model: OnnxGraph, options: Options) -> Session:
     with saving.loadable(model.as_given) as given:
         return Session(given, options)

@@ -23,6 +23,7 @@ _LEVELS = onnxruntime.GraphOptimizationLevel.__members__
 _ALL = "ORT_ENABLE_ALL"
 _CUDA = "CUDAExecutionProvider"
 _TENSORRT = "TensorrtExecutionProvider"
+_ENGINE_CACHE = "trt_engine_cache_enable"
 _NARROWING = {
     (_TENSORRT, "trt_bf16_enable", "1"): "bfloat16",
     (_TENSORRT, "trt_fp16_enable", "1"): "float16",
@@ -99,6 +100,18 @@ class Options:
 
     def on_cpu(self) -> Options:
         return dataclasses.replace(self, providers=Options.providers)
+
+    def without_engine_cache(self) -> Options:
+        """TensorRT finds an engine by the names of the nodes, which a part shares with its model."""
+        providers = (
+            (x[0], {k: v for k, v in x[1].items() if k != _ENGINE_CACHE}) if isinstance(x, tuple) else x
+            for x in self.providers
+        )
+        return dataclasses.replace(self, providers=tuple(providers))
+
+    @property
+    def provider_names(self) -> list[str]:
+        return [x[0] if isinstance(x, tuple) else x for x in self.providers]
 
     def lower_levels(self) -> list[str]:
         """The optimization levels below this one, highest first."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import graphlib
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
 
@@ -44,16 +43,14 @@ def with_outputs(graph: OnnxGraph, added: Sequence[str], options: Options) -> Se
 
 def _owners(graph: OnnxGraph, options: Options) -> dict[str, int]:
     """The partition that yields each value, as far as the optimizers have left its node."""
-    model, settings = graph.standalone(), options.for_session()
+    model = graph.standalone()
     for node in model.graph.node:
         node.name = node.output[0]
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     with saving.loadable(model) as given:
-        session = Session(given, options, settings).native
-    partitions: Sequence[Any] = getattr(session, "get_provider_graph_assignment_info", tuple)()
+        session = Session(given, options)
     return {
         name: index
-        for index, partition in enumerate(partitions)
+        for index, partition in enumerate(session.partitions)
         for node in partition.get_nodes()
         if node.name in graph.producers
         for name in nodes.yields(graph.producers[node.name])

@@ -24,7 +24,7 @@ _OLDEST = {onnxruntime: (1, 23), onnx: (1, 19)}
 _FATAL_ONLY = 4  # an error is raised as well as logged, and a warning is not the user's to act on
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)")
 # The status code, and the place in the C++ source with the signature of its function.
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ (?:[^()]*\(.*?\) )?")
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |" r"(?:/|[A-Z]:\\)\S+\.(?:cc|h):\d+ (?:[^()]*\(.*?\) )?")
 
 
 class Session:
@@ -41,6 +41,8 @@ class Session:
         settings.log_severity_level = _FATAL_ONLY
         # Idle threads that spin would starve the next session, or the reference.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        if options.providers != Options.providers:
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if folder:
             key = "session.model_external_initializers_file_folder_path"
             settings.add_session_config_entry(key, str(folder))
@@ -48,7 +50,7 @@ class Session:
             self.native = onnxruntime.InferenceSession(
                 str(model) if isinstance(model, Path) else model.SerializeToString(),
                 settings,
-                list(options.providers),
+                list(options.without_engine_cache().providers),
                 disabled_optimizers=list(options.disabled_optimizers),
                 enable_fallback=False,
             )
@@ -60,6 +62,11 @@ class Session:
         self._numpy_will_do = not any(map(_NOT_IN_NUMPY.search, self.output_types.values()))
         declared = [*self.native.get_inputs(), *self.native.get_overridable_initializers()]
         self._packed_inputs = {i.name for i in declared if _NOT_IN_NUMPY.search(i.type)}
+
+    @property
+    def partitions(self) -> Sequence[Any]:
+        """With providers of the user's choice. ONNX Runtime tells them from 1.24 on."""
+        return list(getattr(self.native, "get_provider_graph_assignment_info", tuple)())
 
     def run(self, feed: Mapping[str, Value]) -> list[Value]:
         try:
@@ -88,8 +95,7 @@ def require_supported() -> None:
 
 def _require_providers(options: Options, loaded: Sequence[str]) -> None:
     """The runtime goes on without a provider that fails to load, and only logs it."""
-    for provider in options.providers:
-        name = provider[0] if isinstance(provider, tuple) else provider
+    for name in options.provider_names:
         if name not in loaded:
             raise Error(
                 f"ONNX Runtime lists {name} but could not load it, and would run the model with "

@@ -26,7 +26,7 @@ from tensortap._models.onnx.closed import ClosedExecutable
 from tensortap._models.onnx.model import OnnxModel
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
-_TYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}
+_TYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32"}  # the coarsest first
 # Settings that each turn one thing off, and what is wrong if that cures the model.
 _CURES = {
     (_PRECISION, "f32"): "The fault lies in computing at the lower precision.",
@@ -76,11 +76,16 @@ class OpenVinoCompiler(Compiler):
             ) from error
         with contextlib.suppress(RuntimeError):  # AUTO and its like leave it to another device
             return _TYPES.get(_text(compiled.get_property(_PRECISION)), "float32")
-        (device, *_) = compiled.get_property("EXECUTION_DEVICES")
-        known = runtime.core().get_property(device := device.strip("()"), "SUPPORTED_PROPERTIES")
-        return OpenVinoCompiler(
-            device, {k: x for k, x in self.config.items() if k in known}
-        ).number_type
+        devices = [x.strip("()") for x in compiled.get_property("EXECUTION_DEVICES")]
+        with contextlib.suppress(RuntimeError):  # AUTO starts on the CPU, and moves on to these
+            listed = compiled.get_property("MULTI_DEVICE_PRIORITIES").split(",")
+            devices += [x.partition("(")[0] for x in listed if x and x[0] != "-"]
+        return min(map(self._number_type_on, devices), key=[*_TYPES.values()].index)
+
+    def _number_type_on(self, device: str) -> str:
+        known = runtime.core().get_property(device, "SUPPORTED_PROPERTIES")
+        config = {key: x for key, x in self.config.items() if key in known}
+        return OpenVinoCompiler(device, config).number_type
 
     def precision(self, op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None:
         given = {arrays.dtype_name(x) for x in inputs if arrays.is_inexact(x)}

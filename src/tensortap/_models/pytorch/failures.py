@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,20 @@ _MOST_CAUSES = 12
 def explained(doing: str, stage: Stage | None = None) -> contextlib.AbstractContextManager[None]:
     """Raise `Error` for whatever goes wrong while `doing`, as in "fails in eager PyTorch"."""
     return reworded(lambda error: describe(error, doing, stage))
+
+
+@contextlib.contextmanager
+def copying() -> Iterator[None]:
+    """A block of ours in which only a lack of memory is not a bug."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) or not is_out_of_memory(error):
+            raise
+        raise Error(
+            f"There is not enough memory for the copies that a check needs: {first_line(error)}\n"
+            "Give smaller inputs, or free some memory."
+        ) from error
 
 
 def is_compile_failure(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""PyTorch's settings that let kernels compute with fewer bits. Only a GPU heeds the flags."""
+"""PyTorch's settings that let kernels compute with fewer bits."""
 
 from __future__ import annotations
 
@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from tensortap._core import literals
+from tensortap._core import devices, literals
 from tensortap._core.graph import Operation
-from tensortap._core.precision import HALF_ACCUMULATION, TF32_ROUNDOFF, ReducedPrecision
+from tensortap._core.precision import HALF_ACCUMULATION, TF32_ROUNDOFF, ReducedPrecision, in_narrower_type
 from tensortap._core.records import Value
 from tensortap._models.pytorch import traits
-from tensortap._torch.tensors import is_on_gpu
 
 _MATMUL, _CUDNN = "torch.backends.cuda.matmul", "torch.backends.cudnn"
 _OF_THE_PROCESS = ("compile_threads", "donated_buffer")  # which torch, or we, set
@@ -36,9 +35,27 @@ def precision(op: Operation, inputs: Sequence[Value]) -> ReducedPrecision | None
 
 
 def allowed_for(kind: str, operands: Iterable[Value]) -> ReducedPrecision | None:
-    dtype = next((x.dtype for x in operands if is_on_gpu(x) and x.is_floating_point()), None)
-    if dtype is None or not (traits.sums(kind) == "product" or kind.startswith("flex_attention")):
+    floats = [x for x in operands if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    if not (floats and (traits.sums(kind) == "product" or kind.startswith("flex_attention"))):
         return None
+    first = next((x for x in floats if not x.is_cpu), floats[0])
+    on_device = {"cuda": _on_cuda, "mkldnn": _in_onednn}.get(devices.flags_of(first.device) or "")
+    return on_device(kind, first.dtype) if on_device else None
+
+
+def _in_onednn(kind: str, dtype: torch.dtype) -> ReducedPrecision | None:
+    """It heeds its flags only on a processor that has instructions for that type."""
+    library = "conv" if "conv" in kind else "matmul"
+    asked = getattr(torch.backends.mkldnn, library).fp32_precision
+    setting = f"torch.backends.mkldnn.{library}.fp32_precision"
+    if dtype == torch.float32 and asked == "bf16" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return in_narrower_type(setting, "bfloat16")
+    if dtype == torch.float32 and asked == "tf32" and torch.cpu._is_amx_fp16_supported():
+        return ReducedPrecision(setting, operand_roundoff=TF32_ROUNDOFF)
+    return None
+
+
+def _on_cuda(kind: str, dtype: torch.dtype) -> ReducedPrecision | None:
     library = _CUDNN if "conv" in kind else _MATMUL
     if dtype == torch.float32 and _allows_tf32(library):
         return ReducedPrecision(f"{library}.allow_tf32", operand_roundoff=TF32_ROUNDOFF)
@@ -54,8 +71,13 @@ def _allows_tf32(library: str) -> bool:
     return bool(flags.fp32_precision == "tf32")
 
 
-def statements() -> Iterator[str]:
+def statements(on_gpu: bool) -> Iterator[str]:
     """Python that sets each flag which is not at its default."""
+    for library in ("matmul", "conv"):
+        if reduced := _in_onednn(library, torch.float32):
+            yield f"{reduced.setting} = {getattr(torch.backends.mkldnn, library).fp32_precision!r}"
+    if not on_gpu:
+        return
     for library, default in [(_MATMUL, False), (_CUDNN, True)]:
         if _allows_tf32(library) != default:
             yield f"{library}.allow_tf32 = {not default}"

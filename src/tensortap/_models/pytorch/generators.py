@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ import torch
 from torch._dynamo import convert_frame
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tensortap._core import devices
 from tensortap._effects import process
 from tensortap._effects.guard import Effect
 from tensortap._models.pytorch import traits
@@ -29,23 +29,30 @@ class RandomState:
     def __init__(self) -> None:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             self.cpu = _of_the_cpu.get().get_state()
-            self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-            self._bytes = [state.numpy().tobytes() for state in (self.cpu, *self._cuda)]
+            self._others = {
+                (module, index): module.get_rng_state(index)
+                for module in devices.in_use()
+                for index in range(module.device_count())
+            }
+            states: dict[object, Any] = {"cpu": self.cpu, **self._others}
+            self._bytes = {key: state.numpy().tobytes() for key, state in states.items()}
 
     def __eq__(self, other: object) -> bool:
         """A device that was first used between the two has only one state, and does not count."""
-        return isinstance(other, RandomState) and all(map(operator.eq, self._bytes, other._bytes))
+        if not isinstance(other, RandomState):
+            return False
+        return all(other._bytes.get(key, state) == state for key, state in self._bytes.items())
 
     def __hash__(self) -> int:
-        return hash(self._bytes[0])
+        return hash(self._bytes["cpu"])
 
     def has_moved(self) -> bool:
         return self != RandomState()
 
     def restore(self) -> None:
         _of_the_cpu.get().set_state(self.cpu)
-        if self._cuda:
-            torch.cuda.set_rng_state_all(self._cuda)
+        for (module, index), state in self._others.items():
+            module.set_rng_state(state, index)
 
 
 def seed(number: int, with_numpy: bool = False) -> None:
@@ -55,8 +62,8 @@ def seed(number: int, with_numpy: bool = False) -> None:
             np.random.seed(number)
     else:
         _of_the_cpu.get().manual_seed(number)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(number)
+        for module in devices.in_use():
+            getattr(module, "manual_seed_all", module.manual_seed)(number)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from tensortap._core.errors import Error
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import control_flow, files, gradients, objects, origins
 from tensortap._models.pytorch.draws import Drawn, Draws
-from tensortap._models.pytorch.failures import explained
+from tensortap._models.pytorch.failures import copying, explained
 from tensortap._models.pytorch.object_snapshot import ObjectSnapshot
 from tensortap._models.pytorch.precise import model_in_float64
 from tensortap._models.pytorch.reference import Around, EagerReference, sharing_draws
@@ -108,6 +108,7 @@ class TorchModel:
             raise Error(f"The inputs do not fit the model: {error}. It takes: {takes}.") from error
         return call
 
+    @copying()
     def copied(self, call: Call) -> Call:
         """A call with its own tensors, which share memory and layout as the originals do."""
         leaf = Copier().leaf
@@ -127,6 +128,7 @@ class TorchModel:
         with torch.set_grad_enabled(self.backward):
             return function(*call.args, **call.kwargs)
 
+    @copying()
     def save(self, call: Call, with_weights: bool, undo: contextlib.ExitStack) -> None:
         """Have `undo` put back what a real run on the caller's own arguments may change."""
         roots = [*self._inputs(call), *self._elsewhere, *[("", self.function)] * with_weights]
@@ -156,9 +158,9 @@ class TorchModel:
             scratch = self.copied(self.call if call is None else self.fitted(call))
             if self._objects is None or not self._objects.intact():
                 self._objects = ObjectSnapshot([("", self.function), *self._elsewhere])
-            snapshot = Snapshot(
-                [ObjectSnapshot(self._inputs(scratch)), self._objects], self.constant, self._writes
-            )
+            parts = [ObjectSnapshot(self._inputs(scratch)), self._objects]
+            with copying():
+                snapshot = Snapshot(parts, self.constant, self._writes)
             try:
                 yield scratch, snapshot
                 # Weights that a whole run left alone need not be copied again.

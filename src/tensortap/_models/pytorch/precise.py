@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tensortap._core import arrays
+from tensortap._core import devices
 from tensortap._core.errors import is_out_of_memory
 from tensortap._models.pytorch import origins
+from tensortap._torch.tensors import device_for_float64
 
 _WIDER = {
     torch.float16: torch.float64,
@@ -44,8 +45,7 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not isinstance(op, torch._ops.OpOverload) or op.is_view or _is_gradient_cast(op):
             return op(*args, **kwargs)
-        written = [t for t in written_arguments(op, args, kwargs) if arrays.is_inexact(t)]
-        if written and written[0].dtype in _WIDER:
+        if written := list(filter(_cannot_be_wide, written_arguments(op, args, kwargs))):
             # Memory that others may see keeps its dtype, and the other operands must follow.
             args, kwargs = tree_map(lambda x: _narrow(x, written[0]), (args, kwargs))
             return op(*args, **kwargs)
@@ -58,7 +58,9 @@ class InFloat64(TorchDispatchMode):  # type: ignore[misc]
             if is_out_of_memory(error):
                 raise
             # It has no float64 kernel.
-            args, kwargs = tree_map(lambda x: _narrow(x, torch.empty(0)), (args, kwargs))
+            tensors = filter(torch.is_tensor, tree_leaves((args, kwargs)))
+            single = torch.empty(0, device=next((x.device for x in tensors if not x.is_cpu), "cpu"))
+            args, kwargs = tree_map(lambda x: _narrow(x, single), (args, kwargs))
             return op(*args, **kwargs)
 
 
@@ -85,6 +87,11 @@ def model_in_float64() -> Iterator[None]:
         yield
 
 
+def _cannot_be_wide(target: Any) -> bool:
+    is_tensor = isinstance(target, torch.Tensor)
+    return is_tensor and (target.dtype in _WIDER or not devices.has_float64(target.device))
+
+
 def _product_in_pieces(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """The weights of a language model's head can outweigh everything else."""
     left, columns = _widen(left), max(1, _MOST_WIDENED // len(right))
@@ -106,12 +113,17 @@ def _is_gradient_cast(op: Any) -> bool:
 def _widen(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return _WIDER.get(value, value)
-    if isinstance(value, torch.Tensor) and value.dtype in _WIDER:
-        return value.to(_WIDER[value.dtype])
+    # Where a device has no float64, the operator runs on the host, with all of its operands.
+    if isinstance(value, torch.device):
+        return device_for_float64(value)
+    if isinstance(value, torch.Tensor):
+        moved = value if devices.has_float64(value.device) else value.cpu()
+        return moved.to(_WIDER[value.dtype]) if value.dtype in _WIDER else moved
     return value
 
 
 def _narrow(value: Any, template: torch.Tensor) -> Any:
-    if isinstance(value, torch.Tensor) and value.dtype == _WIDER.get(template.dtype):
-        return value.to(template.dtype)
-    return value
+    if not isinstance(value, torch.Tensor):
+        return value
+    narrowed = value.to(template.dtype) if value.dtype == _WIDER.get(template.dtype) else value
+    return narrowed if devices.has_float64(template.device) else narrowed.to(template.device)

@@ -156,7 +156,7 @@ class FragmentRunner:
         inputs = list(fragment.inputs)
         settings = [_EAGERS_DRAWS] if draws and self.backend_name == "inductor" else []
         gpus = [x.device for x in tree_leaves(dict(fragment.inputs)) if is_on_gpu(x)]
-        settings += [*(flags.statements() if gpus else ()), *flags.compiler_settings()]
+        settings += [*flags.statements(bool(gpus)), *flags.compiler_settings()]
         if (device := torch.get_default_device()).type != "cpu":
             settings.append(f'torch.set_default_device("{device}")')
         statements, loading = self._what_it_reads(fragment)
