@@ -20,12 +20,14 @@ run = onnxruntime.InferenceSession.run
 onnxruntime.InferenceSession.run = lambda *given: {}
 Narrowing.run = lambda self: os.abort()
 def build():
-    text = '<ir_version: 10, opset_import: ["": 21]> g (float[2] x) => (float[2] y) {{ y = Sin(x) }}'
+    text = '<ir_version: 10, opset_import: ["": 21]> g(float[2] x) => (float[2] y) {{y = Sin(x)}}'
     return onnx.parser.parse_model(text), numpy.ones(2, "f")
 """
 
 
-@pytest.mark.parametrize(("run", "status"), [("[y + 1 for y in run(*given)]", 1), ("os.abort()", 2)])
+@pytest.mark.parametrize(
+    ("run", "status"), [("[y + 1 for y in run(*given)]", 1), ("os.abort()", 2)]
+)
 def test_a_native_crash_is_reported_with_what_was_found(run, status):
     Path("model.py").write_text(BUILDER.format(run))
     command = [sys.executable, "-c", MAIN, "check", "model.py:build", "--json"]

@@ -92,10 +92,12 @@ def test_nothing_is_probed_on_a_device_that_has_failed(accelerator):
 
 
 @pytest.mark.parametrize("has_instructions", [False, True])
-def test_a_cpu_may_drop_bits_only_where_it_heeds_the_flag(has_instructions, monkeypatch):
+def test_a_cpu_may_drop_bits_only_where_it_heeds_the_flag(has_instructions, monkeypatch, request):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_instructions)
     assert flags.allowed_for("mm", [torch.ones(2, 2)]) is None
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    onednn = torch.backends.mkldnn.matmul
+    request.addfinalizer(lambda: setattr(onednn, "fp32_precision", "none"))
+    onednn.fp32_precision = "bf16"
     assert bool(flags.allowed_for("mm", [torch.ones(2, 2)])) == has_instructions
     assert bool(list(flags.statements(on_gpu=False))) == has_instructions
     assert flags.allowed_for("convolution", [torch.ones(2, 2)]) is None

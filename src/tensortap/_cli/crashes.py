@@ -89,7 +89,9 @@ def _supervise_a_new_process(command: Callable[[], int], with_traceback: bool) -
     with temporary.Folder() as folder:
         (path := folder / "board").write_bytes(bytes(ctypes.sizeof(_Whiteboard)))
         (board := _board_in(path)).note("starting")
-        code = signals.run_and_relay([sys.executable, *sys.orig_argv[1:]], {_BOARD_VARIABLE: str(path)})
+        code = signals.run_and_relay(
+            [sys.executable, *sys.orig_argv[1:]], {_BOARD_VARIABLE: str(path)}
+        )
         return _status_after(-signal.SIGSEGV if code >= _WINDOWS_FAULTS else code, board)
 
 

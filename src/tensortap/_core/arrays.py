@@ -35,6 +35,7 @@ class Judgeable(Protocol):
     dtype: Any
     flat: Any
     imag: Any
+    item: Any
     itemsize: Any
     max: Any
     mean: Any

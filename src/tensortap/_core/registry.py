@@ -50,6 +50,14 @@ FORMATS = {
         data_files="tensortap._models.onnx.inputs:data_files",
         lowered="tensortap._compare.lowered.auditing:Lowered",
     ),
+    "IR": FormatRegistration(
+        "tensortap._compilers.openvino.ir.side:IrSide",
+        "an OpenVINO model",
+        (".xml",),
+        ("IrGraph",),
+        input_specs="tensortap._compilers.openvino.ir.graph:input_specs",
+        data_files="tensortap._compilers.openvino.ir.graph:data_files",
+    ),
     "Relax": FormatRegistration(
         "tensortap._compilers.tvm.side:RelaxSide", "a Relax IRModule", classes=("IRModule",)
     ),
@@ -109,7 +117,7 @@ COMPILERS = {
     ),
     "openvino": Registration(
         "tensortap._compilers.openvino.compiler:OpenVinoCompiler.of",
-        ("ONNX",),
+        ("ONNX", "IR"),
         "openvino",
         "openvino",
     ),
@@ -132,8 +140,9 @@ def suffixes() -> dict[str, Format]:
 
 
 def model_files() -> str:
-    """As in "a .onnx or .pt2 file"."""
-    return f"a {' or '.join(sorted(suffixes()))} file"
+    """As in "a .onnx, .pt2 or .xml file"."""
+    *others, last = sorted(suffixes())
+    return f"a {', '.join(others)} or {last} file"
 
 
 def extras() -> dict[str, str]:

@@ -133,7 +133,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         _method, [np.all, np.any, np.argmax, np.copy, np.max, np.mean, np.min, np.ravel, np.sum]
     )
     astype, reshape, view = map(_method, [np.ndarray.astype, np.ndarray.reshape, np.ndarray.view])
-    tolist = _method(np.ndarray.tolist)
+    item, tolist = map(_method, [np.ndarray.item, np.ndarray.tolist])
     flat, real, imag = map(property, map(_method, [np.ravel, np.real, np.imag]))
     __getitem__ = _method(operator.getitem)
 

@@ -1,5 +1,7 @@
 """The CUDA provider, imitated on the CPU, and releases that are too old."""
 
+import types
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -36,6 +38,9 @@ def cuda(monkeypatch):
 
         def get_providers(self):
             return [CUDA, *super().get_providers()]
+
+        def get_provider_graph_assignment_info(self):
+            return [types.SimpleNamespace(ep_name=CUDA)]
 
         def run(self, names, feed):
             cut = (

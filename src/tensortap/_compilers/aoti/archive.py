@@ -17,7 +17,9 @@ from tensortap._core.text import listing
 _MODEL = re.compile(r"data/aotinductor/([^/]+)/")
 _CONSTANT = re.compile(r"constants_info_\[(\d+)\]\.(\w+) = (.*);")
 _WITHOUT_WEIGHTS = re.compile(r"std::move\(cubin_dir\),\s*false\)")
-_SIZE = re.compile(r'input_handles\[(\d+)\]: [a-z ]*dim value [a-z ]*(\d+), "\s*<< "expected\D*?(:|>=|<=) (\d+)')
+_SIZE = re.compile(
+    r'input_handles\[(\d+)\]: [a-z ]*dim value [a-z ]*(\d+), "\s*<< "expected\D*?(:|>=|<=) (\d+)'
+)
 _HOLDS = {":": operator.eq, ">=": operator.ge, "<=": operator.le}
 
 
@@ -74,7 +76,7 @@ class Wrapper:
 
 
 def wrappers_like(loaded: Any) -> Iterator[Wrapper]:
-    """Those that may be a loaded package's. It does not say where it was unpacked, but Linux does."""
+    """Those that may be a loaded package's. Only Linux tells where it was unpacked."""
     maps = Path("/proc/self/maps")
     libraries = re.findall(r"/.*wrapper(?=\.so$)", maps.read_text() if maps.exists() else "", re.M)
     for source in filter(Path.exists, (Path(f"{x}.cpp") for x in set(libraries))):

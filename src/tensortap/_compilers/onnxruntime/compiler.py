@@ -25,7 +25,7 @@ from tensortap._core.observer import Observer
 from tensortap._core.precision import ReducedPrecision
 from tensortap._core.records import Stage, Value
 from tensortap._models.onnx import traits
-from tensortap._models.onnx.closed import ClosedExecutable
+from tensortap._models.onnx.closed import ClosedExecutable, ClosedGraph
 from tensortap._models.onnx.model import OnnxModel
 from tensortap._numerics.pairing import audit_pairs
 
@@ -35,7 +35,9 @@ _SATURATES = (
     "Its 8-bit products saturate: without VNNI, an x86 processor adds each pair of them in 16 "
     "bits. Quantizing with reduce_range=True avoids that too."
 )
-_NO_ENGINE_CACHE = "TensorRT's cache of engines was not used, so a stale one in it would pass unseen."
+_NO_ENGINE_CACHE = (
+    "TensorRT's cache of engines was not used, so a stale one in it would pass unseen."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +87,12 @@ class _Sessions(Executable):
         session, options = plain_session(self._graph, self._options), self._options
         if options.providers != Options.providers:
             busy = {x.ep_name for x in session.partitions}
-            idle = [x for x in options.provider_names if busy and x not in {*busy, *Options.providers}]
-            self.notes = [f"{name} took no node of the model, so it was not checked." for name in idle]
+            idle = [
+                x for x in options.provider_names if busy and x not in {*busy, *Options.providers}
+            ]
+            self.notes = [
+                f"{name} took no node of the model, so it was not checked." for name in idle
+            ]
             self.notes += [_NO_ENGINE_CACHE] * (options != options.without_engine_cache())
         return session
 
@@ -119,6 +125,10 @@ class _Sessions(Executable):
 
 class _Partitioned(_Sessions, ClosedExecutable):
     """A model of which a provider compiles parts. Each is one step."""
+
+    @property
+    def graph(self) -> ClosedGraph:
+        return self._graph
 
     @functools.cached_property
     def _kept(self) -> sessions.Session:

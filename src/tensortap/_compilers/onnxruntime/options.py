@@ -102,9 +102,11 @@ class Options:
         return dataclasses.replace(self, providers=Options.providers)
 
     def without_engine_cache(self) -> Options:
-        """TensorRT finds an engine by the names of the nodes, which a part shares with its model."""
+        """TensorRT finds an engine by the names of its nodes, which other parts have too."""
         providers = (
-            (x[0], {k: v for k, v in x[1].items() if k != _ENGINE_CACHE}) if isinstance(x, tuple) else x
+            (x[0], {k: v for k, v in x[1].items() if k != _ENGINE_CACHE})
+            if isinstance(x, tuple)
+            else x
             for x in self.providers
         )
         return dataclasses.replace(self, providers=tuple(providers))

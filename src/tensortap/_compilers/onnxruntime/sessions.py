@@ -24,7 +24,9 @@ _OLDEST = {onnxruntime: (1, 23), onnx: (1, 19)}
 _FATAL_ONLY = 4  # an error is raised as well as logged, and a warning is not the user's to act on
 _NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\)")
 # The status code, and the place in the C++ source with the signature of its function.
-_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |" r"(?:/|[A-Z]:\\)\S+\.(?:cc|h):\d+ (?:[^()]*\(.*?\) )?")
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |" r"(?:/|[A-Z]:\\)\S+\.(?:cc|h):\d+ (?:[^()]*\(.*?\) )?"
+)
 
 
 class Session:

@@ -1,1 +1,1 @@
-"""OpenVINO, a closed compiler for ONNX models."""
+"""OpenVINO, a closed compiler for ONNX models and for its own IR."""

@@ -12,7 +12,10 @@ from typing import Any
 import openvino
 
 from tensortap._compilers.openvino import runtime
+from tensortap._compilers.openvino.ir.graph import IrGraph
+from tensortap._compilers.openvino.ir.model import IrModel
 from tensortap._core import arrays
+from tensortap._core.dataflow import is_stored
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code, UntriedWorkaround
 from tensortap._core.findings import Finding
@@ -21,8 +24,10 @@ from tensortap._core.literals import shareable
 from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
 from tensortap._core.precision import ReducedPrecision, in_narrower_type
 from tensortap._core.records import Value
+from tensortap._core.subject import Call
 from tensortap._core.text import listing
 from tensortap._models.onnx.closed import ClosedExecutable
+from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.model import OnnxModel
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
@@ -96,8 +101,11 @@ class OpenVinoCompiler(Compiler):
         return None
 
     def compile(self, model: Model, feed: Feed) -> Executable:
-        assert isinstance(model, OnnxModel)
+        assert isinstance(model, OnnxModel | IrModel)
         return _Executable(self, model)
+
+    def own_model(self, model: object, call: Call) -> Model:
+        return IrModel(model, call)
 
 
 def _text(value: Any) -> str:
@@ -114,10 +122,17 @@ def _text(value: Any) -> str:
 class _Executable(ClosedExecutable):
     compiler: OpenVinoCompiler
 
+    def __init__(self, compiler: OpenVinoCompiler, model: OnnxModel | IrModel) -> None:
+        self.compiler, self.model = compiler, model
+
+    @property
+    def graph(self) -> OnnxGraph | IrGraph:
+        return self.model.graph
+
     def _compile(self, added: Sequence[str] = ()) -> runtime.CompiledGraph:
-        return runtime.CompiledGraph(
-            self.model.graph, self.compiler.device, self.compiler.config, added
-        )
+        graph, compiler = self.graph, self.compiler
+        model = graph.model.clone() if isinstance(graph, IrGraph) else runtime.imported(graph)
+        return runtime.CompiledGraph(model, graph, compiler.device, compiler.config, added)
 
     @functools.cached_property
     def _plain(self) -> runtime.CompiledGraph:
@@ -131,9 +146,11 @@ class _Executable(ClosedExecutable):
 
     def steps(self) -> Sequence[Sequence[str]]:
         """The values at which the real kernels end. To add others would undo their fusion."""
-        graph = self.model.graph
-        position = {name: at for at, name in enumerate(graph.producers)}
-        shown = {*graph.output_names, *self.model.draws.wanted & self._plain.values()}
+        graph = self.graph
+        made = (name for op in graph.source.operations if not is_stored(op) for name in op.outputs)
+        position = {name: at for at, name in enumerate(made)}
+        drawn = self.model.draws.wanted if isinstance(self.model, OnnxModel) else set()
+        shown = {*graph.output_names, *drawn & self._plain.values()}
         for nodes in self._plain.kernels():
             own = ([name for name in names if name in position] for names in nodes)
             shown.update(max(own, key=lambda names: [position[x] for x in names], default=()))
@@ -148,12 +165,14 @@ class _Executable(ClosedExecutable):
 
     def code(self) -> tuple[Code, Code]:
         arguments = f"{self.compiler.device!r}, {shareable(self.compiler.config)!r}"
+        is_onnx = isinstance(self.model, OnnxModel)
+        source = "io.BytesIO(model.SerializeToString())" if is_onnx else "model"
         compiling = [
             "core = openvino.Core()",
-            "imported = core.read_model(io.BytesIO(model.SerializeToString()))",
+            f"imported = core.read_model({source})",
             f"executable = core.compile_model(imported, {arguments})",
         ]
         return (
-            Code(compiling, ["import io", "import openvino"], [runtime.VERSION]),
+            Code(compiling, [*["import io"] * is_onnx, "import openvino"], [runtime.VERSION]),
             Code(["outputs = list(executable(feed).to_tuple())"]),
         )

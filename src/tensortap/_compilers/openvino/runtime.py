@@ -20,6 +20,7 @@ from tensortap._core.errors import Error, reworded
 from tensortap._core.model import Feed
 from tensortap._core.records import Stage, Value
 from tensortap._models.onnx import saving, weights
+from tensortap._models.onnx.closed import ClosedGraph
 from tensortap._models.onnx.graph import OnnxGraph
 
 VERSION = f"openvino {openvino.__version__.partition('-')[0]}"
@@ -46,30 +47,41 @@ def core() -> Any:
     return openvino.Core() if native.rehearses else _shared_core()
 
 
+def imported(graph: OnnxGraph) -> Any:
+    """The `openvino.Model` that its importer makes of an ONNX model."""
+    with (
+        saving.loadable(graph.as_given) as given,
+        _failing("OpenVINO cannot read the model", "conversion"),
+    ):
+        return core().read_model(
+            given if isinstance(given, Path) else io.BytesIO(given.SerializeToString())
+        )
+
+
 class CompiledGraph:
-    """A `CompiledModel` of an ONNX graph, which also returns the values in `added`."""
+    """A `CompiledModel` of `model`, which stands for `graph`. It also returns those in `added`."""
 
     def __init__(
-        self, graph: OnnxGraph, device: str, config: Mapping[str, Any], added: Sequence[str] = ()
+        self,
+        model: Any,
+        graph: ClosedGraph,
+        device: str,
+        config: Mapping[str, Any],
+        added: Sequence[str] = (),
     ) -> None:
-        own_core = core()
-        with saving.loadable(graph.as_given) as given:
-            with _failing("OpenVINO cannot read the model", "conversion"):
-                source = given if isinstance(given, Path) else io.BytesIO(given.SerializeToString())
-                model = own_core.read_model(source)
-                self._ports: dict[str, int | str] = {x: i for i, x in enumerate(graph.output_names)}
-                self._ports.update((name, name) for name in added)
-                model.add_outputs(list(added))
-            self._values_of = {
-                op.get_friendly_name(): [name for port in op.outputs() for name in port.get_names()]
-                for op in model.get_ops()
-            }
-            with _failing("OpenVINO cannot compile the model"):
-                self._compiled = own_core.compile_model(model, device, dict(config))
+        self._ports: dict[str, int | str] = {x: i for i, x in enumerate(graph.output_names)}
+        self._ports.update((name, name) for name in added)
+        self._values_of = {
+            op.get_friendly_name(): [name for port in op.outputs() for name in port.get_names()]
+            for op in model.get_ops()
+        }
+        with _failing("OpenVINO cannot compile the model"):
+            model.add_outputs(list(added))
+            self._compiled = core().compile_model(model, device, dict(config))
         self._graph = graph
 
     def kernels(self) -> Iterator[list[list[str]]]:
-        """For each kernel, the values of each ONNX node that it is known to cover."""
+        """For each kernel, the values of each node of the model that it is known to cover."""
         for op in self._compiled.get_runtime_model().get_ops():
             notes = op.get_rt_info()
             if notes["layerType"].astype(str) != "Const":
@@ -93,37 +105,52 @@ class CompiledGraph:
             renamed = (x for x in feed if not any(x in port.get_names() for port in ports))
             for port in ports:
                 name = next(itertools.chain(filter(port.get_names().__contains__, feed), renamed))
-                request.set_tensor(port, _to_runtime(feed[name], port.get_element_type()))
+                request.set_tensor(port, to_tensor(feed[name], port.get_element_type()))
             request.infer()
             tensors = {
                 x: request.get_tensor(self._compiled.output(at)) for x, at in self._ports.items()
             }
-            return {name: _to_numpy(tensor) for name, tensor in tensors.items()}
+            return {name: to_numpy(tensor) for name, tensor in tensors.items()}
+
+
+def reason_of(error: BaseException | None) -> str:
+    return " ".join(_NOISE.sub("", str(error)).split())[:400]
 
 
 def _failing(what: str, stage: Stage | None = None) -> contextlib.AbstractContextManager[None]:
     def describe(error: Exception) -> Crash:
-        reason = " ".join(_NOISE.sub("", str(error)).split())[:400]
-        return Crash(f"{what}: {reason}", reason, stage=stage)
+        return Crash(f"{what}: {reason_of(error)}", reason_of(error), stage=stage)
 
     return reworded(describe)
 
 
-def _to_runtime(array: Value, element_type: Any) -> Any:
+def to_tensor(array: Value, element_type: Any) -> Any:
     if array.dtype == object:
         return openvino.Tensor(array.astype(str))
     tensor = openvino.Tensor(element_type, list(array.shape))
-    if array.size:
+    if array.size and array.dtype.isbuiltin == 1 and array.dtype == tensor.data.dtype:
+        tensor.data[...] = array
+    elif array.size:
         packed = onnx.numpy_helper.from_array(array).raw_data
         tensor.data.reshape(-1).view(np.uint8)[:] = np.frombuffer(packed, np.uint8)
     return tensor
 
 
-def _to_numpy(tensor: Any) -> Value:
+def view_of(tensor: Any) -> Value:
+    """An array on the tensor's own memory, where NumPy can read that."""
     name = tensor.get_element_type().get_type_name()
     if name == "string":
         return np.array(tensor.str_data, object)
     if name not in _NOT_IN_NUMPY:
-        return np.array(tensor.data)
+        return tensor.data
     declared = onnx.TensorProto(data_type=_NOT_IN_NUMPY[name], dims=list(tensor.shape))
-    return np.array(weights.from_bytes(declared, tensor.data.reshape(-1).view(np.uint8)))
+    return weights.from_bytes(declared, tensor.data.reshape(-1).view(np.uint8))
+
+
+def to_numpy(tensor: Any) -> Value:
+    return np.array(view_of(tensor))
+
+
+def dtype_of(port: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = view_of(openvino.Tensor(port.get_element_type(), [2])).dtype
+    return dtype

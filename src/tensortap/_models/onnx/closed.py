@@ -1,17 +1,31 @@
-"""An ONNX model under a compiler that cannot be opened between its kernels."""
+"""A graph under a compiler that cannot be opened between its kernels."""
 
 from __future__ import annotations
 
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from tensortap._core import arrays
 from tensortap._core.crashes import native
-from tensortap._core.model import Compiler, Executable, Feed, Outputs
+from tensortap._core.graph import Source
+from tensortap._core.model import Executable, Feed, Outputs
 from tensortap._core.observer import Observer
-from tensortap._models.onnx.model import OnnxModel
+from tensortap._core.records import Value
 from tensortap._numerics.pairing import Boundaries
+
+
+class ClosedGraph(Protocol):
+    """What such a compiler is given: an ONNX model, or one in a format of its own."""
+
+    output_names: tuple[str, ...]
+
+    @property
+    def source(self) -> Source: ...
+
+    def with_defaults(self, feed: Feed) -> dict[str, Value]:
+        """All that the operations read from outside."""
 
 
 class ClosedExecutable(Executable):
@@ -19,8 +33,9 @@ class ClosedExecutable(Executable):
 
     _boundaries: Boundaries | None = None
 
-    def __init__(self, compiler: Compiler, model: OnnxModel) -> None:
-        self.compiler, self.model = compiler, model
+    @property
+    @abstractmethod
+    def graph(self) -> ClosedGraph: ...
 
     @abstractmethod
     def steps(self) -> Sequence[Sequence[str]]:
@@ -32,12 +47,12 @@ class ClosedExecutable(Executable):
 
     @functools.cached_property
     def _steps(self) -> Sequence[Sequence[str]]:
-        return [*self.steps(), self.model.graph.output_names]
+        return [*self.steps(), self.graph.output_names]
 
     @functools.cached_property
     def _added(self) -> list[str]:
         shown = dict.fromkeys(name for step in self._steps for name in step)
-        return [name for name in shown if name not in self.model.graph.output_names]
+        return [name for name in shown if name not in self.graph.output_names]
 
     @property
     def stand_in(self) -> str | None:
@@ -48,13 +63,13 @@ class ClosedExecutable(Executable):
         return self.with_outputs(self._added) if self._added else self.plain
 
     def observed(self, feed: Feed, observer: Observer) -> Outputs:
-        values, graph = native.run(lambda: self._run_copy(feed)), self.model.graph
+        values, graph = native.run(lambda: self._run_copy(feed)), self.graph
         self._boundaries = self._boundaries or self._between(self._steps, values)
         self._boundaries.report(graph.with_defaults(feed), values, observer)
         return {name: values[name] for name in graph.output_names}
 
     def as_one_step(self, feed: Feed, observer: Observer) -> None:
-        values, graph = self.plain(feed), self.model.graph
+        values, graph = self.plain(feed), self.graph
         self._between([graph.output_names], values).report(
             graph.with_defaults(feed), values, observer
         )
@@ -62,4 +77,4 @@ class ClosedExecutable(Executable):
     def _between(self, steps: Sequence[Sequence[str]], values: Outputs) -> Boundaries:
         """A sequence or a map is judged through the tensors that are taken from it."""
         tensors = ([name for name in step if arrays.is_array(values[name])] for step in steps)
-        return Boundaries(self.model.graph.source, tensors, self.compiler.precision)
+        return Boundaries(self.graph.source, tensors, self.compiler.precision)

@@ -11,7 +11,12 @@ import torch
 
 from tensortap._core import devices, literals
 from tensortap._core.graph import Operation
-from tensortap._core.precision import HALF_ACCUMULATION, TF32_ROUNDOFF, ReducedPrecision, in_narrower_type
+from tensortap._core.precision import (
+    HALF_ACCUMULATION,
+    TF32_ROUNDOFF,
+    ReducedPrecision,
+    in_narrower_type,
+)
 from tensortap._core.records import Value
 from tensortap._models.pytorch import traits
 

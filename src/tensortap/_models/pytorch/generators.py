@@ -34,7 +34,7 @@ class RandomState:
                 for module in devices.in_use()
                 for index in range(module.device_count())
             }
-            states: dict[object, Any] = {"cpu": self.cpu, **self._others}
+            states: dict[Any, Any] = {"cpu": self.cpu, **self._others}
             self._bytes = {key: state.numpy().tobytes() for key, state in states.items()}
 
     def __eq__(self, other: object) -> bool:

@@ -1,0 +1,1 @@
+"""OpenVINO's own format of models, the IR."""
