@@ -12,6 +12,8 @@ BENCHMARKS = [
     ("on_inductor:watch", "distilgpt2"),
     *(("training:checked", model) for model in ("distilgpt2", "SmolLM2")),
     *(("on_onnxruntime:observe_and_check", model) for model in SMALL),
+    ("on_onnxruntime:long_callback",),
+    ("on_onnxruntime:memory_of_check", "SmolLM2"),
     *(("on_tvm:observe", model) for model in SMALL),
     ("on_tvm:short_steps",),
     *(("comparing:with_its_export", model) for model in SMALL),

@@ -15,10 +15,10 @@ MODELS = {
 
 
 def example(name, size=None):
-    """Given `size`, one sequence of that length or one image of that width."""
+    """Given `size`, one sequence of that length, or tokens of that shape, or one such image."""
     shape, random = MODELS[name][2], np.random.default_rng(0)
     if len(shape) == 2:
-        return random.integers(1000, 20000, (1, size) if size else shape)
+        return random.integers(1000, 20000, (1, size) if isinstance(size, int) else size or shape)
     return random.standard_normal((1, 3, size, size) if size else shape, np.float32)
 
 

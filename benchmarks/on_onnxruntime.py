@@ -27,10 +27,29 @@ def observe_and_check(name):
         return [
             *rows,
             Row("onnxruntime: empty callback, peak memory", name, ours / plain, 1.6),
-            Row("onnxruntime: check", name, checking, 20, reports[0].verdict),
+            Row("onnxruntime: check", name, checking, 6, reports[0].verdict),
             Row("peer: Polygraphy's mark-all, time", name, paired(_mark_all(path, inputs), run)),
             Row("peer: Polygraphy's mark-all, peak memory", name, peers / plain),
         ]
+
+
+def long_callback():
+    """The scores of its attention are then larger than any of its weights."""
+    path, inputs = models.in_onnx("MiniLM", None, (2, 512))
+    plain, ours = (in_new_process(_memory_of, x, path, inputs) for x in (_plain, _observed))
+    return [Row("onnxruntime: empty callback at 2x512, peak memory", "MiniLM", ours / plain, 1.3)]
+
+
+def memory_of_check(name):
+    with tempfile.TemporaryDirectory() as folder:
+        path, inputs = in_new_process(models.in_onnx, name, folder)
+        plain = in_new_process(_memory_of, _plain, path, inputs)
+        verdict, ours = in_new_process(_checked, path, inputs)
+    return [Row("onnxruntime: check, peak memory", name, ours / plain, 1.6, verdict)]
+
+
+def _checked(path, inputs):
+    return tt.check(path, inputs).verdict, peak_memory()
 
 
 def _plain(model, inputs):

@@ -200,8 +200,12 @@ class Executable(ABC):
     def observed(self, feed: Feed, observer: Observer) -> Outputs:
         """The same run, with its kernels reported."""
 
+    def trial(self, feed: Feed, observer: Observer) -> Outputs:
+        """Like `observed`, for a loaded program, which may spend memory to run again soon."""
+        return self.observed(feed, observer)
+
     def resumed(self, feed: Feed, observer: Observer) -> Outputs:
-        """Like `observed`, but random operations go on from where the last such run left them."""
+        """Like `trial`, but random operations go on from where the last such run left them."""
         return self.observed(feed, observer)
 
     def as_one_step(self, feed: Feed, observer: Observer) -> None:  # noqa: B027

@@ -76,7 +76,8 @@ class CallCheck:
 
     def _judge_kernels(self, plain: Results, own: Results) -> Comparison:
         subject, early = self._subject, self._comparison
-        observed = self._observe()
+        # A reference runs alongside only to explain a difference.
+        observed = self._observe(follows=bool(results.differing(plain, own) or subject.stand_in))
         if early and not subject.stand_in:
             reference = early.reference.with_declared_precision(self._kernels)
         else:
@@ -92,9 +93,9 @@ class CallCheck:
             self._compare(comparison)
         return comparison
 
-    def _observe(self) -> Results | None:
+    def _observe(self, follows: bool) -> Results | None:
         """Judge the steps. None where a closed program runs and its stand-in does not."""
-        subject, auditor = self._subject, Auditor(self._subject.kernel_stage)
+        subject, auditor = self._subject, Auditor(self._subject.kernel_stage, follows)
         announce("judging each step")
         self._kernels = [auditor.audit]
         try:

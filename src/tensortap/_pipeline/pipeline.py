@@ -55,7 +55,7 @@ class Pipeline(Subject):
 
     def trial(self, call: Call | None, observer: Observer) -> None:
         _, executable, feed = self._compiled_for(call)
-        executable.observed(feed, observer)
+        executable.trial(feed, observer)
 
     def _compiled_for(self, call: Call | None) -> tuple[Model, Executable, Feed]:
         with self._compiling:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -13,6 +14,7 @@ import pytest
 from compilers.onnxruntime.graphs import agree, model_of, normal, planted, run_plainly, values_of
 
 import tensortap as tt
+from tensortap._compilers.onnxruntime.sessions import Session
 
 X = normal(4, 32)
 W = normal(32, 32) / 6
@@ -277,3 +279,20 @@ def test_it_works_without_torch(tmp_path):
     command = [sys.executable, "-c", hide + run, "check", "model.onnx"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "MATCH" in done.stdout, done.stderr
+
+
+def test_a_check_holds_the_weights_of_one_segment_at_a_time(monkeypatch):
+    alive, most, opening = weakref.WeakSet(), [0], Session.__init__
+
+    def counted(self, *args, **kwargs):
+        opening(self, *args, **kwargs)
+        alive.add(self)
+        most[0] = max(most[0], len(alive))
+
+    monkeypatch.setattr(Session, "__init__", counted)
+    text = " ".join(f"m{i} = MatMul(h{i}, w) h{i + 1} = Sin(m{i})" for i in range(32))
+    feed = {"h0": normal(2, 640)}
+    model = model_of(f"{text} y = Tanh(h32)", feed, w=normal(640, 640) / 32)
+    assert tt.check(model, feed).undisturbed and most == [2]  # the last has no weights, and stays
+    program = tt.load(model, feed)
+    assert len(alive) > 4 and program.steps

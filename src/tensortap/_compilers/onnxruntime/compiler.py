@@ -161,10 +161,13 @@ class _Executable(_Sessions):
             return False
 
     def observed(self, feed: Feed, observer: Observer) -> Outputs:
-        return self._optimized.run(feed, observer, afresh=True)
+        return self._optimized.run(feed, observer, afresh=True, keeps=False)
+
+    def trial(self, feed: Feed, observer: Observer) -> Outputs:
+        return self._optimized.run(feed, observer, afresh=True, keeps=True)
 
     def resumed(self, feed: Feed, observer: Observer) -> Outputs:
-        return self._optimized.run(feed, observer, afresh=False)
+        return self._optimized.run(feed, observer, afresh=False, keeps=True)
 
     def audits(self, feed: Feed) -> Iterator[Audit]:
         """Judge the precision that the optimizers gave up, and the outputs that they computed."""

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from tensortap._compilers.onnxruntime import copy_nodes, kernels
+from tensortap._compilers.onnxruntime import copy_nodes, heap, kernels
 from tensortap._compilers.onnxruntime.buffer_map import BufferMap
 from tensortap._compilers.onnxruntime.options import Options
 from tensortap._compilers.onnxruntime.segments import Stretches
@@ -97,13 +97,20 @@ class OptimizedGraph:
                 reached.update(placed.node.output)
         return self._placed[position].kernel
 
-    def run(self, feed: Mapping[str, Value], observer: Observer, afresh: bool) -> dict[str, Value]:
-        """Without `afresh`, the random nodes go on from their last run, as in one session."""
+    def run(
+        self, feed: Mapping[str, Value], observer: Observer, afresh: bool, keeps: bool
+    ) -> dict[str, Value]:
+        """Without `afresh`, the random nodes go on from their last run, as in one session.
+
+        It `keeps` its sessions for a next run, or else holds the weights of one segment at a time.
+        """
         live = self._model.with_defaults(feed)
         tap = observer.enter(self.graph, dict(live))
         segments = self._segments.all
         if tap.final is not None:
             segments = self._segments.through(self.graph.kernels.index(tap.final))
+        for segment in segments if keeps else ():
+            segment.keep_open()
         for segment in segments:
             given = {name: live[name] for name in segment.inputs}
             live.update(segment.run(given, afresh))
@@ -112,8 +119,11 @@ class OptimizedGraph:
             for position in segment.span:
                 placed = self._placed[position]
                 tap.step(placed.kernel, placed.values(live), seconds.get(position))
+            is_large = heap.has_large_block(live[name] for name in segment.last_use)
             for name in segment.last_use:
                 del live[name]
+            if is_large:
+                heap.give_back_freed_memory()
         live.update((name, value.copy()) for name, value in self.folded.items())
         outputs = {name: live[name] for name in self._model.output_names}
         tap.leave(outputs)

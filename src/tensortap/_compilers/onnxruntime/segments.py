@@ -19,18 +19,19 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from tensortap._compilers.onnxruntime import heap
 from tensortap._compilers.onnxruntime.blocks import Blocked
 from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session, parse_type
 from tensortap._core.records import Value
 from tensortap._core.temporary import Folder
-from tensortap._models.onnx import nodes, traits
+from tensortap._models.onnx import nodes, saving, traits
 from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Node, Proto
 
 _FEWEST_NODES = 16
 _MOST_SEGMENTS = 48  # each session has threads of its own
-_LARGEST_HEEDED_BLOCK = 31 << 20  # bytes
+_MOST_KEPT_BYTES = 1 << 20  # of a segment's weights
 _KERNEL_TIME = "_kernel_time"
 
 
@@ -48,10 +49,15 @@ class Stretch:
         self._options = options.at_level(UNOPTIMIZED)
         self._folder = folder
         self._blocked = blocked
-        self._session = self._open(self._options.for_session())
         self._draws = traits.draws(model.graph.node)
-        self.types = self._session.output_types
-        shapes = {output.name: output.shape for output in self._session.native.get_outputs()}
+        is_heavy = saving.weight_bytes(model) > _MOST_KEPT_BYTES
+        settings = self._options.for_session()
+        if is_heavy:  # this session only tells the types
+            settings.add_session_config_entry("session.disable_prepacking", "1")
+        session = self._open(settings)
+        self._session = None if is_heavy else session
+        self.types = session.output_types
+        shapes = {output.name: output.shape for output in session.native.get_outputs()}
         self.inferred = {x.buffer: x.declared(shapes) for x in blocked}
 
     def _open(self, settings: Any) -> Session:
@@ -60,11 +66,14 @@ class Stretch:
         settings.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # as they are listed
         return Session(self._model, self._options, settings, self._folder)
 
+    def keep_open(self) -> None:
+        """Otherwise a session with large weights is in memory only while it runs."""
+        self._session = self._session or self._open(self._options.for_session())
+
     def run(self, feed: Mapping[str, Value], afresh: bool) -> dict[str, Value]:
         """With `afresh` it draws what a new session would, and later runs do not notice."""
-        session = (
-            self._open(self._options.for_session()) if afresh and self._draws else self._session
-        )
+        kept = None if afresh and self._draws else self._session
+        session = kept or self._open(self._options.for_session())
         values = dict(zip(self.outputs, session.run(feed), strict=True))
         return values | {x.unblocked: x.reshaped(values) for x in self._blocked}
 
@@ -97,7 +106,7 @@ class Stretches:
         options: Options,
         folder: Path,
     ) -> None:
-        _keep_freed_memory()
+        heap.keep_freed_memory()
         cutter = _Cutter(model, blocked, indices)
 
         def segment_of(span: range) -> Stretch:
@@ -106,7 +115,11 @@ class Stretches:
         self._shortened = functools.lru_cache(1)(segment_of)
         self.all: list[Stretch] = []
         last_use = {}
-        for span in _spans(len(model.nodes), indices):
+        # The scores of an attention are the largest values, and a segment holds all of its own.
+        scores = [at for at, node in enumerate(model.nodes) if node.op_type == "Softmax"]
+        for span in _spans(
+            len(model.nodes), [*indices, *scores[:: len(scores) // _MOST_SEGMENTS + 1]]
+        ):
             self.all.append(segment := segment_of(span))
             cutter.learn_from(segment)
             last_use.update(dict.fromkeys([*segment.inputs, *segment.outputs], segment))
@@ -118,14 +131,6 @@ class Stretches:
         *before, last = (segment for segment in self.all if segment.span.start <= position)
         span = range(last.span.start, position + 1)
         return [*before, last if span == last.span else self._shortened(span)]
-
-
-def _keep_freed_memory() -> None:
-    """Without this, each segment's buffers would go back to the system and be paged in anew.
-
-    glibc keeps up to twice the size of the largest block that it has seen freed.
-    """
-    np.empty(_LARGEST_HEEDED_BLOCK, np.uint8)
 
 
 def _spans(count: int, starts: Iterable[int]) -> Iterator[range]:

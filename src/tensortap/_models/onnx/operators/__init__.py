@@ -10,11 +10,14 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tensortap._models.onnx.operators import dense, quantized, recurrent, sampling, windows
 
 _SOFTMAX_ALONG_ONE_AXIS = 13  # the opset from which it no longer flattens its input
 _RESIZE_WITH_A_REGION = 11
 
+_ARITHMETIC = {"Add": np.add, "Div": np.divide, "Mul": np.multiply, "Sub": np.subtract}
 _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "AveragePool": windows.average_pool,
     "BatchNormalization": dense.batch_normalization,
@@ -43,6 +46,7 @@ _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "Softmax": dense.softmax,
     "Unsqueeze": dense.unsqueeze,
     "Upsample": sampling.upsample,
+    **{name: functools.partial(dense.arithmetic, x) for name, x in _ARITHMETIC.items()},
     **{name: functools.partial(recurrent.recurrent, name) for name in ("GRU", "LSTM", "RNN")},
 }
 

@@ -27,18 +27,26 @@ def _erf_series() -> Array:
 
 
 def erf(x: Array) -> Array:
-    series = _erf_series() if x.dtype == np.float64 else _erf_series()[2:]
+    is_double = x.dtype == np.float64
+    series = _erf_series() if is_double else _erf_series()[2:].astype(np.float32)
     flat, result = x.reshape(-1), np.empty(x.size, x.dtype)
     for start in range(0, x.size, _CACHE_SIZED):
         piece = flat[start : start + _CACHE_SIZED]
-        size = np.minimum(np.abs(piece), _ERF_SATURATES, dtype=np.float64)
+        size = np.minimum(np.abs(piece), _ERF_SATURATES, dtype=series.dtype)
         knot = np.rint(size * _ERF_KNOTS_PER_UNIT)
         index, offset = knot.astype(np.intp), size - knot / _ERF_KNOTS_PER_UNIT
         total = series[0].take(index, mode="clip")
         for coefficients in series[1:]:
-            total = total * offset + coefficients.take(index, mode="clip")
+            total *= offset
+            total += coefficients.take(index, mode="clip")
         result[start : start + _CACHE_SIZED] = np.copysign(total, piece)
     return result.reshape(x.shape)
+
+
+def arithmetic(function: np.ufunc, a: Array, b: Array, **early: Any) -> Any:
+    """onnx.reference copies each result once more. It has the early opsets, and the integers."""
+    is_plain = not early and a.dtype == b.dtype and a.dtype.kind == "f" and a.dtype.isbuiltin == 1
+    return function(a, b) if is_plain else NotImplemented
 
 
 def gelu(x: Array, *, approximate: str = "none") -> Any:
@@ -48,8 +56,9 @@ def gelu(x: Array, *, approximate: str = "none") -> Any:
 
 
 def softmax(x: Array, *, axis: int = -1) -> Any:
-    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
-    return powers / powers.sum(axis, keepdims=True)
+    powers = x - x.max(axis, keepdims=True, initial=-np.inf)
+    np.exp(powers, out=powers)
+    return np.divide(powers, powers.sum(axis, keepdims=True), out=powers)
 
 
 def log_softmax(x: Array, *, axis: int = -1) -> Any:
