@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensortap._api import check, compare, load
+from tensortap._api import check, compare, invariance, load
 from tensortap._core import registry as _frameworks
 from tensortap._core.errors import Error
 from tensortap._core.records import Event, Line, Step
@@ -36,6 +36,7 @@ __all__ = [
     "comptime_print",
     "debug_repr",
     "diff",
+    "invariance",
     "load",
     "open_recording",
     "watch",

@@ -1,17 +1,20 @@
-"""`check`, `compare` and `load`: where a model meets its back end."""
+"""`check`, `compare`, `invariance` and `load`: where a model meets its back end."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensortap._compare import compare as comparing
+from tensortap._compare.invariance import invariance as varying
 from tensortap._core import progress, protected
+from tensortap._core.lazy import Mapped
 from tensortap._core.subject import Call, calls_of
 from tensortap._diagnose.checker import Checker
-from tensortap._pipeline.choice import open_subject
+from tensortap._pipeline import choice
 from tensortap._program import Program, caveat_on
 from tensortap._report import about
 from tensortap._report.content import with_evidence
@@ -38,7 +41,9 @@ def check(
     """
     checker, calls = Checker(budget), calls_of(inputs, kwargs)
     with progress.shown_on_terminal(), protected.inputs() as read:
-        subject = open_subject(model, calls[0], backend, options, backward)
+        opened = choice.loaded(model)
+        calls = Mapped(functools.partial(choice.completed, opened), calls)
+        subject = choice.open_subject(opened, calls[0], backend, options, backward)
         checker.about = {"Model": about.title_of(model), **about.compiler_of(subject, options)}
         with contextlib.closing(subject):
             checker.judge_calls(subject, calls)
@@ -79,6 +84,28 @@ def compare(
     return with_evidence(report, inputs=tuple(read))
 
 
+def invariance(
+    model: Any,
+    inputs: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    to: str | Sequence[str] | None = None,
+    backend: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    exact: bool = False,
+) -> Report:
+    """Say where a sample's results come to depend on its batch, its padding or the cache.
+
+    `to` is "batch", "padding", "cache" or a list of them; by default, all that apply. The model
+    runs as the other model of `compare` does. With `exact`, other bits are `diverged` too, and
+    the report lists the operations that make them.
+    """
+    call = Call.of(inputs, kwargs)
+    with progress.shown_on_terminal(), protected.inputs() as read:
+        report = varying.invariance(model, call, to, backend, options, exact)
+    return with_evidence(report, inputs=tuple(read))
+
+
 def load(
     model: Any,
     inputs: Any,
@@ -98,6 +125,8 @@ def open_program(
     model: Any, call: Call, backend: str | None, options: Mapping[str, Any] | None
 ) -> Program:
     with progress.shown_on_terminal():
-        subject = open_subject(model, call, backend, options, backward=False)
+        model = choice.loaded(model)
+        call = choice.completed(model, call)
+        subject = choice.open_subject(model, call, backend, options, backward=False)
         progress.announce(f"compiling and running with {subject.name}")
         return Program(subject)

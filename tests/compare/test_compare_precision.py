@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from compare.nets import convolutions, traced
+from compare.nets import traced
 from compilers.onnxruntime.graphs import model_of, run_plainly
 from compilers.onnxruntime.random_graphs import quantized, random_model
 from onnxruntime import quantization
@@ -149,13 +149,6 @@ def test_a_rewritten_gemm_is_excluded_by_the_quantizers_name_too(tmp_path):
     assert sorted(report.keep) == ["/0/Gemm", "/1/Gemm"]
     again = lowered(model, "dynamic", tmp_path, **eval(f"dict({report.workaround.text})"))
     assert error_of(again, model) < 1e-4
-
-
-def test_a_quantized_copy_of_a_pytorch_model_asks_for_the_float_file(tmp_path):
-    model, x = convolutions()
-    export = onnx.load(traced(model, tmp_path / "m.onnx", x))
-    report = tt.compare(model, lowered(export, "QDQ", tmp_path, [{"x": x.numpy()}]), x)
-    assert report.verdict == "inconclusive" and "float ONNX file" in str(report)
 
 
 @pytest.mark.parametrize("seed", range(8))

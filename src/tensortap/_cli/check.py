@@ -44,7 +44,7 @@ _SPAWNED = (
     "Compiled calls in the processes that the script spawned were not seen. Start them by fork, or "
     "give a data loader num_workers=0."
 )
-_NOT_FOR_SCRIPTS = ("backend", "option", "inputs", "input_shapes", "seed", "backward")
+_NOT_FOR_SCRIPTS = ("text", "backend", "option", "inputs", "input_shapes", "seed", "backward")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -66,15 +66,16 @@ def add_parser(subparsers: Any) -> None:
     add("--repro", type=Path, metavar="FILE", help="write a script that reproduces the fault")
 
 
-def add_report_arguments(parser: argparse.ArgumentParser, search: str) -> None:
+def add_report_arguments(parser: argparse.ArgumentParser, search: str | None) -> None:
     add = parser.add_argument
-    add(
-        "--budget",
-        type=float,
-        default=DEFAULT_BUDGET,
-        metavar="SECONDS",
-        help=f"time for {search} (default {DEFAULT_BUDGET:g}; 0 skips it)",
-    )
+    if search:
+        add(
+            "--budget",
+            type=float,
+            default=DEFAULT_BUDGET,
+            metavar="SECONDS",
+            help=f"time for {search} (default {DEFAULT_BUDGET:g}; 0 skips it)",
+        )
     add("--json", action="store_true", help="print the report as JSON")
     add("--html", type=Path, metavar="FILE", help="also write the report as HTML")
 

@@ -14,14 +14,26 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from tensortap._cli import check, compare, crashes, diff, get, model, run, terminal, trace, view
+from tensortap._cli import (
+    check,
+    compare,
+    crashes,
+    diff,
+    get,
+    invariance,
+    model,
+    run,
+    terminal,
+    trace,
+    view,
+)
 from tensortap._cli.status import FAILED, killed_by
 from tensortap._core import protected, registry, streams
 from tensortap._core.errors import Error, first_line
 from tensortap._watch import stopping
 
 # Each has `add_parser(subparsers)`, which sets the default `handler`: arguments -> exit status.
-_SUBCOMMANDS = (check, compare, trace, get, run, diff, view)
+_SUBCOMMANDS = (check, compare, invariance, trace, get, run, diff, view)
 
 _SIGPIPE = 13  # Windows has no name for it
 _EPILOG = """\
@@ -30,6 +42,7 @@ examples:
   tensortap check model.py:build          the same for one model
   tensortap check model.onnx              or for a model file, on generated inputs
   tensortap compare a.py:build b.onnx     where does an export, a port or an int8 copy differ?
+  tensortap invariance FOLDER --text Hi   does it differ in a batch, padded, or with the cache?
   tensortap trace model.py:build          each step, with the statistics of its values
   tensortap get model.py:build hidden     one value from inside the compiled model
   tensortap run --nan train.py            the line where a NaN starts, in an unmodified script

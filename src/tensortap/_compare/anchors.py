@@ -47,6 +47,7 @@ class Spotter:
     def anchor(self, op: Operation, inputs: Sequence[Value]) -> Anchor | None:
         given = {k: x for k, x in zip(op.inputs, inputs, strict=True) if is_numbers(x)}
         floats = [name for name, x in given.items() if arrays.is_inexact(x)]
+        floats += sorted(given, key=lambda x: -given[x].size) if self._is_on_levels(op) else ()
         variables = [name for name in floats if name in self._flow.variables]
         weights = [x for name, x in given.items() if name not in self._flow.variables]
         if not (variables and weights):
@@ -59,6 +60,9 @@ class Spotter:
             self._ordinals[op] = self._counts[sizes]
             self._counts[sizes] += 1
         return Anchor(op, variables[0], sizes[0], weight, self._ordinals[op])
+
+    def _is_on_levels(self, op: Operation) -> bool:
+        return bool(self._flow.levels) and (op in self._flow.levels or op.sums == "product")
 
 
 class Anchors:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensortap._compare import reach
@@ -13,13 +13,16 @@ from tensortap._compare.blame import Blame, blame
 from tensortap._compare.culprits import divergence_at
 from tensortap._compare.precision import at_a_glance
 from tensortap._compare.rows import rows_of
+from tensortap._compare.selections import Selection
 from tensortap._compare.store import Store
-from tensortap._compare.walk import Walk
+from tensortap._compare.walk import Result, Walk
 from tensortap._compare.weights import share_no_weight
 from tensortap._core.dataflow import Dataflow, OperationFailed
 from tensortap._core.findings import Audit, Divergence, Row
-from tensortap._core.precision import ReducedPrecision
+from tensortap._core.graph import Operation, Source
+from tensortap._core.precision import ON_LEVELS, ReducedPrecision
 from tensortap._core.progress import announce
+from tensortap._core.records import Line
 from tensortap._core.side import Side
 from tensortap._core.text import counted, listing
 from tensortap._diagnose import explain
@@ -29,11 +32,10 @@ from tensortap._numerics.thresholds import most_rounding
 from tensortap._report.content import Coverage
 
 _MOST_PLACES = 8
+_MOST_ALIKE = 2  # later places in one model, whose layers mostly repeat a fault
 _UNRELATED_FROM = 0.1  # a relative error
-_QUANTIZED = (
-    "The other model is quantized, so its values cannot be paired with the reference's. "
-    "To rank its nodes, compare a quantized ONNX file with the float ONNX file that it came from."
-)
+DRAWS = "draws random numbers. Put it in eval mode first."
+_HIDES_LEVELS = "The other model is quantized, and its layers hide their weights."
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Parts:
     audit: Audit
     coverage: Coverage = Coverage(0, 0)  # noqa: RUF009
     scope: tuple[str, ...] = ()
+    walk: Walk | None = None  # its values are gone, and its pairs are not
 
 
 def unpaired(reason: str) -> Parts:
@@ -59,34 +62,72 @@ def restricted(matched: Matched, theirs: Dataflow, own: Dataflow) -> tuple[Dataf
     )
 
 
+def _without_padding(flow: Dataflow, names: Iterable[str], matched: Matched) -> Dataflow:
+    """`names` has the reference's name for each of the flow's results."""
+    operations, results = list(flow.source.operations), dict(flow.results)
+    for name, (key, value) in zip(names, flow.results.items(), strict=True):
+        if name in matched.kept and (last := flow.source.producers.get(value)):
+            results[key] = f"{value} without padding"
+            operations.append(
+                Operation(
+                    "unpad",
+                    (value,),
+                    (results[key],),
+                    lambda given, _, name=name: [matched.blanked(name, given[0])],  # type: ignore[misc]
+                    last.code,
+                    last.lines,
+                    last.module,
+                )
+            )
+    return dataclasses.replace(flow, source=Source(operations), results=results)
+
+
 def parts_of(reference: Side, other: Side, matched: Matched, comparison: Comparison) -> Parts:
     """Nothing is `matched` where the other model has failed on its back end."""
     if drawing := [side.title for side in (reference, other) if side.draws()]:
-        advice = "draws random numbers. Put it in eval mode before you compare or export it."
-        return unpaired(f"{drawing[0]} {advice}")
-    if other.narrowness.quantized > reference.narrowness.quantized:
-        return unpaired(_QUANTIZED)
+        return unpaired(f"{drawing[0]} {DRAWS}")
     announce("keeping the reference's values")
     theirs, own = reference.dataflow(), other.dataflow()
+    if other.narrowness.quantized <= reference.narrowness.quantized:
+        own = dataclasses.replace(own, levels={})
+    elif not own.levels:
+        return unpaired(_HIDES_LEVELS)
+    return parts_of_flows(theirs, own, matched, comparison)
+
+
+def parts_of_flows(
+    theirs: Dataflow,
+    own: Dataflow,
+    matched: Matched,
+    comparison: Comparison,
+    rows: Mapping[str, Selection] | None = None,
+    kind: str | None = None,
+) -> Parts:
+    """`rows` has those that `matched` was cut to, by the results' names, under that variation."""
     steps, results = len(own.steps), []
     if matched.names:
         theirs, own = restricted(matched, theirs, own)
-        results = list(zip(own.results.values(), theirs.results.values(), strict=True))
+        theirs, own = (_without_padding(x, theirs.results, matched) for x in (theirs, own))
+        both = zip(own.results.values(), theirs.results.items(), strict=True)
+        results = [Result(x, twin, (rows or {}).get(name)) for x, (name, twin) in both]
     try:
         with contextlib.closing(Store(theirs)) as store:
-            announce("pairing the other model's values")
+            announce("pairing the values")
             walk = Walk(own, store, results)
-            audit = _Auditing(walk, matched, comparison).audit()
+            audit = _Auditing(walk, matched, comparison, kind).audit()
     except OperationFailed as error:
         return unpaired(f"The operations cannot be run one by one: {error}")
+    checked = min(walk.steps_run, steps)
     parts = f"{counted(len(audit.rows), 'part')} that {'was' if len(audit.rows) == 1 else 'were'}"
-    scope = f"{walk.steps_run:,} of {counted(steps, 'operation')} checked, in {parts} paired"
-    return Parts(audit, Coverage(steps, walk.steps_run), (f"{scope} and judged alone.",))
+    scope = f"{checked:,} of {counted(steps, 'operation')} checked, in {parts} paired"
+    return Parts(audit, Coverage(steps, checked), (f"{scope} and judged alone.",), walk)
 
 
 class _Auditing:
-    def __init__(self, walk: Walk, matched: Matched, comparison: Comparison) -> None:
-        self._walk, self._matched, self._comparison = walk, matched, comparison
+    def __init__(
+        self, walk: Walk, matched: Matched, comparison: Comparison, kind: str | None
+    ) -> None:
+        self._walk, self._matched, self._comparison, self._kind = walk, matched, comparison, kind
         self._own, self._theirs = walk.pairs.flow, walk.pairs.store.flow
         self._places = sorted(walk.places, key=lambda x: walk.positions.get(x.pair.name, -1))
         self._said = [explain.result(comparison, x) for x in comparison.differences[:1]]
@@ -101,17 +142,21 @@ class _Auditing:
         coarsest = walk.pairs.coarsest
         audit = Audit(blind_spots=list(self._unrun), warnings=list(self._unrun))
         audit.reduced.append(ReducedPrecision(operand_roundoff=coarsest))
+        audit.reduced += [ON_LEVELS] * any(op in self._own.levels for op in self._behind_results())
         harmless = self._harmless()
         is_followed = self._said and harmless == len(places) and not walk.failures
         drifts = reach.drifts_of(walk) if is_followed else {}
         audit.rows, audit.drifts = rows_of(walk, drifts), list(drifts.values())
-        for found in (blame(place, walk) for place in places[:harmless][:_MOST_PLACES]):
+        for found in (blame(place, walk, self._kind) for place in places[:harmless][:_MOST_PLACES]):
             audit.warnings.append(f"The results do not show it, but a part differs {_brief(found)}")
         if harmless and self._matched.error > most_rounding(coarsest):
             audit.blind_spots.append("a part differs, and the results do by more than rounding")
         kinds = self._unrelated(), self._at_places(harmless, audit.rows), self._failed()
         audit.divergence = next(itertools.chain(*kinds, self._untraced()), None)
         return audit
+
+    def _behind_results(self) -> Sequence[Operation]:
+        return self._own.source.behind(self._own.results.values()) if self._own.levels else ()
 
     def _errors(self) -> dict[str, float]:
         """Those of the differing results, by the other model's values."""
@@ -131,7 +176,8 @@ class _Auditing:
 
     def _unrelated(self) -> Iterator[Divergence]:
         matched = self._matched
-        if matched.error > _UNRELATED_FROM and share_no_weight(self._places):
+        is_comparable = not (self._kind or self._own.levels)
+        if is_comparable and matched.error > _UNRELATED_FROM and share_no_weight(self._places):
             pairs = matched.names.items()
             if any(matched.actual[b].shape != matched.expected[a].shape for a, b in pairs):
                 raise matched.refusal()
@@ -141,22 +187,29 @@ class _Auditing:
     def _at_places(self, start: int, rows: Sequence[Row]) -> Iterator[Divergence]:
         if not (places := self._places[start:]):
             return
-        first, *later = (blame(place, self._walk) for place in places[: 1 + _MOST_PLACES])
+        told = places[: 1 + (_MOST_ALIKE if self._kind else _MOST_PLACES)]
+        first, *later = (blame(place, self._walk, self._kind) for place in told)
         pair = first.place.pair
         assert pair.deviation.mismatch is not None
-        theirs = f", the reference's {pair.counterpart}," * (pair.counterpart != pair.name)
+        theirs = f", the reference's {pair.counterpart}," * (
+            pair.counterpart != pair.name and not self._kind
+        )
         differs = (
             f"From the same inputs, {pair.name}{theirs} differs {pair.deviation.mismatch.text}."
         )
-        others = [f"Also differs {_brief(x)}" for x in later]
+        others = list(dict.fromkeys(f"Also differs {_brief(x)}" for x in later))
         if rest := [
             Blame(x, x.own.steps[::-1], x.reference.steps[::-1], ())
             for x in places[1 + len(later) :]
         ]:
-            others.append(f"So do {listing([x.module or x.place.pair.name for x in rest], 99)}.")
+            names = list(dict.fromkeys(x.module or x.place.pair.name for x in rest))
+            others.append(f"So do {listing(names, _MOST_PLACES if self._kind else 99)}.")
         own = first.own or list(filter(None, [self._own.source.producers.get(pair.name)]))
         sentences = (*first.reasons, differs, *self._said, *others)
         found = divergence_at((self._own, own), (self._theirs, first.reference), sentences)
+        if self._walk.pairs.selector.is_used and own and isinstance(site := own[0].site, Line):
+            # The user's own lines only make the two calls.
+            found = dataclasses.replace(found, lines=tuple(dict.fromkeys([site, *found.lines])))
         yield dataclasses.replace(
             found,
             module=first.module,
@@ -204,4 +257,4 @@ def _brief(found: Blame) -> str:
     )
     place = f"in {found.module}" if found.module else f"at {found.place.pair.name}"
     reason = found.reasons[0] if found.reasons else ""
-    return f"{place}{line}: {reason[:1].lower()}{reason[1:]}"
+    return f"{place}{line}{f': {reason[:1].lower()}{reason[1:]}' if reason else '.'}"

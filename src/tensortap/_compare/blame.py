@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensortap._compare.dependence import dependence_of
 from tensortap._compare.layouts import Fingerprint, is_numbers
+from tensortap._compare.levels import NOT_PRECISION
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import SHRUNK
 from tensortap._compare.walk import DifferingParts, Walk
@@ -54,6 +56,7 @@ class Blame:
     own: Sequence[Operation]  # the other model's
     reference: Sequence[Operation]
     reasons: Sequence[str]
+    is_tested: bool = True  # the reasons come from an experiment, and not from the code
 
     @property
     def module(self) -> str | None:
@@ -70,10 +73,24 @@ class Blame:
         return next((op.module or None for op in flow.steps if name in op.outputs), None)
 
 
-def blame(place: DifferingParts, walk: Walk) -> Blame:
+def blame(place: DifferingParts, walk: Walk, kind: str | None = None) -> Blame:
+    """`kind` is the variation, under `invariance`."""
+    if (found := dependence_of(place, walk, kind)) is None:
+        return _between_models(place, walk)
+    partners = [x for op in found.operations for x in walk.pairs.partners(op)[:1]]
+    if found.reason:
+        return Blame(place, found.operations, partners, [found.reason])
+    other = _between_models(place, walk)
+    return other if other.is_tested else Blame(place, found.operations, partners, ())
+
+
+def _between_models(place: DifferingParts, walk: Walk) -> Blame:
     store = walk.pairs.store
     theirs = _computing(place.reference, store.origins, store.fingerprints)
     own = _computing(place.own, walk.origins, walk.fingerprints)
+    if walk.pairs.is_on_levels(place.own):
+        theirs.sort(key=lambda op: op.sums != "product")
+        return Blame(place, own or place.own.steps[::-1], theirs, [NOT_PRECISION])
     if place.is_cured_by({}, in_float64):
         if not (lost := walk.pairs.run.lost_in(place.own.operations)):
             return Blame(place, own, theirs, [_LOSES_DIGITS])
@@ -115,7 +132,7 @@ def blame(place: DifferingParts, walk: Walk) -> Blame:
     theirs.sort(key=lambda op: bool(weights_of(op, place.reference)))
     reasons = list(_about_structure(own, theirs, place))
     return Blame(
-        place, own or place.own.steps[::-1], theirs or place.reference.steps[::-1], reasons
+        place, own or place.own.steps[::-1], theirs or place.reference.steps[::-1], reasons, False
     )
 
 

@@ -8,23 +8,27 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
 
-from tensortap._compare import inputs, package
+from tensortap._compare import inputs, package, padding, tokens
 from tensortap._compare.auditing import Parts, parts_of
+from tensortap._compare.back_end import BackEnd, DoesNotRun
+from tensortap._compare.lowered.flows import QuantizedParts
+from tensortap._compare.lowered.ranking import Mix, Place, Ranking
 from tensortap._core import lazy, progress, registry
-from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
-from tensortap._core.findings import Drift
+from tensortap._core.findings import Divergence, Drift
+from tensortap._core.precision import ON_LEVELS
 from tensortap._core.results import Results
-from tensortap._core.subject import Call, Subject
+from tensortap._core.subject import Call
 from tensortap._core.text import counted, listing
 from tensortap._diagnose import verdict
-from tensortap._diagnose.checker import Checker, checked_budget, rank
+from tensortap._diagnose.checker import checked_budget, rank
 from tensortap._diagnose.reporting import report_on
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.matching import LARGEST_ERROR, Matched
-from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, LARGE_ERROR
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, HALF_ROUNDOFF, LARGE_ERROR
 from tensortap._pipeline import choice
 from tensortap._report import about
 from tensortap._report.content import CLEARED, evidence_of, saying, with_about, with_evidence
@@ -50,13 +54,22 @@ def compare(
     is_number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
     if max_error is not None and not (is_number and 0 < max_error < math.inf):
         raise Error(f"max_error must be a relative error above 0, such as 0.05, not {max_error!r}.")
+    budget = checked_budget(budget)
     if options is not None and not isinstance(options, Mapping):
         raise Error(f"options must be a mapping, not {type(options).__name__}.")
-    budget = checked_budget(budget)
     if choice.is_package(other):
         return package.report_on(reference, other, calls, backend, options, max_error, budget)
     with _Comparer(reference, other, backend, options, max_error, budget) as comparer:
         return comparer.report(calls)
+
+
+class _Judged(NamedTuple):
+    """One call, with the report on it."""
+
+    report: Report
+    call: int
+    matched: Matched
+    parts: Parts
 
 
 class _Comparer(contextlib.ExitStack):
@@ -72,23 +85,21 @@ class _Comparer(contextlib.ExitStack):
         budget: float,
     ) -> None:
         super().__init__()
-        self._is_eager = backend is None and choice.registration_of(other).runs_itself
-        if self._is_eager and options:
-            raise Error("Eager PyTorch takes no options. Name the backend that they are for.")
-        self._backend, self._options = backend, options
+        self._back_end, self._options = BackEnd(other, backend, options), options
+        self._is_eager = self._back_end.is_eager
         self._is_on_runtime = backend in (None, "onnxruntime")
         self._max_error, self._budget = max_error, budget
         progress.announce("loading the models")
         self._reference, self._other = (
             self.enter_context(contextlib.closing(choice.open_side(x))) for x in (reference, other)
         )
-        self._subject: Subject | None = None
+        self.callback(self._back_end.close)
         self._errors: list[float] = []  # of each call that was made
 
     def report(self, calls: Sequence[Call]) -> Report:
         reference, other = self._reference, self._other
         lowered = choice.registration_of(other.model).lowered
-        if lowered and type(reference) is type(other) and other.narrowness > reference.narrowness:
+        if lowered and type(reference) is type(other) and other.has_lowered(reference):
             options = (self._options or {}) if self._is_on_runtime else {}
             opened = registry.load(lowered)(
                 reference, other, options, self._max_error, self._budget
@@ -114,36 +125,99 @@ class _Comparer(contextlib.ExitStack):
         )
 
     def _with_about(self, report: Report) -> Report:
-        unopened = "none, eager PyTorch" if self._is_eager else self._backend or "ONNX Runtime"
-        name = self._subject.name if self._subject else unopened
         models = self._reference.model, self._other.model
-        return with_about(report, about.two_models(*models, name, self._options))
+        return with_about(report, about.two_models(*models, self._back_end.name, self._options))
 
     def _on_each(self, calls: Sequence[Call]) -> Report:
-        worst: Report | None = None
+        worst: _Judged | None = None
         reference, other = self._reference, self._other
         run_other = other.results if self._is_eager else self._compiled_results
         for index, call in enumerate(calls):
             try:
                 matched = self._make(index, call, reference.results, run_other)
-            except _OtherFails:
+            except DoesNotRun:
                 if (report := self._on_failure()).culprit is None:
                     raise
                 return _in_call(report, index, len(calls))
+            if index + 1 == len(calls) and not other.parameters.is_python:
+                self._back_end.close()  # so that its copy of the weights makes room for the walk
             comparison = matched.comparison(_REFERENCE, reference.results)
             if worst and not (comparison.differing or matched.lacking):
                 continue
             parts = parts_of(reference, other, matched, comparison)
-            is_due = bool(self._subject and comparison.differing)
-            report = self._decided(matched, comparison, parts, _AS_WRITTEN * is_due)
-            if report.cause and matched.error >= LARGE_ERROR and evidence_of(report).code:
-                report = saying(report, _NEXT_STEP)
-            report = _in_call(dataclasses.replace(report, error=matched.error), index, len(calls))
-            worst = max(filter(None, [worst, report]), key=rank)
-            if report.verdict in ("diverged", "fault"):
+            judged = _Judged(self._on_call(matched, comparison, parts), index, matched, parts)
+            worst = max(filter(None, [worst, judged]), key=lambda x: rank(x.report))
+            if judged.report.verdict == "fault" or parts.audit.divergence:
                 break
         assert worst is not None
-        return worst
+        report = self._ranked(worst, calls)
+        if report.cause and worst.matched.error >= LARGE_ERROR and not report.losses:
+            report = saying(report, *[_NEXT_STEP] * bool(evidence_of(report).code))
+        return _in_call(self._in_tokens(report, worst.matched), worst.call, len(calls))
+
+    def _on_call(self, matched: Matched, comparison: Comparison, parts: Parts) -> Report:
+        is_due = bool(comparison.differing and not self._is_eager)
+        if ON_LEVELS in parts.audit.reduced:
+            written = max((drift.error for drift in parts.audit.drifts), default=0.0)
+            is_due &= matched.error > AS_GOOD_AS_REFERENCE * written
+        report = self._decided(matched, comparison, parts, _AS_WRITTEN * is_due)
+        return dataclasses.replace(report, error=matched.error)
+
+    def _ranked(self, worst: _Judged, calls: Sequence[Call]) -> Report:
+        """With the losses and the repair, if the other model has a lower precision."""
+        report, matched, parts = worst.report, worst.matched, worst.parts
+        with self._mix(worst, calls) as mix:
+            if mix is None:
+                return report
+            ranking = Ranking(mix, self._max_error, self._budget)
+            if self._max_error:
+                ranking.repair()
+        if report.verdict == "diverged" and not parts.audit.divergence:
+            for place in list(ranking.effects)[:1]:
+                parts.audit.divergence = _at(place, evidence_of(report).findings)
+                report = self._on_call(matched, matched.comparison(_REFERENCE), parts)
+        return ranking.completed(report)
+
+    def _mix(self, worst: _Judged, calls: Sequence[Call]) -> AbstractContextManager[Mix | None]:
+        reference, other, walk = self._reference, self._other, worst.parts.walk
+        is_quantized = other.narrowness.quantized > reference.narrowness.quantized
+        is_coarser = walk and walk.pairs.run.coarsest() > max(
+            HALF_ROUNDOFF, walk.pairs.store.run.coarsest()
+        )
+        if worst.report.verdict in ("match", "fault") or reference.draws() or other.draws():
+            return contextlib.nullcontext()
+        mix = choice.registration_of(other.model).mix
+        if (
+            mix
+            and type(reference) is type(other)
+            and self._is_eager
+            and (is_quantized or is_coarser)
+        ):
+
+            def turn_to(at: int) -> None:
+                inputs.give(calls[at], reference, other)
+
+            for side in (other, reference):
+                side.rewind()
+            made = [worst.matched] if len(calls) == 1 else list(self._again(turn_to, len(calls)))
+            opened: AbstractContextManager[Mix | None] = registry.load(mix)(
+                reference, other, made, turn_to
+            )
+            return opened
+        if walk and walk.pairs.flow.levels and not (walk.places or walk.failures):
+            return QuantizedParts(walk, worst.matched)
+        return contextlib.nullcontext()
+
+    def _again(self, turn_to: Callable[[int], None], count: int) -> Iterator[Matched]:
+        """Each call from the models' first state, which is what a mix starts from."""
+        for at in range(count):
+            turn_to(at)
+            matched = Matched.of(self._reference.results(), self._other.results())
+            yield padding.left_out(matched, self._reference)
+
+    def _in_tokens(self, report: Report, matched: Matched) -> Report:
+        is_told = report.verdict != "match"
+        return saying(report, *tokens.sentences(matched, self._reference) if is_told else ())
 
     def _on_failure(self) -> Report:
         """The report on a call that the back end fails on: the model's fault, or its own."""
@@ -172,11 +246,10 @@ class _Comparer(contextlib.ExitStack):
             )
         written = max((drift.error for drift in parts.audit.drifts), default=math.inf)
         sentence = f"As written, the other model differs by a relative {written:.2g}."
-        if is_due := bool(comparison.differing and worst.error > AS_GOOD_AS_REFERENCE * written):
-            self._compiled_results()
+        is_due = bool(comparison.differing and worst.error > AS_GOOD_AS_REFERENCE * written)
         report = self._decided(worst, comparison, parts, sentence * is_due)
         report = lowered.completed(dataclasses.replace(report, error=worst.error))
-        return _in_call(report, index, len(calls))
+        return _in_call(self._in_tokens(report, worst), index, len(calls))
 
     def _decided(
         self, matched: Matched, comparison: Comparison, parts: Parts, as_written: str
@@ -208,41 +281,27 @@ class _Comparer(contextlib.ExitStack):
         inputs.give(call, reference, other)
         if not (matched := Matched.of(run_reference(), run_other())).names:
             raise matched.refusal()
+        matched = padding.left_out(matched, reference)
         self._errors.append(matched.error)
         return matched
 
     def _compiled_results(self) -> Results:
-        other = self._other
-        try:
-            if self._subject:
-                self._subject.turn_to(other.call)
-            else:
-                opened = choice.open_subject(
-                    other.model, other.call, self._backend, self._options, False
-                )
-                self._subject = self.enter_context(contextlib.closing(opened))
-            found = self._subject.plain()
-        except Crash as crash:
-            raise _OtherFails(f"{other.title} does not run. {crash}") from crash
-        return other.returned(found)
+        return self._back_end.results(self._other)
 
     def _on_back_end(self, as_written: str) -> Report:
-        """The report of `check` on the other model."""
-        assert self._subject is not None
-        checker = Checker(self._budget)
-        checker.judge(self._subject)
-        checked = checker.report()
-        self._other.notes |= dict.fromkeys(self._subject.notes)
-        what = "is at fault" if checked.culprit else "may be at fault"
-        first = f"{as_written} {self._subject.name} {what}."
-        checked = with_evidence(checked, findings=(first, *evidence_of(checked).findings))
-        if checked.verdict == "crash":
-            raise CompileError(self._with_about(checked)) from checker.crash
-        return checked
+        try:
+            return self._back_end.checked(self._other, as_written, self._budget)
+        except CompileError as error:
+            error.report = self._with_about(error.report)
+            raise
 
 
-class _OtherFails(Error):
-    """The back end cannot run the other model."""
+def _at(place: Place, sentences: Sequence[str]) -> Divergence:
+    """The costliest place, where results differ by more than is allowed."""
+    found = Divergence(tuple(sentences), (place.name,), module=place.module)
+    if (op := place.operation) is None:
+        return found
+    return dataclasses.replace(found, ops=(op.kind,), code=(op.code(),), lines=op.lines)
 
 
 def _in_call(report: Report, index: int, calls: int) -> Report:

@@ -66,14 +66,23 @@ class Layout:
     before: tuple[int, ...]
     shape: tuple[int, ...]
     after: tuple[int, ...]
+    has_rest = False  # as in `Selection`
 
     def apply(self, array: Array) -> Array:
         sizes = _long_axes(self.shape)
         middle = array.squeeze().transpose(self.before).reshape([sizes[x] for x in self.after])
         return middle.transpose(np.argsort(self.after).astype(int)).reshape(self.shape)
 
-    def undo(self, array: Array, shape: tuple[int, ...]) -> Array:
-        """The array of that shape which `apply` makes this one of."""
+    def shared(self, value: Array) -> Array:
+        """What the other model's value has in common with the reference's: all of it."""
+        return value
+
+    def onto(self, value: Array, shared: Array) -> Array:
+        return shared
+
+    def undo(self, array: Array, counterpart: Array) -> Array:
+        """The array like `counterpart` which `apply` makes this one of."""
+        shape = counterpart.shape
         sizes = _long_axes(shape)
         middle = array.squeeze().transpose(self.after).reshape([sizes[x] for x in self.before])
         return middle.transpose(np.argsort(self.before).astype(int)).reshape(shape)

@@ -40,7 +40,7 @@ def report_on(
     max_error: float | None,
     budget: float,
 ) -> Report:
-    choice.refuse_package(reference)
+    choice.refuse_package(reference := choice.loaded(reference))
     if backend not in (None, "aoti") or choice.format_of(reference) != "PyTorch":
         raise Error(
             "An AOTInductor package runs by itself, and is held to the PyTorch model that it "

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,11 @@ import numpy as np
 
 from tensortap._compare import layouts
 from tensortap._compare.layouts import Fingerprint, Layout, is_numbers
+from tensortap._compare.levels import if_within_levels
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import Precisions, at_a_glance, if_rounding
+from tensortap._compare.selections import Selection, Selector
+from tensortap._compare.sites import Sites
 from tensortap._compare.store import Store
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
@@ -28,7 +32,7 @@ from tensortap._numerics.matching import conformed
 from tensortap._numerics.thresholds import HALF_ROUNDOFF, most_rounding
 
 # A relative error, or roundoffs of a half type, within which a pair is worth a run in float64.
-_NEAR, _NEAR_ROUNDINGS = 1e-3, 32
+NEAR, _NEAR_ROUNDINGS = 1e-3, 32
 _MOST_PRODUCTS = 6  # as many as an attention has
 
 
@@ -38,7 +42,7 @@ class Pair:
 
     name: str
     counterpart: str
-    layout: Layout
+    layout: Layout | Selection
     dtype: np.dtype[Any]
     deviation: Deviation = Deviation()  # noqa: RUF009
     picture: Picture | None = None
@@ -52,7 +56,7 @@ class Pairs(Mapping[str, Value]):
         self.flow, self.store = flow, store
         self.pairs: dict[str, Pair] = {}
         # The latest between two shapes, for a value that is too wrong to show its own.
-        self._layouts: dict[tuple[tuple[int, ...], tuple[int, ...]], Layout] = {}
+        self._layouts: dict[tuple[tuple[int, ...], tuple[int, ...]], Layout | Selection] = {}
         self.live: dict[str, Value] = {}
         self.run = Precisions()
         # The largest roundoff in either model so far. It guides the search, and excuses nothing.
@@ -60,6 +64,19 @@ class Pairs(Mapping[str, Value]):
         self.paired = set(flow.inputs)
         self.counterparts = set(store.flow.inputs)  # by their origins
         self.passed: set[Operation] = set()  # the reference's, behind its paired values
+        self.selector, self._sites = Selector(), Sites(store.flow)
+        self._latest: str | None = None  # of the reference's values that are paired
+        self._rests: dict[str, Value] = {}  # the values with rows of their own, as put away
+        self.input_rows = dict(self._input_rows())
+        for rows in self.input_rows.values():
+            self.selector.note(rows)
+
+    def _input_rows(self) -> Iterator[tuple[str, Selection]]:
+        for name, value in self.flow.inputs.items():
+            both: tuple[Value, Value] = self.store.flow.inputs.get(name), value
+            if all(is_numbers(x) and arrays.is_inexact(x) for x in both):
+                equal = (rows for error, rows in self.selector.nearest(*both) if not error)
+                yield from ((name, rows) for rows in itertools.islice(equal, 1))
 
     def __getitem__(self, name: str) -> Value:
         if name in self.live:
@@ -82,6 +99,15 @@ class Pairs(Mapping[str, Value]):
         return dict(stream(self.flow.source, [name], self, self.run))[name]
 
     def expected(self, pair: Pair) -> Array:
+        """What takes the place of the other model's value. It keeps the rows that only that has."""
+        if not pair.layout.has_rest:
+            return self.shared(pair)
+        kept = self._rests.get(pair.name)
+        own = self.value(pair.name) if kept is None else self.store.fetch(kept)
+        return pair.layout.onto(own, self.shared(pair))
+
+    def shared(self, pair: Pair) -> Array:
+        """The reference's numbers, as the other model would hold them."""
         with np.errstate(all="ignore"):
             value = pair.layout.apply(self.store[pair.counterpart]).astype(pair.dtype, copy=False)
         if pair.is_finite and arrays.is_inexact(value) and np.isneginf(value.real).any():
@@ -90,6 +116,8 @@ class Pairs(Mapping[str, Value]):
 
     def add(self, pair: Pair) -> None:
         store, origin = self.store, self.store.origins[pair.counterpart]
+        if pair.layout.has_rest:
+            self._rests[pair.name] = store.put_away(self.value(pair.name))
         self.pairs[pair.name] = pair
         self.paired.add(pair.name)
         self.live.pop(pair.name, None)
@@ -102,6 +130,9 @@ class Pairs(Mapping[str, Value]):
         pending = [origin] if is_main and is_telling(store[origin], found) else []
         if pending and not pair.deviation.is_wrong:
             self._layouts[store[pair.counterpart].shape, pair.layout.shape] = pair.layout
+            if isinstance(pair.layout, Selection):
+                self.selector.note(pair.layout)
+        self._latest = origin if pending else self._latest
         while pending:
             if (op := store.flow.source.producers.get(pending.pop())) and op not in self.passed:
                 self.passed.add(op)
@@ -112,24 +143,12 @@ class Pairs(Mapping[str, Value]):
         shapes = self.store[pair.counterpart].shape, pair.layout.shape
         return self._layouts.get(shapes) == pair.layout
 
-    def by_content(
-        self, name: str, value: Array, found: Fingerprint, assumed: Pair | None = None
-    ) -> Pair | None:
-        """The pair in which a value is right but for rounding, if there is one."""
-        self.coarsest = max(self.coarsest, measure.roundoff(value.dtype))
-        near = max(_NEAR, 16 * self.coarsest)
-        origins = self.store.alike(found, near, self.passed)
-        twins = (twin for origin in origins for twin in self.store.twins[origin])
-        fits = ((*layouts.nearest(self.store[twin], value), twin) for twin in twins)
-        # In a half type, a stream with a few huge elements looks alike in many layers.
-        is_coarse = self.coarsest > HALF_ROUNDOFF
-        for error, layout, twin in sorted(fits, key=lambda x: x[0]) if is_coarse else fits:
-            if error <= 4 * near:
-                pair = self.judged(Pair(name, twin, layout, value.dtype), value, assumed)
-                if not pair.deviation.is_wrong:
-                    is_finite = found.is_masked and bool(np.isfinite(value).all())
-                    return replace(pair, is_finite=is_finite)
-        return None
+    def partners(self, op: Operation) -> list[Operation]:
+        """The reference's operations that the same code has made, likeliest first."""
+        return self._sites.partners(op, self._latest, self.selector.is_used)
+
+    def is_on_levels(self, own: Part) -> bool:
+        return any(op in self.flow.levels for op in own.operations)
 
     def judged(
         self, pair: Pair, value: Array, assumed: Pair | None = None, is_settled: bool = False
@@ -139,7 +158,7 @@ class Pairs(Mapping[str, Value]):
         A pair that `is_settled` gets every test, and a proposed one only if it is near.
         """
         counterpart = self.store[pair.counterpart]
-        expected = pair.layout.apply(counterpart)
+        expected, value = pair.layout.apply(counterpart), pair.layout.shared(value)
         found = at_a_glance(value, expected, min(self.coarsest, FLOAT32_ROUNDOFF))
         if not found.is_wrong:
             return replace(pair, deviation=found)
@@ -152,14 +171,18 @@ class Pairs(Mapping[str, Value]):
         value = conformed(value, expected)
         error = measure.relative_error(value, expected)
         is_alike = (value.shape, value.dtype) == (expected.shape, expected.dtype)
+        if found.is_wrong and is_alike and self.is_on_levels(own):
+            again = lambda run: pair.layout.shared(own.run(run=run))  # noqa: E731
+            within = if_within_levels(again, self.flow.levels, value, expected, coarsest)
+            return replace(pair, deviation=within or found)
         # In a search, a value from far ahead may be near by chance, and is dear to judge.
         is_short = sum(op.sums == "product" for op in reference.steps) <= _MOST_PRODUCTS
-        is_near = error <= max(_NEAR, _NEAR_ROUNDINGS * coarsest) and is_short
+        is_near = error <= max(NEAR, _NEAR_ROUNDINGS * coarsest) and is_short
         if found.is_wrong and is_alike and reference.steps and (is_near or is_settled):
             # The other model's own way to compute may cost it a few digits, but not most of them.
-            is_slight = error <= max(_NEAR, most_rounding(coarsest))
-            forms = value, _in_float64(own, value) if is_slight else value
-            actual, exact = (pair.layout.undo(x, counterpart.shape) for x in forms)
+            is_slight = error <= max(NEAR, most_rounding(coarsest))
+            forms = value, _in_float64(own, pair, value) if is_slight else value
+            actual, exact = (pair.layout.undo(x, counterpart) for x in forms)
             inputs = {name: self.store[name] for name in reference.reads}
             judged = reference.operations, inputs, pair.counterpart, actual
             found = if_rounding(*judged, coarsest, self.store.computes, exact) or found
@@ -167,15 +190,20 @@ class Pairs(Mapping[str, Value]):
 
     def parts(self, pair: Pair, assumed: Pair | None = None) -> tuple[Part, Part]:
         """What leads to a pair in the other model, and in the reference."""
+        own, origins = self.own_part(pair.name, assumed), self.store.origins
+        cut = [origins[assumed.counterpart]] if assumed else []
+        known: Container[str] = self.counterparts
+        if self.selector.is_used:  # an earlier call may have been paired with all of the reference
+            reads = (origins[self.pairs[x].counterpart] for x in own.reads if x in self.pairs)
+            positions = self._sites.positions
+            last = max((positions.get(name, -1) for name in (*cut, *reads)), default=-1)
+            known = UpTo(positions, last, self.counterparts)
+        return own, Part.behind(self.store.flow, pair.counterpart, _Either(known, cut), self.store)
+
+    def own_part(self, name: str, assumed: Pair | None = None) -> Part:
         given = {assumed.name: self.expected(assumed)} if assumed else {}
-        cut = [self.store.origins[assumed.counterpart]] if assumed else []
         values = ChainMap(given, self)  # type: ignore[arg-type]
-        return (
-            Part.behind(self.flow, pair.name, _Either(self.paired, given), values),
-            Part.behind(
-                self.store.flow, pair.counterpart, _Either(self.counterparts, cut), self.store
-            ),
-        )
+        return Part.behind(self.flow, name, _Either(self.paired, given), values)
 
     def guesses(self, names: Iterable[str], origins: Sequence[str]) -> list[Pair]:
         """Pairs for values that may be wrong: those that resemble them, and then those by shape."""
@@ -192,7 +220,11 @@ class Pairs(Mapping[str, Value]):
         twins = (twin for origin in origins for twin in self.store.twins[origin])
         for twin in twins if is_numbers(value) else ():
             other = self.store[twin]
-            if other.size != value.size or arrays.is_inexact(other) != arrays.is_inexact(value):
+            if arrays.is_inexact(other) != arrays.is_inexact(value):
+                continue
+            if other.size != value.size:
+                found = self._guessed_rows(other, value)
+                yield from ((rank, Pair(name, twin, rows, value.dtype)) for rank, rows in found)
                 continue
             error, layout = layouts.nearest(other, value)
             plain = layouts.as_it_is(other, value.shape)
@@ -204,13 +236,24 @@ class Pairs(Mapping[str, Value]):
                 is_alike = other.squeeze().shape == value.squeeze().shape
                 yield 2.0 - is_alike, Pair(name, twin, plain, value.dtype)
 
+    def _guessed_rows(self, other: Array, value: Array) -> Iterator[tuple[float, Selection]]:
+        if self.selector.is_used and arrays.is_inexact(value):
+            for error, rows in self.selector.nearest(other, value):
+                if error < layouts.CORRELATED:
+                    yield round(error, 4), rows
+            if usual := self.selector.usual(other.shape, value.shape):
+                yield layouts.CORRELATED, usual
+
     def trial(
         self, operations: Sequence[Operation], assumed: Pair | None
     ) -> Iterator[tuple[str, Value]]:
         """What these operations yield with one more pair in force. It ends where one fails."""
         values = {assumed.name: self.expected(assumed)} if assumed else {}
+        changed = set(values)
         for op in operations:
-            if assumed and (values.keys().isdisjoint(op.inputs) or assumed.name in op.outputs):
+            is_unchanged = assumed and changed.isdisjoint(op.inputs)
+            is_at_hand = not op.inputs or all(name in self for name in op.outputs)
+            if assumed and ((is_unchanged and is_at_hand) or assumed.name in op.outputs):
                 continue
             try:
                 given = [values[x] if x in values else self.value(x) for x in op.inputs]
@@ -218,7 +261,9 @@ class Pairs(Mapping[str, Value]):
             except OperationFailed:
                 return
             values |= outputs
-            yield from outputs.items()
+            if not is_unchanged:
+                changed.update(outputs)
+                yield from outputs.items()
 
 
 @dataclass(frozen=True)
@@ -230,10 +275,23 @@ class _Either:
         return name in self.first or name in self.second
 
 
-def _in_float64(own: Part, value: Array) -> Array:
+@dataclass(frozen=True)
+class UpTo:
+    """The values, or those `among` some, up to and including a position."""
+
+    positions: Mapping[str, int]
+    last: int
+    among: Container[object] | None = None
+
+    def __contains__(self, name: object) -> bool:
+        is_among = self.among is None or name in self.among
+        return is_among and self.positions.get(str(name), -1) <= self.last
+
+
+def _in_float64(own: Part, pair: Pair, value: Array) -> Array:
     """What a part yields in float64, or else the value that it yielded."""
     try:
-        exact = own.run(run=in_float64)
+        exact = pair.layout.shared(own.run(run=in_float64))
     except OperationFailed:
         return value
     return exact if np.shape(exact) == value.shape else value

@@ -24,7 +24,11 @@ def drifts_of(walk: Walk) -> dict[str, Drift]:
     pairs, flow, found = walk.pairs, walk.pairs.flow, dict[str, Drift]()
     known = {*flow.inputs, *pairs.pairs}
     for name, value in stream(flow.source, pairs.pairs, flow.inputs):
-        expected = pairs.pairs[name].layout.apply(pairs.store[pairs.pairs[name].counterpart])
+        layout = pairs.pairs[name].layout
+        expected, value = (
+            layout.apply(pairs.store[pairs.pairs[name].counterpart]),
+            layout.shared(value),
+        )
         behind = [op for op in flow.source.behind([name], known) if op.outputs[0] in flow.variables]
         if behind and is_numbers(value):
             before = Drift.largest(found.get(x) for op in behind for x in op.inputs)
@@ -72,11 +76,15 @@ def _mended(
     pairs, by_name = walk.pairs, {place.pair.name: place for place in places}
 
     def mended(name: str, value: Value) -> Value:
-        if (place := by_name.get(name)) is None or np.shape(value) != place.wrong.shape:
+        if (place := by_name.get(name)) is None or np.shape(value) != place.pair.layout.shape:
             return value
-        return np.where(place.wrong, pairs.expected(place.pair), value)
+        layout = place.pair.layout
+        if (shared := layout.shared(value)).shape != place.wrong.shape:
+            return value
+        return layout.onto(value, np.where(place.wrong, pairs.shared(place.pair), shared))
 
     def run(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
         return list(map(mended, op.outputs, natively(op, inputs)))
 
-    return dict(stream(pairs.flow.source, names, pairs.flow.inputs, run))
+    found, rows = stream(pairs.flow.source, names, pairs.flow.inputs, run), walk.result_rows
+    return {name: rows[name].shared(value) if name in rows else value for name, value in found}

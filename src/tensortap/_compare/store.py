@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
@@ -16,7 +17,7 @@ from tensortap._core.records import Value
 from tensortap._core.spill import Spilled, SpillFile
 
 _SMALL = 4096  # bytes
-_MOST_ALIKE = 6
+_MOST_ALIKE, _MOST_AHEAD = 6, 8
 
 
 class Store(Mapping[str, Value]):
@@ -35,6 +36,7 @@ class Store(Mapping[str, Value]):
         names = [*flow.inputs, *(name for op in flow.steps for name in op.outputs)]
         for name, value in stream(flow.source, names, flow.inputs, self.run):
             self._add(name, value)
+        self._in_order = {size: deque(x for _, x in both) for size, both in self._by_size.items()}
         for entries in self._by_size.values():
             entries.sort()
 
@@ -54,12 +56,18 @@ class Store(Mapping[str, Value]):
             self.twins[origin].append(name)
         if is_reshaped and isinstance(kept := self._values[twin or ""], Spilled):
             self._values[name] = kept._replace(shape=value.shape)
-        elif value.nbytes > _SMALL:
-            self._values[name] = self._file.write(value)
+        else:
+            self._values[name] = self.put_away(value)
+
+    def put_away(self, value: Value) -> Value:
+        """What `fetch` gets an array back by."""
+        return self._file.write(value) if value.nbytes > _SMALL else value
+
+    def fetch(self, kept: Value) -> Value:
+        return self._file.read(kept) if isinstance(kept, Spilled) else kept
 
     def __getitem__(self, name: str) -> Value:
-        value = self._values[name]
-        return self._file.read(value) if isinstance(value, Spilled) else value
+        return self.fetch(self._values[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._values
@@ -74,6 +82,13 @@ class Store(Mapping[str, Value]):
         """Whether an operation reads a weight, or makes new numbers from the inputs."""
         read = filter(None, map(self.flow.source.producers.get, op.inputs))
         return any(map(is_stored, read)) or any(self.origins.get(x) == x for x in op.outputs)
+
+    def ahead(self, size: int, passed: Container[Operation]) -> list[str]:
+        """The next origins of that size that are not `passed`."""
+        names, producers = self._in_order.get(size, deque()), self.flow.source.producers
+        while names and (names[0] not in producers or producers[names[0]] in passed):
+            names.popleft()
+        return list(itertools.islice((x for x in names if producers[x] not in passed), _MOST_AHEAD))
 
     def alike(
         self, found: Fingerprint, tolerance: float, passed: Container[Operation] = ()

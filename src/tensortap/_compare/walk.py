@@ -1,6 +1,6 @@
 """Walking through the other model on the reference's values, to find every place that differs.
 
-While the models agree, a value finds its counterpart by its numbers. After a difference none
+While the models agree, a value finds its counterpart by a proposer. After a difference none
 does. An anchor is then tried on what the reference's anchors read, and one that yields the
 reference's numbers again has proved the pair. No pair rests on a name.
 """
@@ -11,17 +11,20 @@ import functools
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tensortap._compare import layouts
 from tensortap._compare.anchors import Anchor, Anchors, Spotter
 from tensortap._compare.layouts import Fingerprint, is_numbers
-from tensortap._compare.pairs import Pair, Pairs, is_telling
+from tensortap._compare.pairs import Pair, Pairs, UpTo, is_telling
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import CURED, is_cured
+from tensortap._compare.proposers import Proposers
+from tensortap._compare.selections import Selection
 from tensortap._compare.store import Store
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
@@ -47,7 +50,7 @@ class DifferingParts:
     pair: Pair
     own: Part  # the other model's
     reference: Part
-    wrong: Array  # which elements of the other model's value
+    wrong: Array  # which of the elements that the two share
 
     def is_cured_by(
         self, replaced: Mapping[str, Value], run: Runner = natively, share: float = CURED
@@ -55,18 +58,26 @@ class DifferingParts:
         """Whether the other model's part comes right with other values for some that it reads."""
         expected = self.pair.layout.apply(self.reference.values[self.reference.output])
         try:
-            return is_cured(self.own.run(), self.own.run(replaced, run), expected, share)
+            before, after = map(
+                self.pair.layout.shared, (self.own.run(), self.own.run(replaced, run))
+            )
+            return is_cured(before, after, expected, share)
         except OperationFailed:
             return False
 
 
+class Result(NamedTuple):
+    """A value that the other model returns, the reference's, and their rows if they differ."""
+
+    name: str
+    counterpart: str
+    rows: Selection | None = None
+
+
 class Walk:
-    """A run of the other model, step by step, that pairs its values and lists the `places`.
+    """A run of the other model, step by step, that pairs its values and lists the `places`."""
 
-    `results` has the reference's value for each value of the other that is a result.
-    """
-
-    def __init__(self, flow: Dataflow, store: Store, results: list[tuple[str, str]]) -> None:
+    def __init__(self, flow: Dataflow, store: Store, results: Sequence[Result]) -> None:
         self.pairs, self.places = Pairs(flow, store), list[DifferingParts]()
         self.failures: list[OperationFailed] = []  # it ends at the first
         self.steps_run = 0
@@ -81,9 +92,13 @@ class Walk:
             for name in op.inputs:
                 self._readers[name].append(position)
         self._results = set(flow.results.values())
+        self._proposers = Proposers(self.pairs, self._tail)
+        self.result_rows = {x.name: x.rows for x in results if x.rows}
+        for rows in self.result_rows.values():
+            self.pairs.selector.note(rows)
         self._go(0)
-        for name, counterpart in results:
-            while not self.failures and (back := self._judge_result(name, counterpart)) is not None:
+        for result in results:
+            while not self.failures and (back := self._judge_result(*result)) is not None:
                 self._go(back)
 
     @functools.cached_property
@@ -115,9 +130,24 @@ class Walk:
             if name not in pairs.paired and self._is_read(name):
                 self._take(op, name, value)
         anchor = self._spotter.anchor(op, inputs)
-        if anchor is None or self._is_right(anchor.reads) or op.outputs[0] in pairs.paired:
+        if anchor is None or op.outputs[0] in pairs.paired:
             return None
-        return self._resynchronize(anchor)
+        reads = self._unquantized(anchor) if self._flow.levels else anchor.reads
+        return None if self._is_right(reads) else self._resynchronize(anchor, reads)
+
+    def _unquantized(self, anchor: Anchor) -> str:
+        """The floating value that an anchor reads as levels, before its module has scaled it."""
+        name, module = anchor.reads, anchor.operation.module
+        if self.fingerprints[name].is_inexact:
+            return name
+        while not self._is_right(name) and (op := self._flow.source.producers.get(name)):
+            is_inside = (module and op.module == module) or not self.fingerprints[name].is_inexact
+            reads = (x for x in op.inputs if x in self.fingerprints)
+            read = next((x for x in reads if self.fingerprints[x].size == anchor.size), None)
+            if op.sums or not (is_inside and read):
+                break
+            name = read
+        return name
 
     def _take(self, op: Operation, name: str, value: Value) -> None:
         self.pairs.live[name], self.origins[name] = value, name
@@ -127,39 +157,47 @@ class Walk:
         reads = (x for x in op.inputs if x in self.fingerprints)
         twin = next((x for x in reads if self.fingerprints[x].is_twin(found)), name)
         self.origins[name] = twin if twin in self.pairs.paired else self.origins[twin]
-        if not self._is_right(name) and (pair := self.pairs.by_content(name, value, found)):
-            self._add(replace(pair, picture=picture(value)))
+        if not self._is_right(name) and (pair := self._proposers.pair_for(name, value, found)):
+            self._add(replace(pair, picture=picture(pair.layout.shared(value))))
 
     def _is_right(self, name: str) -> bool:
         return name in self.pairs.paired or self.origins.get(name) in self.pairs.paired
 
     def _add(self, pair: Pair) -> None:
         self.pairs.add(pair)
-        is_as_stored = self._store[pair.counterpart].dtype == pair.dtype
+        stored = self._store[pair.counterpart]
+        is_as_stored = stored.dtype == pair.dtype and not isinstance(pair.layout, Selection)
         self.fingerprints[pair.name] = (
             self._store.fingerprints[pair.counterpart]
             if is_as_stored
             else Fingerprint.of(self.pairs[pair.name])
         )
 
-    def _resynchronize(self, anchor: Anchor) -> int | None:
-        pairs, tail = self.pairs, self._tail(anchor.operation)
-        if self._first_pair_after(
-            tail, tail, None
-        ):  # what it reads has no counterpart, but is right
+    def _resynchronize(self, anchor: Anchor, reads: str) -> int | None:
+        pairs, tail, source = self.pairs, self._tail(anchor.operation), self._flow.source
+        if self._first_pair_after(tail, tail, None):  # what it reads has no partner, but is right
             return None
-        origin = self.origins.get(anchor.reads, anchor.reads)
-        known = _Before(self.positions, origin)
-        views = () if anchor.reads in known else self._flow.source.behind([anchor.reads], known)
-        candidates, ends = self._anchors.candidates(anchor), [anchor.operation, *tail]
+        origin = self.origins.get(reads, reads)
+        known = UpTo(self.positions, self.positions.get(origin, -1))
+        views = () if reads in known else source.behind([reads], known)
+        ends = [anchor.operation, *tail]
+        behind = source.behind([op.outputs[0] for op in ends], known)
+        way = [op for op in behind if op.outputs[0] in self.positions]
         names, landed = dict.fromkeys([origin, *(op.outputs[0] for op in views)]), []
-        for guess in pairs.guesses(names, candidates)[:_MOST_ASSUMED]:
-            if landing := self._first_pair_after([*views, *ends], ends, guess):
+        for guess in pairs.guesses(names, self._candidates(anchor))[:_MOST_ASSUMED]:
+            if landing := self._first_pair_after(way, ends, guess):
                 # An operation on rows also takes them in a wrong order, and then yields them in it.
                 if pairs.is_usual(landing):
                     return self._settle(guess)
                 landed.append(guess)
         return self._settle(landed[0]) if landed else None
+
+    def _candidates(self, anchor: Anchor) -> list[str]:
+        """The values that its counterpart may read, likeliest first."""
+        partners = self.pairs.partners(anchor.operation) if self.pairs.selector.is_used else []
+        reads = (x for op in partners[:_GUESSES] for x in op.inputs if x in self._store)
+        found = [*map(self._store.origins.__getitem__, reads), *self._anchors.candidates(anchor)]
+        return list(dict.fromkeys(found))
 
     def _tail(self, op: Operation) -> list[Operation]:
         """The next operations that need nothing else which is yet to be computed."""
@@ -167,7 +205,7 @@ class Walk:
         pending = sorted({at for name in op.outputs for at in self._readers[name]})
         while pending and len(tail) < _TAIL:
             reader = self._flow.steps[heapq.heappop(pending)]
-            is_ready = all(x in made or self.positions.get(x, 0) <= start for x in reader.inputs)
+            is_ready = all(x in made or self._is_at_hand(x, start) for x in reader.inputs)
             if is_ready and reader not in tail and reader.sums != "product":
                 tail.append(reader)
                 made.update(reader.outputs)
@@ -175,8 +213,17 @@ class Walk:
                     heapq.heappush(pending, position)
         return tail
 
+    def _is_at_hand(self, name: str, position: int) -> bool:
+        """A quantized model may work out the scale of a product only after it."""
+        if self.positions.get(name, 0) <= position:
+            return True
+        reads = self._flow.source.producers[name].inputs
+        is_next = all(self.positions.get(x, 0) <= position for x in reads)
+        sizes = (self.fingerprints[x].size for x in reads if x in self.fingerprints)
+        return bool(self._flow.levels) and is_next and max(sizes, default=1) == 1
+
     def _first_pair_after(
-        self, way: list[Operation], ends: list[Operation], assumed: Pair | None
+        self, way: Sequence[Operation], ends: list[Operation], assumed: Pair | None
     ) -> Pair | None:
         """The first value of `ends` that the reference has too, other than the assumed one."""
         names, origins = {name for op in ends for name in op.outputs}, self._store.origins
@@ -184,7 +231,7 @@ class Walk:
         for name, value in self.pairs.trial(way, assumed):
             if name in names and self._is_read(name) and is_numbers(value):
                 found = Fingerprint.of(value)
-                pair = is_telling(value, found) and self.pairs.by_content(
+                pair = is_telling(value, found) and self._proposers.pair_for(
                     name, value, found, assumed
                 )
                 if pair and origins[pair.counterpart] != start:
@@ -194,14 +241,15 @@ class Walk:
     def _is_read(self, name: str) -> bool:
         return bool(self._readers[name]) or name in self._results
 
-    def _judge_result(self, name: str, counterpart: str) -> int | None:
+    def _judge_result(self, name: str, counterpart: str, rows: Selection | None) -> int | None:
         pairs = self.pairs
         value, expected = pairs.value(name), self._store.get(counterpart)
         if not (name in self._flow.variables and is_numbers(value) and is_numbers(expected)):
             return None
         assert expected is not None
-        plain = Pair(name, counterpart, layouts.as_it_is(expected, expected.shape), value.dtype)
-        if value.shape != expected.shape:
+        layout = rows or layouts.as_it_is(expected, expected.shape)
+        plain = Pair(name, counterpart, layout, value.dtype)
+        if value.shape != layout.shape:
             self._note(replace(plain, deviation=deviation(value, expected)), value)
         elif name not in pairs.paired:
             return self._settle(plain)
@@ -219,7 +267,7 @@ class Walk:
             self._note(first, pairs.value(first.name))
         # One that is in force already is right for its other readers.
         pair = next(x for x in itertools.chain([first], mending) if x.name not in pairs.paired)
-        value, expected = pairs.value(pair.name), pairs.expected(pair)
+        value, expected = pair.layout.shared(pairs.value(pair.name)), pairs.shared(pair)
         self._add(replace(pair, picture=picture(value, expected)))
         position = self.positions[pair.name]
         for name in [x for x in pairs.live if self.positions[x] > position]:
@@ -247,6 +295,10 @@ class Walk:
                 pairs.value(name),
                 pairs.guesses([name], pool[:: -1 if is_rearranged else 1]),
             )
+            # Other rows of a right value may mend a shift, and be no partner for all that.
+            guesses = [
+                x for x in guesses if not (self._is_right(name) and isinstance(x.layout, Selection))
+            ]
             changing = (x for x in guesses if not arrays.same_bits(pairs.expected(x), value))
             for guess in itertools.islice(changing, _GUESSES):
                 if (trials := trials + 1) > _MOST_TRIALS:
@@ -277,6 +329,7 @@ class Walk:
             (x.pair.name, x.pair.counterpart) != (pair.name, pair.counterpart) for x in self.places
         ):
             expected = pair.layout.apply(self._store[pair.counterpart])
+            value = pair.layout.shared(value)
             drawn, wrong = picture(value, expected), _wrong_elements(value, expected, pair)
             self.places.append(
                 DifferingParts(replace(pair, picture=drawn), *self.pairs.parts(pair), wrong)
@@ -289,14 +342,3 @@ def _wrong_elements(value: Array, expected: Array, pair: Pair) -> Array:
     with np.errstate(all="ignore"):
         error = np.abs(arrays.widen(conformed(value, expected)) * 1.0 - arrays.widen(expected))
     return np.asarray(~(error <= pair.deviation.mismatch.allowed) & (value != expected))
-
-
-@dataclass(frozen=True)
-class _Before:
-    """The values up to and including `last`."""
-
-    positions: dict[str, int]
-    last: str
-
-    def __contains__(self, name: object) -> bool:
-        return self.positions.get(str(name), -1) <= self.positions.get(self.last, -1)

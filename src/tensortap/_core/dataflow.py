@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from tensortap._core import arrays
 from tensortap._core.errors import Error, first_line, is_out_of_memory
 from tensortap._core.graph import Operation, Source
+from tensortap._core.levels import OnLevels
 from tensortap._core.records import Value
 from tensortap._core.replay import Runner
 
@@ -30,6 +31,7 @@ class Dataflow:
     source: Source
     inputs: Mapping[str, Value]
     results: Mapping[str, str]  # the value that each result is, where it is one
+    levels: Mapping[Operation, OnLevels] = field(default_factory=dict)  # those that are quantized
 
     @cached_property
     def variables(self) -> frozenset[str]:

@@ -31,6 +31,7 @@ class FormatRegistration:
     input_specs: str | None = None  # gives the `InputSpec`s that a model declares
     data_files: str | None = None  # gives the other files that a model's file needs
     lowered: str | None = None  # reports on a copy of lower precision in the same format
+    mix: str | None = None  # gives the `Mix` of a model and such a copy, which the walk has judged
 
 
 # Any other callable is a PyTorch model too.
@@ -40,6 +41,7 @@ FORMATS = {
         "a PyTorch module or function, an ExportedProgram",
         (".pt2",),
         runs_itself=True,
+        mix="tensortap._compare.lowered.pytorch:mix_of",
     ),
     "ONNX": FormatRegistration(
         "tensortap._models.onnx.side:OnnxSide",

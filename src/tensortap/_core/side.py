@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from tensortap._core import decoders
 from tensortap._core.dataflow import Dataflow
+from tensortap._core.inputs import InputSpec
+from tensortap._core.records import Value
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
 
@@ -24,6 +27,16 @@ class Parameters:
     positional: int = 0  # how many may go by position
     more_by_position: bool = False
     more_by_name: bool = False
+    specs: Sequence[InputSpec] = ()  # where it declares them, and takes tokens
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a call returned. A cache is apart from the other results."""
+
+    results: Results
+    cached: Results = field(default_factory=dict)
+    cache: Mapping[str, Value] = field(default_factory=dict)  # the arguments that pass it on
 
 
 class Narrowness(NamedTuple):
@@ -39,6 +52,8 @@ class Side(ABC):
     parameters: Parameters
     call: Call  # the current one, as this model takes it
     narrowness = Narrowness()
+    is_causal = False  # a language model that says so
+    pad_token = 0
 
     def __init__(self, model: object, title: str) -> None:
         self.model = model
@@ -51,10 +66,36 @@ class Side(ABC):
         """Make a call the current one, with its arrays converted."""
 
     def carry_out(self) -> None:  # noqa: B027
-        """Keep the effects of the current call for the next. `close` puts the state back."""
+        """Keep the effects of the current call for the next. `rewind` puts the state back."""
+
+    def advance(self, found: Results | None, with_cache: bool) -> Outcome:
+        """Make the current call, and keep its effects. `found` has a back end's results for it."""
+        found = self.results() if found is None else found
+        takes = [name for name in self.parameters.names if decoders.is_cache(name)]
+        is_decoder = decoders.IDS in self.parameters.names
+        cached = {name: x for name, x in found.items() if is_decoder and decoders.is_cache(name)}
+        by_meaning = {decoders.meaning(name): x for name, x in cached.items()}
+        cache = {name: by_meaning.get(decoders.meaning(name)) for name in takes}
+        results = {name: x for name, x in found.items() if name not in cached}
+        return Outcome(results, cached, {} if any(x is None for x in cache.values()) else cache)
+
+    def has_lowered(self, reference: Side) -> bool:
+        """Whether it is a copy of lower precision that its format's `lowered` can report on."""
+        return self.narrowness > reference.narrowness
+
+    def rewind(self) -> None:  # noqa: B027
+        """Undo the effects that were kept."""
+
+    def cache_from(self, named: Mapping[str, Value]) -> Value:
+        """For a model in Python, the cache that an export takes as these arrays."""
+        raise NotImplementedError
+
+    def leaves_of(self, name: str, cache: Value) -> Mapping[str, Value]:
+        """For a model in Python, the arrays in a cache that it was given, as it is by now."""
+        return {}
 
     def draws(self) -> bool:
-        """Whether the current call uses random numbers."""
+        """Whether the current call's results depend on random numbers."""
         return False
 
     @abstractmethod
@@ -68,5 +109,5 @@ class Side(ABC):
     @abstractmethod
     def dataflow(self) -> Dataflow: ...
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    def close(self) -> None:
+        self.rewind()

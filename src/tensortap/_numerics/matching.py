@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from tensortap._core import arrays
+from tensortap._core import arrays, decoders
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
 from tensortap._core.results import Reference, Results
@@ -30,6 +30,8 @@ class Matched:
     expected: Results
     actual: Results
     names: Mapping[str, str]
+    # For some of the reference's, which elements count. Both have zeros in the others.
+    kept: Mapping[str, Array] = field(default_factory=dict)
 
     @staticmethod
     def of(expected: Results, actual: Results) -> Matched:
@@ -44,7 +46,7 @@ class Matched:
                         found[key(name, value)][side].append(name)
             return list(found.values())
 
-        for key in (lambda name, _: name, lambda name, _: _meaning(name)):
+        for key in (lambda name, _: name, lambda name, _: decoders.meaning(name)):
             names |= {a[0]: b[0] for a, b in groups(key) if len(a) == len(b) == 1}
         for theirs, own in groups(lambda _, value: value.shape):
             names.update(zip(theirs, own, strict=False))
@@ -56,13 +58,23 @@ class Matched:
         """That of the paired results. `run` gives those of the reference anew, if it can."""
 
         def paired(found: Results) -> Results:
-            return {x: found[x] for x in self.names if x in found}
+            return {x: self.blanked(x, found[x]) for x in self.names if x in found}
 
         def again(precise: bool) -> Results:
             return {} if precise else paired(run() if run else self.expected)
 
         reference = Reference(name, paired(self.expected), again, is_compiled=False)
         return Comparison(self._conformed, reference)
+
+    def blanked(self, name: str, value: Array) -> Array:
+        """Another run's result of that name, with zeros in the elements that do not count."""
+        is_cut = name in self.kept and np.shape(value) == self.expected[name].shape
+        return np.where(self.kept[name], value, value.dtype.type(0)) if is_cut else value
+
+    def error_of(self, values: Results) -> float:
+        """That of the worst result of another run, which names them as the reference does."""
+        found = {name: self.blanked(name, x) for name, x in values.items() if name in self.names}
+        return Matched(self.expected, found, {name: name for name in found}).error
 
     @cached_property
     def _conformed(self) -> Results:
@@ -102,14 +114,6 @@ class Matched:
             f"  the other model returns: {listed(self.actual) or 'no array'}\n"
             "Check that they are the same model, or wrap one in a function that adapts its outputs."
         )
-
-
-def _meaning(name: str) -> Hashable:
-    """What `output.past_key_values.layers[0].keys` and `present.0.key` have in common."""
-    words = [x for x in re.findall(r"[A-Za-z_]\w*", name) if x != "output"]
-    if not words:  # a position is not a name
-        return name
-    return words[-1].removesuffix("_cache").removesuffix("s"), *re.findall(r"\b\d+\b", name)
 
 
 def _field(name: str) -> str | None:

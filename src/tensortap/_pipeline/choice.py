@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensortap._core import registry
+from tensortap._core import decoders, protected, registry
 from tensortap._core.errors import Error
 from tensortap._core.model import Compiler, Model
 from tensortap._core.registry import Format
@@ -16,11 +16,46 @@ from tensortap._core.subject import Call, Subject
 from tensortap._pipeline.pipeline import Pipeline
 from tensortap._report.about import title_of
 
+_HUB = "hf:"
+
+
+def is_pretrained(model: object) -> bool:
+    """Whether it is the folder of a transformers model, or its name on the hub."""
+    if not isinstance(model, str | os.PathLike):
+        return False
+    return os.fspath(model).startswith(_HUB) or os.path.isfile(Path(model, "config.json"))
+
+
+def loaded(model: object) -> object:
+    """A transformers model in place of its folder or its name, and any other model as it is."""
+    if not is_pretrained(model):
+        return model
+    name = os.fspath(model)  # type: ignore[call-overload]
+    if not (name := name.removeprefix(_HUB)):
+        raise Error(f"Name a model after {_HUB}, as in {_HUB}distilbert/distilgpt2.")
+    for path in Path(name).iterdir() if os.path.isdir(name) else ():
+        protected.note(path)
+    return registry.load("tensortap._models.pretrained.loading:load")(name)
+
+
+def completed(model: object, call: Call) -> Call:
+    """A call of an exported language model, with the inputs that follow from its tokens."""
+    specs = registration_of(model).input_specs
+    if not (specs and decoders.IDS in call.kwargs and not call.args):
+        return call
+    return Call((), {**call.kwargs, **decoders.implied(call.kwargs, registry.load(specs)(model))})
+
 
 def format_of(model: object) -> Format:
+    if is_pretrained(model):
+        return "PyTorch"
     if isinstance(model, str | os.PathLike):
         if found := registry.suffixes().get(Path(model).suffix.lower()):
             return found
+        if os.path.isdir(model):
+            raise Error(
+                f"The folder {model} has no config.json, so it is not a transformers model."
+            )
         raise Error(f"{model} is not a model file that can be read. Give {registry.model_files()}.")
     classes = {kind.__name__ for kind in type(model).__mro__}
     for name, entry in registry.FORMATS.items():
@@ -41,7 +76,7 @@ def registration_of(model: object) -> registry.FormatRegistration:
 
 def open_side(model: object) -> Side:
     refuse_package(model)
-    side: Side = registry.load(registration_of(model).side)(model, title_of(model))
+    side: Side = registry.load(registration_of(model).side)(loaded(model), title_of(model))
     return side
 
 

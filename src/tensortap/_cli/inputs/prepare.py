@@ -12,7 +12,7 @@ import numpy as np
 
 from tensortap._cli.inputs import fitting, signatures
 from tensortap._cli.inputs.files import Given
-from tensortap._core import arrays
+from tensortap._core import arrays, decoders
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
 from tensortap._core.inputs import InputSpec
@@ -52,6 +52,8 @@ def prepare(
         if is_as_saved and arrays.is_tensor(item.content) and format_of(model) == "PyTorch":
             named[name] = item.content  # with its strides, on which a fault may depend
 
+    if not shapes:
+        named |= decoders.implied(named, signature.specs)
     wanted = _by_name(shapes, signature.specs)
     for name, shape in wanted.items():
         fitting.check_shape(shape, specs[name], "--input-shapes", symbols)

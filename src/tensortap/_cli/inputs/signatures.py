@@ -127,7 +127,7 @@ def _resembling(model: Any, given: Sequence[Given]) -> Call:
     if not given:
         raise Error(
             "This model does not declare its inputs, so they cannot be generated. "
-            "Return example inputs from its function, or give --inputs."
+            "Return example inputs from its function, or give --inputs or --text."
         )
 
     def template(item: Given) -> Any:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -15,9 +14,10 @@ from tensortap._compare.auditing import Parts, restricted, unpaired
 from tensortap._compare.culprits import divergence_at
 from tensortap._compare.layouts import is_numbers
 from tensortap._compare.lowered.judging import LARGEST_HALF, Judge
-from tensortap._compare.lowered.mixing import Mixer, embedded
-from tensortap._compare.lowered.ranking import Ranker, Repair
+from tensortap._compare.lowered.mixing import Mixer
+from tensortap._compare.lowered.ranking import Ranking
 from tensortap._compare.lowered.segments import Segment, Segments
+from tensortap._compare.lowered.switching import SwitchedNodes
 from tensortap._compare.rows import steps_to
 from tensortap._core import registry
 from tensortap._core.dataflow import OperationFailed
@@ -29,20 +29,15 @@ from tensortap._core.progress import announce
 from tensortap._core.results import Results
 from tensortap._core.text import counted, listing
 from tensortap._diagnose import explain
-from tensortap._models.onnx import nodes, saving, traits
+from tensortap._models.onnx import nodes
 from tensortap._models.onnx.graph import results_of
 from tensortap._models.onnx.side import OnnxSide
 from tensortap._numerics import measure
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.matching import Matched
-from tensortap._numerics.thresholds import EXPLAINED_SHARE, LARGE_ERROR, most_rounding
-from tensortap._report.content import Coverage, Loss, Workaround, saying, with_evidence
+from tensortap._numerics.thresholds import EXPLAINED_SHARE, most_rounding
+from tensortap._report.content import Coverage, saying, with_evidence
 from tensortap._report.report import Report
-
-_WIDEST_LIST = 72
-_NEXT_STEP = (
-    "If that is too much for your task, give --max-error to find the few nodes to keep in float."
-)
 
 
 class Lowered(contextlib.ExitStack):
@@ -65,7 +60,7 @@ class Lowered(contextlib.ExitStack):
         self._sessions = functools.cache(lambda side: runner.plain(side.graph, side is other))
         self._sites: list[Segment] = []
         self._effects: Mapping[Segment, float] = {}
-        self._repair: Repair | None = None
+        self._ranking: Ranking | None = None
 
     def results(self, side: OnnxSide) -> Results:
         return results_of(self._sessions(side)(side.feed))
@@ -78,7 +73,7 @@ class Lowered(contextlib.ExitStack):
         reference, other = _in_opset_of(self._other, self._reference), self._other
         if reference.draws() or other.draws():
             return unpaired("The models draw random numbers. Export them in eval mode.")
-        theirs, own = restricted(worst, reference.dataflow(), other.dataflow())
+        theirs, own = restricted(worst, *(x.dataflow_of(x.graph) for x in (reference, other)))
         self._segments = segments = Segments(reference.graph, theirs, other.graph, own)
         announce("judging each node of the other model alone")
         try:
@@ -87,11 +82,15 @@ class Lowered(contextlib.ExitStack):
             return unpaired(f"The nodes of the two models cannot be run alone: {error}")
         segments.share_out_grids()
         judge.note_other_grids()
-        self._mixer = Mixer(segments, judge.dtypes, judge.reference_dtypes)
-        self._sites = [x for x in segments.all if x.is_lowered or x.reasons]
-        ranker = Ranker(self._mixer, self._sites, calls, self._runner, self._budget)
-        self._effects = ranker.effects()
-        as_written = Drift(None, Matched(worst.expected, outputs, worst.names).error)
+        mixer = Mixer(segments, judge.dtypes, judge.reference_dtypes)
+        keyword = "nodes_to_exclude" if self._is_quantized else "node_block_list"
+        self._mix = mix = SwitchedNodes(segments, mixer, calls, self._runner, keyword)
+        self._ranking = ranking = Ranking(mix, self._max_error, self._budget)
+        self._sites = list(mix.segment_of.values())
+        self._effects = {mix.segment_of[place]: x for place, x in ranking.effects.items()}
+        as_written = Drift(
+            None, worst.error_of({a: outputs[b] for a, b in worst.names.items() if b in outputs})
+        )
         precision = ReducedPrecision(operand_roundoff=judge.coarsest)
         audit = Audit(list(self._rows()), drifts=[as_written])
         audit.reduced.append(ON_LEVELS if self._is_quantized else precision)
@@ -109,36 +108,33 @@ class Lowered(contextlib.ExitStack):
             later = listing(list(map(segments.node_name, culprits[1:])), most=32)
             also = [f"These differ too: {later}."] * bool(later)
             audit.divergence = self._at(culprits[0], [*culprits[0].reasons, *said, *also])
-        elif (bound := self._max_error) and worst.error <= bound:
-            self._repair = Repair((), worst.error)
-        elif bound:
-            self._repair = ranker.repair(self._effects, bound)
-            for costliest in list(self._effects)[:1]:
+        elif bound := self._max_error:
+            ranking.repair()
+            for costliest in list(self._effects)[: worst.error > bound]:
                 audit.divergence = self._at(costliest, [explain.beyond(bound), *said])
-        if ranker.is_out_of_time:
-            done = f"{len(self._effects):,} of {counted(len(self._sites), 'node')} ranked"
-            done += f" on {ranker.calls_ranked:,} of {len(calls):,} calls" * (
-                ranker.calls_ranked > 0
-            )
-            late = f"The budget of {self._budget:g} s ran out, with {done}. Give a larger budget."
-            audit.warnings.insert(0, late)
         scope = f"{counted(len(segments.all), 'part')} paired and judged alone."
         return Parts(audit, Coverage(len(segments.all), len(segments.all)), (scope,))
 
     def completed(self, report: Report) -> Report:
         """With the ranking and the repair."""
-        effects = [(x, effect) for x, effect in self._effects.items() if x.is_lowered]
-        losses = tuple(Loss(self._segments.node_name(x), x.main.module, y) for x, y in effects)
-        report = dataclasses.replace(report, losses=losses)
+        if (ranking := self._ranking) is None:
+            return report
         if report.cause and self._sites:
             lowered = counted(sum(x.is_lowered for x in self._sites), "node")
             what = "quantized" if self._is_quantized else "in half precision"
             explained = f"has {lowered} {what}. None differs by more than that explains."
-            is_large = (report.error or 0) >= LARGE_ERROR and not self._max_error
-            report = saying(report, f"The other model {explained}", *[_NEXT_STEP] * is_large)
             step = next((self._segments.all.index(x) for x in self._effects), None)
-            report = with_evidence(report, step=step)
-        return self._repaired(report, self._repair) if self._repair else report
+            report = with_evidence(saying(report, f"The other model {explained}"), step=step)
+        effects = {k: x for k, x in ranking.effects.items() if self._mix.segment_of[k].is_lowered}
+        report = ranking.completed(report, effects)
+        named = {node.name for node in self._segments.reference.nodes}
+        if named.issuperset(report.keep or ()):
+            return report
+        unnamed = (
+            "The reference's nodes have no names, so they are named after their outputs. "
+            "Give them those names before you quantize again."
+        )
+        return dataclasses.replace(report, warnings=(*report.warnings, unnamed))
 
     def _at(self, segment: Segment, sentences: Sequence[str]) -> Divergence:
         segments = self._segments
@@ -185,47 +181,6 @@ class Lowered(contextlib.ExitStack):
                 f"These values would overflow in true float16, which ends at {LARGEST_HALF:,.0f}: "
                 f"{listed}. A CPU may hide that by computing in float32."
             )
-
-    def _repaired(self, report: Report, repair: Repair) -> Report:
-        segments = self._segments
-        keep = tuple(map(segments.node_name, repair.kept))
-        is_met = repair.error <= (self._max_error or 0)
-        lowered = set(self._sites).difference(repair.kept)
-
-        def save(path: Path) -> None:
-            saving.save(self._mixer.mixed(lowered, embedded), path)
-
-        report = with_evidence(
-            dataclasses.replace(report, keep=keep), save_repaired=save if is_met else None
-        )
-        if not repair.kept:
-            return report
-        kept = f"With {len(keep):,} of {counted(len(self._sites), 'node')} kept in float"
-        said = f"{kept}, the error is {repair.error:.2g}."
-        if not is_met:
-            said = f"The bound was not met. {kept}, the error is lowest, at {repair.error:.2g}."
-        warnings = report.warnings
-        if any(not segments.reference.producers[x.main.outputs[0]].name for x in repair.kept):
-            unnamed = "The reference's nodes have no names, so they are named after their outputs."
-            warnings = (*warnings, f"{unnamed} Give them those names before you quantize again.")
-        keyword = "nodes_to_exclude" if self._is_quantized else "node_block_list"
-        names = self._to_exclude(repair.kept)
-        listed = repr(names)
-        if len(listed) > _WIDEST_LIST:
-            listed = "\n".join(["[", *(f"    {name!r}," for name in names), "]"])
-        workaround = Workaround("operation", f"{keyword}={listed}", is_met)
-        report = dataclasses.replace(report, workaround=workaround, warnings=warnings)
-        return saying(report, said)
-
-    def _to_exclude(self, kept: Sequence[Segment]) -> list[str]:
-        """With the names that the quantizer gives to nodes which it first rewrites, like a Gemm."""
-        names = []
-        for segment in kept:
-            name = self._segments.node_name(segment)
-            core = (x for x in self._segments.core(segment) if traits.is_quantized(x))
-            rewritten = (x.name.removesuffix("_quant") for x in core if x.name.endswith("_quant"))
-            names += [name, *(x for x in rewritten if x.startswith(name))]
-        return list(dict.fromkeys(names))
 
 
 def _in_opset_of(other: OnnxSide, reference: OnnxSide) -> OnnxSide:

@@ -1,23 +1,19 @@
-"""Whether its lower precision explains all that a segment does differently.
-
-The yardstick is the segment itself: how far its result moves when each of its weights moves by
-one level. Rounding moves a weight by half a level at most.
-"""
+"""Whether its lower precision explains all that a segment does differently."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensortap._compare.layouts import is_numbers
+from tensortap._compare.levels import NOT_PRECISION, if_within_levels
 from tensortap._compare.lowered.segments import Cut, Segment, Segments
 from tensortap._compare.precision import Precisions, at_a_glance, if_rounding, is_cured
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import Dataflow, in_float64, natively, stream
+from tensortap._core.dataflow import Dataflow, in_float64, stream
 from tensortap._core.graph import Operation, Source, outside_inputs
 from tensortap._core.model import Outputs
 from tensortap._core.precision import FLOAT32_ROUNDOFF
@@ -28,14 +24,9 @@ from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.operators import quantized
 from tensortap._numerics import measure
 from tensortap._numerics.matching import conformed
-from tensortap._numerics.thresholds import LEVEL_SHARE, most_rounding, part_rounding
+from tensortap._numerics.thresholds import most_rounding
 
 LARGEST_HALF = float(np.finfo(np.float16).max)
-_NOT_PRECISION = (
-    "Lower precision does not explain that: a weight, a constant or an operation differs."
-)
-_TRIALS = 4
-_LOWEST_BITS = {2: 0x55, 4: 0x11}  # of each number that is packed into a byte
 
 
 class Judge:
@@ -44,6 +35,8 @@ class Judge:
     def __init__(self, segments: Segments) -> None:
         self._segments, self._values = segments, dict(segments.own.inputs)
         self._run = Precisions()
+        # The reference's segment gets the rounded values too, so those need not move.
+        self._levels = {op: x for op, x in segments.own.levels.items() if not x.unrounded}
         # That of each value's first form, and that which it has in the reference.
         self.dtypes = {name: _dtype(x) for name, x in segments.own.inputs.items()}
         self.reference_dtypes = {name: _dtype(x) for name, x in segments.theirs.inputs.items()}
@@ -110,14 +103,13 @@ class Judge:
         segment.error = max(segment.error, measure.relative_error(actual, expected))
         expected = self._rounded(cut, expected)
         coarsest = self._run.coarsest(values)
-        if segment.is_quantized and actual.shape == expected.shape:
-            size = measure.magnitude(expected, expected.dtype)[0]
-            floor = part_rounding(max(coarsest, FLOAT32_ROUNDOFF)) * size + self._level(cut)
-            error, moves = _distance(actual, expected), self._moves(segment, cut, given, values)
-            scatter = 2 / math.sqrt(max(actual.shape, default=1))  # of a mean over few numbers
-            margin = LEVEL_SHARE + scatter
-            if error <= floor or any(error <= floor + margin * x for x in moves):
-                return
+
+        def again(run: Runner) -> Value:
+            return self._as_float(cut.first, self._outputs(segment, given, run)[cut.first])
+
+        on_levels = again, self._levels, actual, expected, coarsest
+        if segment.is_quantized and if_within_levels(*on_levels, self._level(cut)):
+            return
         if lost := self._run.lost_in(segment.own):  # a mask may overflow, and do no harm
             exact = self._outputs(segment, given, in_float64)[cut.first]
             lost = lost if is_cured(actual, exact, expected) else None
@@ -128,7 +120,7 @@ class Judge:
         judged = segment.reference, seen, cut.name, actual, coarsest, self._is_a_step
         if is_alike and not (lost or segment.is_quantized) and if_rounding(*judged):
             return
-        segment.suspect, why = lost or (None, _NOT_PRECISION)
+        segment.suspect, why = lost or (None, NOT_PRECISION)
         segment.overflows = segment.suspect in self._run.overflows
         segment.reasons = [f"From the same inputs, {cut.name} differs {found.mismatch.text}.", why]
 
@@ -164,14 +156,6 @@ class Judge:
             if a.shape != b.shape or not np.allclose(a, b, most_rounding(FLOAT32_ROUNDOFF), 0):
                 return f"the {word} {a[0]:.6g}, but it was quantized with {b[0]:.6g}"
         return None
-
-    def _moves(
-        self, segment: Segment, cut: Cut, given: Mapping[str, Value], values: Mapping[str, Value]
-    ) -> Iterator[float]:
-        before = self._as_float(cut.first, values[cut.first])
-        for trial in range(_TRIALS):
-            moved = self._outputs(segment, given, _Dither(self._segments, trial))[cut.first]
-            yield _distance(self._as_float(cut.first, moved), before)
 
     def _is_copy(self, segment: Segment) -> bool:
         segments, core = self._segments, self._segments.core(segment)
@@ -226,42 +210,6 @@ class Judge:
         return max(
             (float(scale.max()) for scale in self._grid_of(self._parameters(cut)[:1])), default=0.0
         )
-
-
-class _Dither:
-    """Runs operations with the lowest bit flipped in what they get of a narrow type."""
-
-    def __init__(self, segments: Segments, trial: int) -> None:
-        self._segments, self._random = segments, np.random.default_rng(trial)
-        self._is_first = trial == 0
-
-    def __call__(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-        def moved(at: int, value: Array) -> Array:
-            # A zero point for each channel comes after a scale, or after the weight itself.
-            earlier = (x for x in inputs[:at] if is_numbers(x) and x.size >= value.size)
-            is_scale = (arrays.is_inexact(x) and x.ndim == 1 for x in earlier)
-            is_zero_point = value.ndim == 1 and at > 0 and (any(is_scale) or "Integer" in op.kind)
-            return self._moved(op, op.inputs[at], value, is_zero_point)
-
-        return natively(op, [moved(at, x) if is_numbers(x) else x for at, x in enumerate(inputs)])
-
-    def _moved(self, op: Operation, name: str, value: Array, is_zero_point: bool) -> Array:
-        is_variable = name in self._segments.own.variables
-        if op.kind.startswith("DynamicQuantize") and is_variable:
-            level = np.ptp([0, value.min(), value.max()]) / 255
-            return np.asarray(
-                value + level * self._random.choice([-1, 1], value.shape), value.dtype
-            )
-        is_levels = value.itemsize == 1 and value.dtype != bool and value.squeeze().ndim > 0
-        is_weight = is_levels and not (is_variable or is_zero_point)
-        if not (is_weight or _is_half(value.dtype)):
-            return value
-        packed = nodes.attributes(self._segments.other.producers[op.outputs[0]]).get("bits", 8)
-        bits = value.view(f"u{value.itemsize}")
-        flips = np.asarray(_LOWEST_BITS.get(packed, 1) if is_weight else 1, bits.dtype)
-        if not self._is_first:
-            flips = flips * self._random.integers(0, 2, value.shape, bits.dtype)
-        return np.asarray(bits ^ flips).view(value.dtype)
 
 
 def _is_half(dtype: np.dtype[Any] | None) -> bool:

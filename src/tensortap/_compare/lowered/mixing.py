@@ -112,7 +112,7 @@ class Mixer:
 
     def _original(self, segment: Segment) -> list[Node]:
         cuts = self._segments.by_name
-        return _renamed(
+        return nodes.renamed(
             _nodes_of(self._segments.reference, segment.reference),
             lambda x: self._read(cuts[x]) if x in cuts else x,
             lambda x: self._computed(cuts[x]) if x in cuts else x,
@@ -120,7 +120,7 @@ class Mixer:
 
     def _lowered(self, segment: Segment) -> list[Node]:
         segments = self._segments
-        body = _renamed(
+        body = nodes.renamed(
             _nodes_of(segments.other, segment.own),
             lambda x: self._read(segments.cuts[x]) if self._is_plain(x) else self._own(x),
             lambda x: self._computed(segments.cuts[x]) if self._is_plain(x) else self._own(x),
@@ -151,11 +151,11 @@ class Mixer:
     def _constants(self, names: Iterable[str]) -> list[Node]:
         segments = self._segments
         behind = _nodes_of(segments.other, segments.own.source.behind(names))
-        return _renamed(behind, self._own, self._own)
+        return nodes.renamed(behind, self._own, self._own)
 
     def _rounding(self, cut: Cut) -> list[Node]:
         ends = {cut.first: self._computed(cut), cut.grid[1].output[0]: self._read(cut)}
-        pair = _renamed(cut.grid, *[lambda x: ends.get(x, self._own(x))] * 2)
+        pair = nodes.renamed(cut.grid, *[lambda x: ends.get(x, self._own(x))] * 2)
         return [*self._constants(x for node in cut.grid for x in node.input[1:]), *pair]
 
     def _no_rounding(self, cut: Cut) -> list[Node]:
@@ -183,20 +183,6 @@ def _nodes_of(graph: OnnxGraph, operations: Iterable[Operation]) -> list[Node]:
     return [graph.producers[op.outputs[0]] for op in operations if op.outputs[0] in graph.producers]
 
 
-def _renamed(
-    body: Iterable[Node], read: Callable[[str], str], written: Callable[[str], str]
-) -> list[Node]:
-    copies = []
-    for node in body:
-        copies.append(copy := onnx.NodeProto())
-        copy.CopyFrom(node)
-        outer = set(nodes.reads(node))
-        for inner in nodes.walk([copy]):
-            inner.input[:] = [read(name) if name in outer else name for name in inner.input]
-        copy.output[:] = [name and written(name) for name in node.output]
-    return copies
-
-
 def _needed(body: Sequence[Node], results: Iterable[str]) -> tuple[list[Node], list[str]]:
     """The nodes behind some values, in order and under names of their own, and all they read."""
     producers = {name: node for node in reversed(body) for name in nodes.yields(node)}
@@ -221,7 +207,7 @@ def _choice(switch: str, lowered: list[Node], original: list[Node], names: list[
     def branch(body: list[Node], suffix: str) -> Proto:
         needed = _needed(body, names)[0]
         local = {name for node in needed for name in nodes.yields(node)}
-        inside = _renamed(needed, *[lambda x: x + suffix if x in local else x] * 2)
+        inside = nodes.renamed(needed, *[lambda x: x + suffix if x in local else x] * 2)
         outputs = [onnx.ValueInfoProto(name=name + suffix) for name in names]
         return onnx.helper.make_graph(inside, names[0] + suffix, [], outputs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,6 +67,21 @@ def reads(node: Node) -> tuple[str, ...]:
 
 def yields(node: Node) -> tuple[str, ...]:
     return tuple(name for name in node.output if name)
+
+
+def renamed(
+    body: Iterable[Node], read: Callable[[str], str], written: Callable[[str], str]
+) -> list[Node]:
+    """Copies of nodes, with other names for the values that they read and write."""
+    copies = []
+    for node in body:
+        copies.append(copy := onnx.NodeProto())
+        copy.CopyFrom(node)
+        outer = set(reads(node))
+        for inner in walk([copy]):
+            inner.input[:] = [read(name) if name in outer else name for name in inner.input]
+        copy.output[:] = [name and written(name) for name in node.output]
+    return copies
 
 
 def attributes(node: Node) -> dict[str, Any]:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 import onnx
 
-from tensortap._core import arrays
+from tensortap._core import arrays, decoders
 from tensortap._core.dataflow import Dataflow, constant
 from tensortap._core.graph import Source
 from tensortap._core.records import Value
 from tensortap._core.results import Results
 from tensortap._core.side import Narrowness, Parameters, Side
 from tensortap._core.subject import Call
-from tensortap._models.onnx import inputs, nodes, traits
+from tensortap._models.onnx import branches, inputs, levels, nodes, traits
 from tensortap._models.onnx.graph import OnnxGraph, results_of
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -29,12 +30,21 @@ class OnnxSide(Side):
         defaults = nodes.stored(graph.proto.graph)
         optional = {x for x, kind in self._types.items() if kind.HasField("optional_type")}
         names = sorted(self._types, key=lambda name: name in defaults)
-        self.parameters = Parameters(names, set(names) - defaults.keys() - optional)
+        required = set(names) - defaults.keys() - optional
+        specs = inputs.input_specs(graph.proto) if decoders.IDS in names else ()
+        self.parameters = Parameters(names, required, specs=specs)
         types = [tensor.data_type for tensor in graph.proto.graph.initializer]
         types += [kind.tensor_type.elem_type for kind in self._types.values()]
         types += [nodes.attributes(node)["to"] for node in graph.nodes if node.op_type == "Cast"]
-        quantized = sum(map(traits.is_quantized, graph.nodes))
+        quantized = sum(map(traits.is_quantized, nodes.walk(graph.nodes)))
         self.narrowness = Narrowness(quantized, sum(kind in _HALVES for kind in types))
+
+    def has_lowered(self, reference: Side) -> bool:
+        """Not inside a branch, where nodes cannot be mixed."""
+        nested = (
+            x for node in self.graph.nodes if node.op_type == "If" for x in nodes.walk([node])
+        )
+        return super().has_lowered(reference) and not any(map(traits.is_quantized, nested))
 
     def draws(self) -> bool:
         return any(op.nature == "random" for op in self.graph.source.operations)
@@ -64,7 +74,15 @@ class OnnxSide(Side):
         return results_of(self.graph.reference(self.feed))
 
     def dataflow(self) -> Dataflow:
-        graph, given = self.graph, self.graph.with_defaults(self.feed)
+        taken = branches.as_taken(self.graph, self.graph.with_defaults(self.feed))
+        return self.dataflow_of(levels.spelled_out(taken) if self.narrowness.quantized else taken)
+
+    def dataflow_of(self, graph: OnnxGraph) -> Dataflow:
+        """That of the model's own graph, or of one that computes the same."""
+        given = graph.with_defaults(self.feed)
         defaults = (constant(name, given.__getitem__) for name in given if name not in self.feed)
         source = Source([*defaults, *graph.source.operations])
-        return Dataflow(source, self.feed, {name: name for name in graph.output_names})
+        flow = Dataflow(source, self.feed, {name: name for name in graph.output_names})
+        if not self.narrowness.quantized:
+            return flow
+        return dataclasses.replace(flow, levels=levels.levels_of(graph, flow.variables))

@@ -19,15 +19,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tensortap._core import arrays
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.graph import Operation, Source, UnusedNames
+from tensortap._core.levels import OnLevels
 from tensortap._core.records import Value
-from tensortap._models.pytorch import code, objects, origins, traits
+from tensortap._models.pytorch import code, levels, objects, origins, traits
 from tensortap._models.pytorch.evaluation import ANY_LAYOUT
 from tensortap._models.pytorch.model import TorchModel, input_names
 from tensortap._models.pytorch.precise import InFloat64, written_arguments
 from tensortap._models.pytorch.run import named_outputs, storage_of
 
 
-def dataflow_of(model: TorchModel) -> Dataflow:
+def dataflow_of(model: TorchModel, is_quantized: bool = False) -> Dataflow:
     """That of the example call."""
     recorder, results = _Recorder(model.function), {}
 
@@ -42,7 +43,19 @@ def dataflow_of(model: TorchModel) -> Dataflow:
         return returned
 
     model.in_eager(function)
-    return Dataflow(Source(recorder.operations), recorder.inputs, results)
+    declared = recorder.levels if is_quantized else {}
+    return Dataflow(Source(recorder.operations), recorder.inputs, results, declared)
+
+
+def outermost_module(model: Any) -> Any:
+    """A module itself, or the one that a function calls. None if it has none or several."""
+    if isinstance(model := getattr(model, "__self__", model), torch.nn.Module):
+        return model
+    reached = (x for _, x in objects.reachable([("", model)]))
+    modules = [x for x in reached if isinstance(x, torch.nn.Module)]
+    inside = set(modules[0].modules()) if modules else set()
+    outside = (x for x in modules if x not in inside)
+    return modules[0] if modules and not any(list(x.parameters()) for x in outside) else None
 
 
 class _NoFastPath(TorchFunctionMode):  # type: ignore[misc]
@@ -97,7 +110,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.operations: list[Operation] = []
         self.inputs: dict[str, Value] = {}
-        self._paths = origins.ModulePaths(root)
+        self.levels: dict[Operation, OnLevels] = {}
+        self._paths = origins.ModulePaths(outermost_module(root))
         self._names = UnusedNames(())
         self._held = {id(x): path.lstrip(".") for path, x in objects.reachable([("", root)])}
         self._memories: defaultdict[Any, _Memory] = defaultdict(_Memory)
@@ -144,6 +158,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         stored = Operation("constant", (), (name,), evaluate, lambda: name, internal=True)
         self.operations.append(stored)
+        self._note_levels(tensor)
         return name
 
     def _assemble(self, tensor: torch.Tensor, parts: list[tuple[_Window, str]], kind: str) -> str:
@@ -179,7 +194,13 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 for x in outputs
             )
             self.operations.append(self._operation(op, kind, arguments, names))
+            if any(torch.is_tensor(x) and x.element_size() > 1 for x in args[:1]):
+                self._note_levels(outputs[0])
         return result
+
+    def _note_levels(self, made: torch.Tensor) -> None:
+        if _is_strided(made) and not made.is_quantized and levels.holds_levels(made):
+            self.levels[self.operations[-1]] = levels.declared(self.operations[-1], made.dtype)
 
     @staticmethod
     def _shows_the_same(view: Any, base: torch.Tensor) -> bool:
@@ -199,8 +220,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             )
 
         evaluate = functools.partial(_evaluate, op, arguments, reads)
-        sums = traits.sums(kind)
-        return Operation(kind, reads, names, evaluate, text, place.lines, place.module, sums=sums)
+        where, sums = (place.lines, place.module), traits.sums(kind)
+        return Operation(
+            kind, reads, names, evaluate, text, *where, sums=sums, site=place.innermost
+        )
 
 
 def _is_read(value: object) -> bool:
@@ -214,7 +237,8 @@ def _is_strided(value: object) -> bool:
 
 
 def _outputs(result: Any, written: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    tensors = (x for x in (*pytree.tree_leaves(result), *written) if isinstance(x, torch.Tensor))
+    leaves = [result] if isinstance(result, torch.Tensor) else pytree.tree_leaves(result)
+    tensors = (x for x in (*leaves, *written) if isinstance(x, torch.Tensor))
     return list({id(x): x for x in tensors}.values())
 
 
@@ -224,10 +248,12 @@ def _evaluate(
     given = dict(zip(reads, inputs, strict=True))
     writes = isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
 
-    def tensor(read: _Read) -> torch.Tensor:
-        return _to_torch(given[read.name], read.device, writes)
+    def filled(item: Any) -> Any:  # a walk runs each operation many times, and pytree is slow
+        if isinstance(item, _Read):
+            return _to_torch(given[item.name], item.device, writes)
+        return type(item)(map(filled, item)) if type(item) in (list, tuple) else item
 
-    args, kwargs = pytree.tree_map_only(_Read, tensor, arguments, _is_read)
+    args, kwargs = filled(arguments[0]), {name: filled(x) for name, x in arguments[1].items()}
     with torch.no_grad(), InFloat64() if precise else contextlib.nullcontext():
         result = ANY_LAYOUT.get(op, op)(*args, **kwargs)
     if traits.is_allocating(op.__name__):

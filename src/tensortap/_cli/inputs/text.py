@@ -1,0 +1,28 @@
+"""From `--text` to a call of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensortap._core import decoders, registry
+from tensortap._core.errors import Error
+from tensortap._core.subject import Call
+from tensortap._core.text import listing
+from tensortap._pipeline.choice import open_side
+
+
+def call_for(model: Any, texts: Sequence[str], backend: str | None) -> Call:
+    """With those of the tokenizer's arrays that the model takes."""
+    named = registry.load("tensortap._models.pretrained.tokenizing:inputs_for")(model, texts)
+    takes = (side := open_side(model)).parameters
+    if decoders.IDS not in takes.names:
+        names = listing(takes.names) or "no input by name"
+        raise Error(f"--text gives {decoders.IDS}, but the model takes {names}. Give --inputs.")
+    given = {name: x for name, x in named.items() if name in takes.names}
+    entry = registry.COMPILERS.get(backend or "")
+    is_exported = entry and (entry.precompiled or "PyTorch" not in entry.accepts)
+    if is_exported and "use_cache" in takes.names:  # torch.export takes no cache as a result
+        given["use_cache"] = False
+    side.turn_to(Call((), given | decoders.implied(given, takes.specs)))
+    return side.call

@@ -1,0 +1,1 @@
+"""Holding a model to itself in a batch, with padding and with a cache."""

@@ -1,0 +1,1 @@
+"""The models and tokenizers of transformers, loaded by that library."""
