@@ -7,6 +7,11 @@ import torch
 from torch import nn
 
 import tensortap as tt
+from tensortap._core import lines
+from tensortap._core.subject import Call
+from tensortap._models.exported.fragment import cutter
+from tensortap._models.exported.trace import EagerTrace
+from tensortap._models.pytorch.model import TorchModel
 
 pytestmark = pytest.mark.usefixtures("without_compiled_code")
 
@@ -35,6 +40,7 @@ def untranslated(x: torch.Tensor) -> torch.Tensor:
 untranslated.register_fake(torch.empty_like)
 
 
+@pytest.mark.slow
 def test_an_operator_without_a_translation_is_left_to_eager():
     def model(x):
         h = x.sin()
@@ -56,6 +62,18 @@ def test_an_operator_without_a_translation_is_found_in_a_branch_without_probing(
 
     report = crash_of(model, torch.randn(4), backend="onnxruntime", budget=0)
     assert first_line(report) == marked(model)
+
+
+def test_a_wrapper_that_torch_evaluates_is_not_a_line_of_the_model():
+    def fail():
+        raise RuntimeError  # culprit
+
+    with pytest.raises(RuntimeError) as inner:
+        eval("lambda: fail()", {"fail": fail})()
+    with pytest.raises(ZeroDivisionError) as outer:
+        eval("lambda: 1 / 0", {})()
+    assert lines.raised_at(inner.value).line == marked(fail)
+    assert lines.raised_at(outer.value).file == __file__
 
 
 class Branching(nn.Module):
@@ -81,11 +99,6 @@ def test_what_torch_export_cannot_capture_is_cut_out_of_the_eager_trace(tmp_path
 
 
 def test_each_stretch_of_an_eager_trace_gives_the_values_of_the_call():
-    from tensortap._core.subject import Call
-    from tensortap._models.exported.fragment import cutter
-    from tensortap._models.exported.trace import EagerTrace
-    from tensortap._models.pytorch.model import TorchModel
-
     model, x = Branching().eval(), torch.randn(3, 4)
     whole = cutter(EagerTrace(TorchModel(model, Call((x,)))), ())
     for start in range(len(whole.operations)):

@@ -62,18 +62,6 @@ class InputSpec:
         return np.asarray(array, dtype, order="C")
 
 
-def in_other_width(value: Any, dtype: np.dtype[Any]) -> Array | None:
-    """An array for an export that takes int32 for int64, or float16 for float32, if it is that."""
-    if not arrays.is_array(value):
-        return None
-    array, is_float = arrays.to_numpy(value), arrays.float_info(dtype) is not None
-    if array.dtype == dtype or dtype.kind == "O" or is_float != arrays.is_inexact(array):
-        return None
-    with np.errstate(all="ignore"):
-        cast = array.astype(dtype)
-    return cast if is_float or np.array_equal(cast, array) else None
-
-
 def bind(call: Call, names: Sequence[str], optional: Container[int]) -> dict[int, Any]:
     """The arguments of a call by their positions in `names`. Some positions may be left out."""
     takes = f"The model takes: {listing(names) or 'no input'}."

@@ -73,10 +73,15 @@ def raised_at(error: BaseException) -> Line | None:
 
 
 def _is_generated(frame: FrameType, number: int) -> bool:
-    """A compiler's module, or the code that Dynamo runs in a function's place, under its `def`."""
+    """A compiler's module or `eval`, or what Dynamo runs in a function's place, under its `def`."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     is_rewritten = any(name.startswith("__compiled_fn") for name in frame.f_code.co_names)
-    return package in _PLUMBING_PACKAGES or (is_rewritten and number == frame.f_code.co_firstlineno)
+    is_evaluated = frame.f_code.co_filename == "<string>" and "__name__" not in frame.f_globals
+    return (
+        is_evaluated
+        or package in _PLUMBING_PACKAGES
+        or (is_rewritten and number == frame.f_code.co_firstlineno)
+    )
 
 
 def merge(stacks: Iterable[tuple[Line, ...]]) -> tuple[Line, ...]:

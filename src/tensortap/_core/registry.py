@@ -26,7 +26,8 @@ class FormatRegistration:
     side: str
     described: str  # as in "an ONNX model"
     suffixes: tuple[str, ...] = ()
-    classes: tuple[str, ...] = ()  # the names of its objects' classes, or of their bases
+    # The names of its objects' classes or of their bases. A common one comes after its package.
+    classes: tuple[str, ...] = ()
     runs_itself: bool = False  # so under `compare` it needs no back end
     input_specs: str | None = None  # gives the `InputSpec`s that a model declares
     data_files: str | None = None  # gives the other files that a model's file needs
@@ -56,7 +57,7 @@ FORMATS = {
         "tensortap._compilers.openvino.ir.side:IrSide",
         "an OpenVINO model",
         (".xml",),
-        ("IrGraph",),
+        ("openvino.Model",),
         input_specs="tensortap._compilers.openvino.ir.graph:input_specs",
         data_files="tensortap._compilers.openvino.ir.graph:data_files",
     ),

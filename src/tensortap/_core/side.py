@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tensortap._core import decoders
+import numpy as np
+
+from tensortap._core import arrays, decoders
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.inputs import InputSpec
 from tensortap._core.records import Value
@@ -64,6 +66,20 @@ class Side(ABC):
     @abstractmethod
     def turn_to(self, call: Call) -> None:
         """Make a call the current one, with its arrays converted."""
+
+    def fitted(self, name: str, value: Value, dtype: np.dtype[Any]) -> Value:
+        """An export may take another width, as int32 for int64 or float16 for float32."""
+        if not arrays.is_array(value):
+            return value
+        array, is_float = arrays.to_numpy(value), arrays.float_info(dtype) is not None
+        if array.dtype == dtype or dtype.kind == "O" or is_float != arrays.is_inexact(array):
+            return array
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        if not (is_float or np.array_equal(cast, array)):
+            return array
+        self.notes[f"The input {name!r} was cast to {dtype.name} for {self.title}."] = None
+        return cast
 
     def carry_out(self) -> None:  # noqa: B027
         """Keep the effects of the current call for the next. `rewind` puts the state back."""

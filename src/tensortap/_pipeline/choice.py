@@ -57,7 +57,8 @@ def format_of(model: object) -> Format:
                 f"The folder {model} has no config.json, so it is not a transformers model."
             )
         raise Error(f"{model} is not a model file that can be read. Give {registry.model_files()}.")
-    classes = {kind.__name__ for kind in type(model).__mro__}
+    bases = [(x.__module__.partition(".")[0], x.__name__) for x in type(model).__mro__]
+    classes = {spelled for package, name in bases for spelled in (name, f"{package}.{name}")}
     for name, entry in registry.FORMATS.items():
         if classes.intersection(entry.classes):
             return name

@@ -89,12 +89,13 @@ def test_a_file_is_compared_with_its_model(net, tmp_path):
     assert (report.verdict, report.culprit.ops) == ("diverged", ("Gelu",)), report
 
 
-def test_weights_of_four_bits_are_read(tmp_path):
+def test_weights_of_four_bits_are_read():
     levels = opset13.constant(np.arange(256).reshape(16, 16) % 13, openvino.Type.u4)
     x = opset13.parameter([4, 16], np.float32, "x")
     y = opset13.add(x, opset13.reduce_sum(opset13.convert(levels, "f32"), np.array([0])))
-    path = saved(openvino.Model([y], [x]), tmp_path / "model.xml")
-    assert tt.check(path, normal(4, 16)).verdict == "match"
+    model = openvino.Model([y], [x])
+    assert tt.check(model, normal(4, 16)).verdict == "match"
+    assert not levels.output(0).get_names()  # only a copy gets our names
 
 
 def test_state_is_said_to_be_left_out(tmp_path):

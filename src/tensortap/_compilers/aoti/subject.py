@@ -22,7 +22,7 @@ from tensortap._compilers.inductor.subject import InductorSubject
 from tensortap._convert.export_stages import audit_export
 from tensortap._core.crashes import Crash, native
 from tensortap._core.errors import Error
-from tensortap._core.experiments import Fragments, UntriedWorkaround, execute
+from tensortap._core.experiments import Failure, Fragments, Passes, UntriedWorkaround, execute
 from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.graph import full_precision
 from tensortap._core.observer import Observer
@@ -157,6 +157,10 @@ class AotiSubject(InductorSubject):
         major = (x.suspects for x in findings if x.mismatch.severity is Severity.MAJOR)
         writers = self.exported.writers_of_state() if self.earlier else ()
         return dataclasses.replace(finding, suspects=next(major, writers))
+
+    def passes(self, finding: Finding, failure: Failure | None) -> Iterable[Passes]:
+        """They are tried under `torch.compile`, which says nothing of a crash that it lacks."""
+        return () if finding.crash and self._is_fault_its_own else super().passes(finding, failure)
 
     def fragments(self, finding: Finding) -> Iterable[Fragments]:
         if finding.needs_earlier_calls or finding.cause:  # a fragment is compiled for its call

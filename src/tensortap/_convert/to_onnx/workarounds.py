@@ -33,12 +33,15 @@ _COMPILING_PARTS = """\
 def compile_at_first_call(part):
     def first_call(*tensors):
         del part.forward
-        is_tuple = isinstance(part(*tensors), tuple)
+        is_tuple = isinstance(examples := part(*tensors), tuple)
+        is_complex = [x.is_complex() for x in (examples if is_tuple else [examples])]
         exported = torch.onnx.export(part.eval(), tensors, dynamo=True, verbose=False).model_proto
         run, names = compiled(exported), [value.name for value in exported.graph.input]
         def forward(*tensors):
-            feed = {{name: tensor.numpy(force=True) for name, tensor in zip(names, tensors)}}
-            outputs = tuple(torch.from_numpy(x).to(tensors[0].device) for x in run(feed))
+            real = [torch.view_as_real(x) if x.is_complex() else x for x in tensors]
+            feed = {{name: tensor.numpy(force=True) for name, tensor in zip(names, real)}}
+            real = [torch.from_numpy(x).to(tensors[0].device) for x in run(feed)]
+            outputs = tuple(torch.view_as_complex(x) if c else x for x, c in zip(real, is_complex))
             return outputs if is_tuple else outputs[0]
         part.forward = forward
         return forward(*tensors)

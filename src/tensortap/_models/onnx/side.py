@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import numpy as np
 import onnx
 
-from tensortap._core import arrays, decoders
+from tensortap._core import decoders
 from tensortap._core.dataflow import Dataflow, constant
 from tensortap._core.graph import Source
 from tensortap._core.records import Value
@@ -55,20 +54,10 @@ class OnnxSide(Side):
         self.feed = self.graph.feed(self.call)
 
     def _fit(self, name: str, value: Value) -> Value:
-        """An export may take another width, as int32 for int64 or float16 for float32."""
         kind = self._types[name]
-        if not (kind.tensor_type.elem_type and arrays.is_array(value)):
-            return value
-        array, dtype = arrays.to_numpy(value), inputs.dtype_of(kind)
-        is_float = arrays.float_info(dtype) is not None
-        if array.dtype == dtype or dtype.kind == "O" or is_float != arrays.is_inexact(array):
-            return array
-        with np.errstate(all="ignore"):
-            cast = array.astype(dtype)
-        if not (is_float or np.array_equal(cast, array)):
-            return array
-        self.notes[f"The input {name!r} was cast to {dtype.name} for {self.title}."] = None
-        return cast
+        return (
+            self.fitted(name, value, inputs.dtype_of(kind)) if kind.tensor_type.elem_type else value
+        )
 
     def results(self) -> Results:
         return results_of(self.graph.reference(self.feed))

@@ -63,8 +63,11 @@ def function_of(title: str, module: torch.fx.GraphModule) -> str:
         return names[node.name]
 
     def spelled(node: Node) -> str:
-        is_graph = node.op == "get_attr" and isinstance(execute(node, {}), torch.fx.GraphModule)
-        return function_of(name(node), execute(node, {})) if is_graph else statement(node, name)
+        if node.op != "get_attr":
+            return statement(node, name)
+        if isinstance(held := execute(node, {}), torch.fx.GraphModule):
+            return function_of(name(node), held)
+        return statement(node, name, *code.literals_of([held.detach()]) or ())
 
     parameters = [name(node) for node in nodes if node.op == "placeholder"]
     body = [x for node in nodes if node.op != "placeholder" for x in spelled(node).splitlines()]

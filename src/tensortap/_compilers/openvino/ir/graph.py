@@ -49,7 +49,6 @@ class IrGraph:
     """
 
     def __init__(self, given: Any) -> None:
-        given = given.model if isinstance(given, IrGraph) else given
         self.model: Any = (
             _read(Path(given)) if isinstance(given, str | os.PathLike) else given.clone()
         )

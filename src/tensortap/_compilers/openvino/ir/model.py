@@ -88,7 +88,7 @@ class IrModel(Model):
         expected = graph.compute([name for name in ports if name not in read], given)
         model = openvino.Model([ports[name] for name in expected], list(parameters.values()))
         code = functools.partial(_code, model, feed, expected)
-        return Fragment(IrGraph(model), Call(tuple(feed.values())), given, expected, code)
+        return Fragment(model, Call(tuple(feed.values())), given, expected, code)
 
 
 def _code(

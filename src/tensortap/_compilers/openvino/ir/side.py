@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tensortap._compilers.openvino.ir.graph import IrGraph
-from tensortap._core import inputs
+from tensortap._core import decoders
 from tensortap._core.dataflow import Dataflow
-from tensortap._core.records import Value
 from tensortap._core.results import Results
 from tensortap._core.side import Narrowness, Parameters, Side
 from tensortap._core.subject import Call
@@ -19,7 +18,8 @@ class IrSide(Side):
         self.graph = graph = IrGraph(model)
         self.title = self.title if self.path else "an OpenVINO model"
         self._dtypes = {spec.name: spec.dtype for spec in graph.inputs}
-        self.parameters = Parameters(list(self._dtypes), self._dtypes.keys())
+        specs = graph.inputs if decoders.IDS in self._dtypes else ()
+        self.parameters = Parameters(list(self._dtypes), self._dtypes.keys(), specs=specs)
         # Compressed weights are constants that a Convert unpacks.
         converts = (x for x in graph.model.get_ops() if x.get_type_name() == "Convert")
         given = (x.input_value(0) for x in converts)
@@ -35,14 +35,8 @@ class IrSide(Side):
 
     def turn_to(self, call: Call) -> None:
         named = {**dict(zip(self.parameters.names, call.args, strict=False)), **call.kwargs}
-        self.call = Call((), {k: self._fit(k, x) for k, x in named.items()})
+        self.call = Call((), {k: self.fitted(k, x, self._dtypes[k]) for k, x in named.items()})
         self.feed = self.graph.feed(self.call)
-
-    def _fit(self, name: str, value: Value) -> Value:
-        if (cast := inputs.in_other_width(value, self._dtypes[name])) is None:
-            return value
-        self.notes[f"The input {name!r} was cast to {cast.dtype.name} for {self.title}."] = None
-        return cast
 
     def results(self) -> Results:
         results = self.graph.compute(self.graph.output_names, self.feed)
