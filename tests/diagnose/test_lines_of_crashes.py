@@ -1,5 +1,6 @@
 """A crash gets its line, wherever on the way to a compiled model it happens."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -8,10 +9,13 @@ from torch import nn
 
 import tensortap as tt
 from tensortap._core import lines
+from tensortap._core.crashes import Crash
 from tensortap._core.subject import Call
+from tensortap._diagnose.verdict import on_crash
 from tensortap._models.exported.fragment import cutter
 from tensortap._models.exported.trace import EagerTrace
 from tensortap._models.pytorch.model import TorchModel
+from tensortap._pipeline.choice import open_subject
 
 pytestmark = pytest.mark.usefixtures("without_compiled_code")
 
@@ -201,3 +205,17 @@ def test_a_crash_of_dynamo_that_names_no_line_is_followed_into_the_function():
     options = {"options": {"guard_filter_fn": planted}}
     report = crash_of(Outer(), torch.randn(4), options=options)
     assert (first_line(report), report.culprit.stage) == (marked(Inner), "dynamo")
+
+
+@pytest.mark.slow
+def test_an_edit_is_tried_on_the_fragment_and_a_bystander_is_told():
+    options = in_a_pass(lambda graph: named(graph, "cos"))
+    subject = open_subject(lambda x: x.sin().cos(), Call((torch.ones(4),)), None, options, False)
+    with contextlib.closing(subject):
+        with pytest.raises(Crash) as caught:
+            subject.plain()
+        fragments = next(iter(subject.fragments(on_crash(caught.value).finding)))
+        both = sine, cosine = fragments.operations
+        assert [fragments.is_right_without([op], both) for op in both] == [False, True]
+        assert fragments.fails_with_another(sine, both)
+        assert not fragments.fails_with_another(cosine, both)

@@ -117,6 +117,10 @@ class Fragments(ABC):
         """Those that may tell which operation of a failing subset is to blame."""
         return ()
 
+    def fails_with_another(self, op: Operation, operations: Sequence[Operation]) -> bool:
+        """Whether a failing subset is seen to fail with a negation in the place of `op` too."""
+        return False
+
 
 @dataclass(frozen=True)
 class Failure:

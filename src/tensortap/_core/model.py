@@ -45,6 +45,8 @@ class Cutter:
     suspects: Sequence[Operation]
     cut: Callable[[Sequence[Operation]], Fragment]
     reference_name: str
+    # A negation that `cut` takes in an operation's place, if that has an input like its result.
+    negation_for: Callable[[Operation], Operation | None] = lambda op: None
 
 
 class Model(ABC):

@@ -67,8 +67,7 @@ def culprit_sentences(finding: Finding) -> Iterator[str]:
         yield str(finding.crash).partition("\n")[0]
         if len(finding.suspects) > 1:
             count = counted(len(finding.suspects), "operation")
-            start = f", starting at {finding.suspects[0].kind}" * (not finding.gone_if)
-            yield f"The crash needs {count} together{start}."
+            yield f"The crash needs {count} together, above all {finding.suspects[0].kind}."
         if finding.pass_name:
             yield f"The crash is gone without the pass {finding.pass_name}."
     if finding.gone_if:

@@ -14,6 +14,7 @@ from tensortap._core.crashes import Crash, native
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Failure, Fragments, Scope, UntriedWorkaround
 from tensortap._core.findings import Finding
+from tensortap._core.graph import Operation
 from tensortap._core.progress import Budget, OutOfBudget
 from tensortap._core.records import Line
 from tensortap._core.results import Results
@@ -57,6 +58,7 @@ class Probing:
         self._last_failure = ""
         self._error: Error | None = None  # of the last fragment that could not be probed
         self._search: tuple[Narrowing, Finding] | None = None  # with the finding before it
+        self._is_ranked = False
         self._tried: set[str] = set()
         self._unlikely: list[UntriedWorkaround] = []  # they did not cure the fragment
         self._is_cured_at: Callable[[Sequence[Line]], bool] = lambda lines: False
@@ -93,9 +95,9 @@ class Probing:
             )
 
     def _change(self, **changes: Any) -> None:
-        """The line whose edit has cured the fault stays the first."""
+        """The line whose edit has cured the fault stays the first, until the lines are ranked."""
         self.finding = found = dataclasses.replace(self.finding, **changes)
-        if found.gone_if:  # a smaller change has
+        if self._is_ranked:
             return
         suspects = sorted(found.suspects, key=lambda op: not self._is_cured_at(op.lines))
         found = dataclasses.replace(found, suspects=tuple(suspects))
@@ -165,30 +167,39 @@ class Probing:
             self._try_narrower(budget)
 
     def _rank(self, budget: Budget) -> None:
-        """To take out any line of a pattern cures it. One that need only change comes first."""
+        """To take out any line of a pattern cures it, so the first is found by changing them."""
         failure, suspects = self.failure, self.finding.suspects
         if failure is None or len({op.lines[:1] or op for op in suspects}) < 2:
             return
-        changes = failure.fragments.changes(failure.operations)
-        changes = (x for x in changes if x.operation in suspects)
-        for change in itertools.islice(changes, _MOST_CHANGES):
+        fragments, operations = failure.fragments, failure.operations
+
+        def holds(experiment: Callable[[], bool]) -> bool:
             budget.spend_on("ranking the lines")
-            try:
-                if not change.cures():
-                    continue
-            except Error:  # it does not run that way
-                continue
-            first = change.operation
-            others = (op for op in suspects if op is not first)
-            lines = (*first.lines[:1], *self.finding.lines)
-            self._change(suspects=(first, *others), lines=lines, gone_if=change.text)
-            is_edit = self.workaround and self.workaround.scope == "operation"
-            if is_edit and not self._is_cured_at(first.lines):
-                untried = self._subject.workarounds(self.finding)
-                self._try(
-                    itertools.islice((x for x in untried if x.replaces(first.lines)), 1), budget
-                )
+            with contextlib.suppress(Error):  # the fragment does not run that way
+                return experiment()
+            return False
+
+        def is_bystander(op: Operation) -> bool:
+            return op in operations and holds(lambda: fragments.fails_with_another(op, operations))
+
+        changes = (x for x in fragments.changes(operations) if x.operation in suspects)
+        tried = itertools.islice(changes, _MOST_CHANGES)
+        if cure := next((change for change in tried if holds(change.cures)), None):
+            self._put_first(cure.operation, cure.text, budget)
             return
+        first = next(itertools.filterfalse(is_bystander, suspects[:_MOST_CHANGES]), suspects[0])
+        if first is not suspects[0]:
+            self._put_first(first, None, budget)
+
+    def _put_first(self, first: Operation, gone_if: str | None, budget: Budget) -> None:
+        self._is_ranked = True
+        others = (op for op in self.finding.suspects if op is not first)
+        lines = (*first.lines[:1], *self.finding.lines)
+        self._change(suspects=(first, *others), lines=lines, gone_if=gone_if)
+        is_edit = self.workaround and self.workaround.scope == "operation"
+        if is_edit and not self._is_cured_at(first.lines):
+            edits = (x for x in self._subject.workarounds(self.finding) if x.replaces(first.lines))
+            self._try(itertools.islice(edits, 1), budget)
 
     def _adopt(self, failure: Failure) -> None:
         self.failure = failure
@@ -252,7 +263,8 @@ class Probing:
         budget.spend_on("trying a workaround on the smallest part")
         try:
             return self.failure is None or untried.may_cure(self.failure)
-        except Error:  # the fragment does not run with it, which says nothing of the model
+        except Exception as error:  # which says nothing of the whole model
+            self._last_failure = f" One could not run: {errors.reason(error)}"
             return True
 
     def _cures(self, untried: UntriedWorkaround, budget: Budget) -> bool:

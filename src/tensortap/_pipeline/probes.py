@@ -59,6 +59,10 @@ class CompiledAlone(Fragments):
             return WrongResult.of_crash(self.crash, self.compiler.name, code)
         return self._judged(operations, fragment, cast(Iterable[Value], outputs), running)
 
+    def fails_with_another(self, op: Operation, operations: Sequence[Operation]) -> bool:
+        other = self.cutter.negation_for(op)
+        return bool(other and self.probe([other if x is op else x for x in operations]))
+
     def _running(self, model: Model, compiled: Executable) -> Code:
         return model.code(sum(compiled.code(), Code())).expecting(self.crash)
 

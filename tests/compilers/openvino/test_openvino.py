@@ -36,6 +36,21 @@ def layers():
     return model_of(LAYERS, FEED, **WEIGHTS)
 
 
+def test_an_operation_that_is_only_fused_with_the_culprit_is_not_named_first():
+    def model(x):
+        h = x.sin()
+        return h.tanh()
+
+    def is_fused(model):
+        readers = (x for op in of_type(model, "Sin") for x in op.output(0).get_target_inputs())
+        return all(reader.get_node().get_type_name() != "Result" for reader in readers)
+
+    with wrong_sine(is_fused):
+        report = check(model, torch.randn(8, 16))
+    assert report.culprit.ops == ("Sin", "Tanh"), report
+    assert report.culprit.lines[0].line == model.__code__.co_firstlineno + 1, report
+
+
 def wrong_sine(where):
     """Only in the models that `where` chooses."""
 

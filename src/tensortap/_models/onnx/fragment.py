@@ -9,7 +9,7 @@ import onnx
 import onnx.parser
 import onnx.printer
 
-from tensortap._core import arrays, literals
+from tensortap._core import arrays, dataflow, literals
 from tensortap._core.errors import Error
 from tensortap._core.experiments import Code
 from tensortap._core.graph import Operation, Source, outside_inputs
@@ -18,7 +18,7 @@ from tensortap._core.records import Value
 from tensortap._core.subject import Call
 from tensortap._models.onnx import nodes
 from tensortap._models.onnx.graph import OnnxGraph
-from tensortap._models.onnx.nodes import Proto
+from tensortap._models.onnx.nodes import Node, Proto
 
 _MOST_TEXT_LINES = 40
 _PATH = "from pathlib import Path"
@@ -101,6 +101,7 @@ class GraphCutter:
     def __init__(self, model: OnnxGraph, feed: Mapping[str, Value]) -> None:
         self._model = model
         self._known = model.with_defaults(feed)
+        self._negations: dict[Operation, Node] = {}
 
     @functools.cached_property
     def _static(self) -> set[str]:
@@ -110,6 +111,19 @@ class GraphCutter:
             if op.kind in ("Shape", "Size") or (not op.nature and static.issuperset(op.inputs)):
                 static.update(op.outputs)
         return static
+
+    def negation_for(self, op: Operation) -> Operation | None:
+        """As in `Cutter`."""
+        if len(op.outputs) > 1:
+            return None
+        values = self._model.compute([*op.outputs, *op.inputs], self._known)
+        result, variables = values[op.outputs[0]], (x for x in op.inputs if x not in self._static)
+        alike = [x for x in variables if arrays.describe(values[x]) == arrays.describe(result)]
+        if not (alike and arrays.is_inexact(result)):
+            return None
+        node = onnx.helper.make_node("Neg", alike[:1], op.outputs)
+        self._negations[negation := self._model.operation_of(node)] = node
+        return negation
 
     def cut(self, operations: Sequence[Operation]) -> Fragment:
         """`operations` are the model's own, in order. Constants may be left out."""
@@ -125,10 +139,11 @@ class GraphCutter:
         feed = {name: value for name, value in given.items() if name not in constants}
         read = {name for op in computing for name in op.inputs} - {*self._model.output_names}
         ends = [name for name in Source(computing).producers if name not in read]
-        expected = self._model.compute(ends, given)
+        found = dict(dataflow.stream(Source(computing), ends, given))
+        expected = {name: found[name] for name in ends}
         model = nodes.assemble(
             self._model.proto,
-            [self._model.producers[op.outputs[0]] for op in computing],
+            [self._negations.get(op) or self._model.producers[op.outputs[0]] for op in computing],
             nodes.declare(feed),
             nodes.declare(expected),
             [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()],

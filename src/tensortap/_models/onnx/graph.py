@@ -103,7 +103,7 @@ class OnnxGraph:
     @functools.cached_property
     def source(self) -> Source:
         stored = (dataflow.constant(name, self.weight) for name in self._constants)
-        return Source([*stored, *map(self._operation, self.nodes)])
+        return Source([*stored, *map(self.operation_of, self.nodes)])
 
     def with_nodes(self, body: Sequence[Node], stored: Mapping[str, Proto]) -> OnnxGraph:
         """The same model with other nodes, which may read further initializers."""
@@ -124,7 +124,7 @@ class OnnxGraph:
         )
         return [note] if borrowed else []
 
-    def _operation(self, node: Node) -> Operation:
+    def operation_of(self, node: Node) -> Operation:
         return Operation(
             node.op_type,
             nodes.reads(node),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import onnx
 
@@ -11,10 +10,11 @@ from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.experiments import UntriedWorkaround
 from tensortap._core.findings import Finding
-from tensortap._core.model import Cutter, Executable, Feed, Model, Outputs
+from tensortap._core.model import Cutter, Executable, Outputs
 from tensortap._core.observer import Observer, Together
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call
+from tensortap._models.graph_model import GraphModel
 from tensortap._models.onnx import nodes, workarounds
 from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.fragment import GraphCutter
@@ -22,30 +22,15 @@ from tensortap._models.onnx.graph import REFERENCE_NAME, OnnxGraph, results_of
 from tensortap._models.onnx.nodes import Proto
 
 
-class OnnxModel(Model):
+class OnnxModel(GraphModel[OnnxGraph]):
     """A file or a `ModelProto`, held to the ONNX specification."""
 
     format = "ONNX"
     reference_name = REFERENCE_NAME
 
     def __init__(self, model: Proto, call: Call) -> None:
-        self.graph = OnnxGraph(model)
-        self.feed = copy.deepcopy(self.feed_of(call))
+        super().__init__(OnnxGraph(model), call)
         self.draws = OnnxDraws(self.graph.source)  # of the last observed run
-
-    @property
-    def notes(self) -> Sequence[str]:
-        return self.graph.notes
-
-    def turn_to(self, call: Call) -> bool:
-        self.feed = copy.deepcopy(self.feed_of(call))
-        return True
-
-    def feed_of(self, call: Call) -> Feed:
-        return self.graph.feed(call)
-
-    def returned(self, outputs: Outputs) -> object:
-        return [outputs[name] for name in self.graph.output_names]
 
     def results(self, outputs: Outputs) -> Results:
         return results_of(outputs)
@@ -92,12 +77,13 @@ class OnnxModel(Model):
                 ) from crash
 
     def cutters(self, finding: Finding) -> Iterator[Cutter]:
-        source = self.graph.source
+        source, cutter = self.graph.source, GraphCutter(self.graph, self.feed)
         yield Cutter(
             [op for op in source.operations if op.inputs],
             [op for op in source.counterparts(finding.suspects) if op.inputs],
-            GraphCutter(self.graph, self.feed).cut,
+            cutter.cut,
             REFERENCE_NAME,
+            cutter.negation_for,
         )
 
     def workarounds(self, finding: Finding, executable: Executable) -> Iterator[UntriedWorkaround]:

@@ -25,6 +25,7 @@ from tensortap._compilers.dynamo.fragments.runner import (
     PythonFragments,
 )
 from tensortap._compilers.dynamo.history import History, is_replaying
+from tensortap._core import arrays
 from tensortap._core.experiments import Change, Fragments
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation
@@ -161,13 +162,21 @@ class GraphFragments(PythonFragments):
                 if value.ndim == 0 and len(node.all_input_nodes) > 1:
                     respell = functools.partial(_with_number, node, source, value.item())
                     yield change(op, f"{shown} is a Python number", respelled={node: respell})
-                elif not value.is_contiguous():
+                elif value.layout == torch.strided and not value.is_contiguous():
                     dense = value.detach().contiguous().requires_grad_(value.requires_grad)
                     yield change(op, f"{shown} is contiguous", changed={source: dense})
         for op, node in nodes.items():
             for key in (x for x in node.kwargs if x not in _SHAPING):
                 respell = functools.partial(_without_keyword, node, key)
                 yield change(op, f"{op.kind} is not given its {key}", respelled={node: respell})
+
+    def fails_with_another(self, op: Operation, operations: Sequence[Operation]) -> bool:
+        node = self.nodes[op]
+        alike = next((x for x in node.all_input_nodes if _form(x) == _form(node)), None)
+        if alike is None or not (_form(node) and example_of(node).is_floating_point()):
+            return False
+        fragment = self._fragment(operations, {node: lambda name: f"-{name(alike)}"})
+        return self._runner.probe(fragment) is not None
 
     def is_right_without(self, eager: Sequence[Operation], operations: Sequence[Operation]) -> bool:
         """Whether a failing fragment is right once some of its operations are left to eager."""
@@ -294,6 +303,11 @@ def _counterparts(suspects: Sequence[Operation], captured: Sequence[Operation]) 
 
 def _has_tensor(example: Any) -> bool:
     return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(example))
+
+
+def _form(node: Node) -> str | None:
+    """The dtype and shape of a tensor."""
+    return arrays.describe(example_of(node)) if torch.is_tensor(example_of(node)) else None
 
 
 def _in_eager(node: Node, name: Namer) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +15,12 @@ from tensortap._core.dataflow import Dataflow
 from tensortap._core.experiments import Code
 from tensortap._core.findings import Finding
 from tensortap._core.graph import Operation, outside_inputs
-from tensortap._core.model import Cutter, Feed, Fragment, Model, Outputs
+from tensortap._core.model import Cutter, Fragment, Outputs
 from tensortap._core.records import Value
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call
 from tensortap._core.temporary import Folder
+from tensortap._models.graph_model import GraphModel
 
 _LOADING = """\
 model = Path(__file__).with_suffix(".model.xml")
@@ -29,29 +29,14 @@ feed, expected = data[:{count}], data[{count}:]
 """
 
 
-class IrModel(Model):
+class IrModel(GraphModel[IrGraph]):
     """A `model.xml` or an `openvino.Model`."""
 
     format = "IR"
     reference_name = REFERENCE_NAME
 
     def __init__(self, model: Any, call: Call) -> None:
-        self.graph = IrGraph(model)
-        self.turn_to(call)
-
-    @property
-    def notes(self) -> Sequence[str]:
-        return self.graph.notes
-
-    def turn_to(self, call: Call) -> bool:
-        self.feed = copy.deepcopy(self.feed_of(call))
-        return True
-
-    def feed_of(self, call: Call) -> Feed:
-        return self.graph.feed(call)
-
-    def returned(self, outputs: Outputs) -> object:
-        return [outputs[name] for name in self.graph.output_names]
+        super().__init__(IrGraph(model), call)
 
     def results(self, outputs: Outputs) -> Results:
         return dict(outputs)
