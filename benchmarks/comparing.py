@@ -1,6 +1,7 @@
 """Comparing a model with its export, and ranking what quantization costs."""
 
 import contextlib
+import copy
 import logging
 import statistics
 import tempfile
@@ -45,7 +46,8 @@ def with_its_export(name):
     with tempfile.TemporaryDirectory() as folder:
         path, inputs = in_new_process(models.in_onnx, name, folder)
         both, ours = (in_new_process(_memory_of, x, name, path, inputs) for x in (False, True))
-    return [Row("compare with the export, peak memory", name, ours / both, 1.5)]
+    aim = 1.3 if name == "SmolLM2" else 1.5
+    return [Row("compare with the export, peak memory", name, ours / both, aim)]
 
 
 def _memory_of(compares, name, path, inputs):
@@ -61,6 +63,36 @@ def _memory_of(compares, name, path, inputs):
         actual = onnxruntime.InferenceSession(path).run(None, inputs)[0]
         assert actual.shape == expected.shape
     return peak_memory()
+
+
+def invariance(name):
+    """Against the same calls, made again from copies of their arguments."""
+    import torch
+    from transformers import AutoTokenizer
+
+    from tensortap._models.pytorch.side import TorchSide
+
+    model = models.in_torch(name)[0].inner
+    tokenizer = AutoTokenizer.from_pretrained(models.MODELS[name][0])
+    inputs = dict(tokenizer(SENTENCES[:2], padding=True, return_tensors="pt"))
+    calls, advance = [], TorchSide.advance
+
+    def noting(side, *given):
+        calls.append(copy.deepcopy(side.call))
+        return advance(side, *given)
+
+    with mock.patch.object(TorchSide, "advance", noting):
+        report = tt.invariance(model, inputs)
+    assert report.verdict in ("match", "benign") and report.calls == len(calls), report
+
+    def plain():
+        fresh = copy.deepcopy(calls)
+        with torch.no_grad():
+            return seconds(lambda: [len(model(*x.args, **x.kwargs)) for x in fresh])
+
+    ratios = [seconds(lambda: tt.invariance(model, inputs)) / plain() for _ in range(5)]
+    remark = f"{len(calls)} calls"
+    return [Row("invariance, against its plain calls", name, statistics.median(ratios), 3, remark)]
 
 
 def size():

@@ -74,6 +74,8 @@ def test_quantized_modules_are_judged_ranked_and_repaired(quantize):
     pasted(report, model, repaired := copy.deepcopy(other))
     assert error(model(x), repaired(x)) <= 0.03
 
+    model[3][2].approximate = "tanh"  # far less than the levels around it
+    assert "in 3.2" in str(tt.compare(model, other, x)).replace("module ", "")
     model[2][0].weight.data *= 1.3
     assert tt.compare(model, other, x).culprit.module == "2.0"
 

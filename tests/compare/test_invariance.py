@@ -72,6 +72,13 @@ def test_in_bfloat16_a_fault_is_told_from_rounding_that_moves_the_logits_more():
     assert report.error < 0.02 and report.culprit.module == "blocks.1", report
 
 
+def test_a_wrong_position_is_named_though_the_cache_holds_earlier_ones(monkeypatch):
+    monkeypatch.setattr("tensortap._compare.invariance.invariance._FIRST_SHARE", 1)
+    report = tt.invariance(Decoder("cache").eval(), tokens((7,)), to="cache")
+    assert names_line(report, "cache") and "The position is 0, and" in str(report), report
+    assert "later positions" not in str(report)
+
+
 def test_a_model_that_is_not_causal_cannot_be_decoded(monkeypatch):
     attend = F.scaled_dot_product_attention
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, v, _: attend(q, k, v))
@@ -92,6 +99,32 @@ def test_each_variation_starts_from_the_same_state():
     model = Counting()
     assert tt.invariance(model, torch.randn(3, 4)).verdict in CLEAR
     assert model.calls == 0
+
+
+def test_a_decoder_that_returns_only_its_last_logits_is_held_to_them():
+    def last_of(model):
+        def call(input_ids, past_key_values=None):
+            returned = model(input_ids, past_key_values=past_key_values)
+            return returned["logits"][:, -1], returned["past_key_values"]
+
+        return call
+
+    ids = tokens((4,))["input_ids"]
+    assert tt.invariance(last_of(Decoder()), ids, to="cache").verdict in CLEAR
+    assert tt.invariance(last_of(Decoder("cache")), ids, to="cache").culprit.module == "blocks.1"
+
+
+def test_the_state_of_a_model_without_tokens_is_a_result():
+    def cell(x, state):
+        return x.sin(), (state + x.mean(), state)
+
+    assert tt.invariance(cell, (torch.rand(3, 4), torch.rand(3, 4))).verdict == "diverged"
+
+
+def test_a_batch_of_one_may_be_squeezed():
+    x = torch.rand(3, 8)
+    assert tt.invariance(lambda x: x.sum(1).squeeze(), x).verdict in CLEAR
+    assert tt.invariance(lambda x: (x / x.amax()).squeeze(), x).culprit.ops == ("amax",)
 
 
 def test_exact_lists_the_operations_whose_bits_depend_on_the_batch():

@@ -9,7 +9,7 @@ from typing import Any
 from tensortap import _api
 from tensortap._cli import check, crashes, model, terminal
 from tensortap._cli.outputs import require_writable
-from tensortap._compare.invariance.invariance import VARIATIONS
+from tensortap._compare.invariance.judging import VARIATIONS
 from tensortap._core import progress
 from tensortap._report.report import CompileError
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensortap._compare import reach
 from tensortap._compare.blame import Blame, blame
@@ -46,6 +46,8 @@ class Parts:
     coverage: Coverage = Coverage(0, 0)  # noqa: RUF009
     scope: tuple[str, ...] = ()
     walk: Walk | None = None  # its values are gone, and its pairs are not
+    # The error of each result as the other model is written, if it was followed.
+    as_written: Mapping[str, float] = field(default_factory=dict)
 
 
 def unpaired(reason: str) -> Parts:
@@ -114,13 +116,16 @@ def parts_of_flows(
         with contextlib.closing(Store(theirs)) as store:
             announce("pairing the values")
             walk = Walk(own, store, results)
-            audit = _Auditing(walk, matched, comparison, kind).audit()
+            audit = (auditing := _Auditing(walk, matched, comparison, kind)).audit()
+            walk.pairs.live.clear()
     except OperationFailed as error:
         return unpaired(f"The operations cannot be run one by one: {error}")
     checked = min(walk.steps_run, steps)
     parts = f"{counted(len(audit.rows), 'part')} that {'was' if len(audit.rows) == 1 else 'were'}"
     scope = f"{checked:,} of {counted(steps, 'operation')} checked, in {parts} paired"
-    return Parts(audit, Coverage(steps, checked), (f"{scope} and judged alone.",), walk)
+    drifts = zip(theirs.results, (auditing.drifts.get(x.name) for x in results), strict=False)
+    written = {name: drift.error for name, drift in drifts if drift}
+    return Parts(audit, Coverage(steps, checked), (f"{scope} and judged alone.",), walk, written)
 
 
 class _Auditing:
@@ -145,7 +150,7 @@ class _Auditing:
         audit.reduced += [ON_LEVELS] * any(op in self._own.levels for op in self._behind_results())
         harmless = self._harmless()
         is_followed = self._said and harmless == len(places) and not walk.failures
-        drifts = reach.drifts_of(walk) if is_followed else {}
+        self.drifts = drifts = reach.drifts_of(walk) if is_followed else {}
         audit.rows, audit.drifts = rows_of(walk, drifts), list(drifts.values())
         for found in (blame(place, walk, self._kind) for place in places[:harmless][:_MOST_PLACES]):
             audit.warnings.append(f"The results do not show it, but a part differs {_brief(found)}")

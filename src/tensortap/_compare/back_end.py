@@ -12,6 +12,7 @@ from tensortap._core.results import Results
 from tensortap._core.side import Side
 from tensortap._core.subject import Call, Subject
 from tensortap._diagnose.checker import Checker
+from tensortap._effects.process import return_free_memory
 from tensortap._pipeline import choice
 from tensortap._report.content import evidence_of, with_evidence
 from tensortap._report.report import CompileError, Report
@@ -61,6 +62,7 @@ class BackEnd:
 
     def checked(self, side: Side, as_written: str, budget: float) -> Report:
         """The report of `check` on the side's current call, after the sentence `as_written`."""
+        return_free_memory()
         checker = Checker(budget)
         with self._running(side):
             subject = self._turned_to(side)
@@ -79,3 +81,4 @@ class BackEnd:
         if self._subject:
             self._subject.close()
         self._subject = None
+        return_free_memory()

@@ -8,18 +8,17 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 from tensortap._compare import inputs, package, padding, tokens
 from tensortap._compare.auditing import Parts, parts_of
 from tensortap._compare.back_end import BackEnd, DoesNotRun
-from tensortap._compare.lowered.flows import QuantizedParts
-from tensortap._compare.lowered.ranking import Mix, Place, Ranking
+from tensortap._compare.lowered.choice import mix_for
+from tensortap._compare.lowered.ranking import Ranking
 from tensortap._core import lazy, progress, registry
 from tensortap._core.errors import Error
-from tensortap._core.findings import Divergence, Drift
-from tensortap._core.precision import ON_LEVELS
+from tensortap._core.findings import Drift
+from tensortap._core.precision import FLOAT32_ROUNDOFF, ON_LEVELS
 from tensortap._core.results import Results
 from tensortap._core.subject import Call
 from tensortap._core.text import counted, listing
@@ -28,7 +27,7 @@ from tensortap._diagnose.checker import checked_budget, rank
 from tensortap._diagnose.reporting import report_on
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.matching import LARGEST_ERROR, Matched
-from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, HALF_ROUNDOFF, LARGE_ERROR
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, LARGE_ERROR, most_rounding
 from tensortap._pipeline import choice
 from tensortap._report import about
 from tensortap._report.content import CLEARED, evidence_of, saying, with_about, with_evidence
@@ -156,17 +155,24 @@ class _Comparer(contextlib.ExitStack):
         return _in_call(self._in_tokens(report, worst.matched), worst.call, len(calls))
 
     def _on_call(self, matched: Matched, comparison: Comparison, parts: Parts) -> Report:
-        is_due = bool(comparison.differing and not self._is_eager)
-        if ON_LEVELS in parts.audit.reduced:
-            written = max((drift.error for drift in parts.audit.drifts), default=0.0)
-            is_due &= matched.error > AS_GOOD_AS_REFERENCE * written
+        most = math.inf if ON_LEVELS in parts.audit.reduced else most_rounding(FLOAT32_ROUNDOFF)
+        # The back end is checked unless the model as it is written loses about as much.
+        is_due = not self._is_eager and any(
+            not 0
+            < matched.errors[x]
+            <= min(most, AS_GOOD_AS_REFERENCE * parts.as_written.get(x, 0))
+            for x in comparison.differing
+        )
         report = self._decided(matched, comparison, parts, _AS_WRITTEN * is_due)
         return dataclasses.replace(report, error=matched.error)
 
     def _ranked(self, worst: _Judged, calls: Sequence[Call]) -> Report:
         """With the losses and the repair, if the other model has a lower precision."""
         report, matched, parts = worst.report, worst.matched, worst.parts
-        with self._mix(worst, calls) as mix:
+        if report.verdict in ("match", "fault") or not self._budget:
+            return report
+        sides = self._reference, self._other
+        with mix_for(sides, self._is_eager, calls, matched, parts.walk) as mix:
             if mix is None:
                 return report
             ranking = Ranking(mix, self._max_error, self._budget)
@@ -174,46 +180,9 @@ class _Comparer(contextlib.ExitStack):
                 ranking.repair()
         if report.verdict == "diverged" and not parts.audit.divergence:
             for place in list(ranking.effects)[:1]:
-                parts.audit.divergence = _at(place, evidence_of(report).findings)
+                parts.audit.divergence = place.as_culprit(evidence_of(report).findings)
                 report = self._on_call(matched, matched.comparison(_REFERENCE), parts)
         return ranking.completed(report)
-
-    def _mix(self, worst: _Judged, calls: Sequence[Call]) -> AbstractContextManager[Mix | None]:
-        reference, other, walk = self._reference, self._other, worst.parts.walk
-        is_quantized = other.narrowness.quantized > reference.narrowness.quantized
-        is_coarser = walk and walk.pairs.run.coarsest() > max(
-            HALF_ROUNDOFF, walk.pairs.store.run.coarsest()
-        )
-        if worst.report.verdict in ("match", "fault") or reference.draws() or other.draws():
-            return contextlib.nullcontext()
-        mix = choice.registration_of(other.model).mix
-        if (
-            mix
-            and type(reference) is type(other)
-            and self._is_eager
-            and (is_quantized or is_coarser)
-        ):
-
-            def turn_to(at: int) -> None:
-                inputs.give(calls[at], reference, other)
-
-            for side in (other, reference):
-                side.rewind()
-            made = [worst.matched] if len(calls) == 1 else list(self._again(turn_to, len(calls)))
-            opened: AbstractContextManager[Mix | None] = registry.load(mix)(
-                reference, other, made, turn_to
-            )
-            return opened
-        if walk and walk.pairs.flow.levels and not (walk.places or walk.failures):
-            return QuantizedParts(walk, worst.matched)
-        return contextlib.nullcontext()
-
-    def _again(self, turn_to: Callable[[int], None], count: int) -> Iterator[Matched]:
-        """Each call from the models' first state, which is what a mix starts from."""
-        for at in range(count):
-            turn_to(at)
-            matched = Matched.of(self._reference.results(), self._other.results())
-            yield padding.left_out(matched, self._reference)
 
     def _in_tokens(self, report: Report, matched: Matched) -> Report:
         is_told = report.verdict != "match"
@@ -294,14 +263,6 @@ class _Comparer(contextlib.ExitStack):
         except CompileError as error:
             error.report = self._with_about(error.report)
             raise
-
-
-def _at(place: Place, sentences: Sequence[str]) -> Divergence:
-    """The costliest place, where results differ by more than is allowed."""
-    found = Divergence(tuple(sentences), (place.name,), module=place.module)
-    if (op := place.operation) is None:
-        return found
-    return dataclasses.replace(found, ops=(op.kind,), code=(op.code(),), lines=op.lines)
 
 
 def _in_call(report: Report, index: int, calls: int) -> Report:

@@ -13,7 +13,7 @@ from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.pairs import is_telling
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import is_cured
-from tensortap._compare.selections import Selection
+from tensortap._compare.selections import Selection, Selector, Shape
 from tensortap._compare.walk import DifferingParts, Walk
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
@@ -25,7 +25,8 @@ from tensortap._numerics import measure, noise
 from tensortap._numerics.thresholds import EXPLAINED_SHARE
 
 _MOST_COUNTED = 32  # rows that are changed one by one
-_MOST_INDICES = 24  # that are tried
+_MOST_POSITIONS = 48  # values that are tried
+_NEXT_PAIRS = 8
 _TAKES = {"max": "maximum", "min": "minimum", "mean": "mean", "sum": "sum", "var": "variance"}
 
 
@@ -37,11 +38,13 @@ class Dependence:
     reason: str | None = None
 
 
-class _Rows(NamedTuple):
-    """The reference's numbers in the rows that two values share."""
+class _Positions(NamedTuple):
+    """A value of the other model that counts otherwise than the reference's."""
 
-    selection: Selection
-    numbers: Array
+    name: str
+    reader: Operation
+    mended: Array
+    numbers: str  # the first that differs, in either model
 
 
 def dependence_of(place: DifferingParts, walk: Walk, kind: str | None) -> Dependence | None:
@@ -90,33 +93,45 @@ class _Experiments:
         for op in pairs.flow.steps:
             summed.update(op.outputs if op.sums == "product" or summed & {*op.inputs} else ())
         whole = Part.behind(pairs.flow, last, (summed & pairs.paired) - {last}, pairs)
-        for reader, name, right in itertools.islice(self._wrong_positions(whole), _MOST_INDICES):
-            rows, value = right.selection, pairs.value(name)
-            after = _run(whole, {name: rows.onto(value, right.numbers)})
-            if after is None or not is_cured(
+        wrong = list(itertools.islice(self._wrong_positions(whole), _MOST_POSITIONS))
+        # The cache may hold what earlier calls have made of their own wrong positions.
+        for tried in (*([x] for x in wrong), wrong):
+            after = _run(whole, {x.name: x.mended for x in tried}) if tried else None
+            if after is not None and is_cured(
                 self._actual, self._layout.shared(after), self._expected
             ):
-                continue
-            at = ((own := rows.shared(value)) != right.numbers).argmax()
-            maker = pairs.flow.source.producers.get(name)
-            local = [maker] if maker and maker.lines and maker.module == reader.module else []
-            numbers = f"{own.flat[at]:.0f}, and {right.numbers.flat[at]:.0f}"
-            yield Dependence([*local, reader], f"The position is {numbers} in the reference.")
+                _, reader, _, numbers = first = tried[0]
+                maker = pairs.flow.source.producers.get(first.name)
+                local = [maker] if maker and maker.lines and maker.module == reader.module else []
+                yield Dependence([*local, reader], f"The position is {numbers} in the reference.")
 
-    def _wrong_positions(self, whole: Part) -> Iterator[tuple[Operation, str, _Rows]]:
-        """An operation, the positions that it reads, and what its partner reads for those."""
+    def _wrong_positions(self, whole: Part) -> Iterator[_Positions]:
         store, names = self._store, [name for op in whole.operations for name in op.inputs]
         values = stream(Source(whole.operations), names, {x: whole.values[x] for x in whole.reads})
         indices = {name: x for name, x in values if is_numbers(x) and _may_count(x)}
         for op in (x for x in whole.operations if indices.keys() & x.inputs):
-            twins = (twin for x in self._pairs.partners(op)[:1] for twin in x.inputs)
-            for name, twin in (x for x in zip(op.inputs, twins, strict=False) if x[0] in indices):
-                theirs = store[twin] if twin in store else store.flow.constant(twin)
-                rows = self._pairs.selector.usual(np.shape(theirs), indices[name].shape)
-                if rows and _counts_up(theirs):
-                    right = rows.apply(theirs)
-                    if (rows.shared(indices[name]) != right).any():
-                        yield op, name, _Rows(rows, right)
+            for partner in self._pairs.partners(op):
+                for name, twin in zip(op.inputs, partner.inputs, strict=False):
+                    if name not in indices:
+                        continue
+                    theirs = store[twin] if twin in store else store.flow.constant(twin)
+                    rows = self._rows_at(op, np.shape(theirs), indices[name].shape)
+                    if not (rows and _counts_up(theirs)):
+                        continue
+                    own, right = rows.shared(indices[name]), rows.apply(theirs)
+                    for at in np.flatnonzero(own != right)[:1]:
+                        numbers = f"{own.flat[at]:.0f}, and {right.flat[at]:.0f}"
+                        yield _Positions(name, op, rows.onto(indices.pop(name), right), numbers)
+
+    def _rows_at(self, op: Operation, source: Shape, shape: Shape) -> Selection | None:
+        """Those of the call that an operation belongs to, as the next pairs have them."""
+        operations, selector = self._pairs.flow.source.operations, Selector()
+        made = (name for later in operations[operations.index(op) :] for name in later.outputs)
+        layouts = (self._pairs.pairs[x].layout for x in made if x in self._pairs.pairs)
+        found = itertools.islice((x for x in layouts if isinstance(x, Selection)), _NEXT_PAIRS)
+        for rows in reversed(list(found)):
+            selector.note(rows)
+        return selector.usual(source, shape) or self._pairs.selector.usual(source, shape)
 
     def other_rows(self) -> Iterator[Dependence]:
         """Rows that only the other model has, and that move the shared ones."""
@@ -150,13 +165,16 @@ class _Experiments:
 
     def later_rows(self) -> Iterator[Dependence]:
         """Rows of the reference that come after the shared ones, and that move those."""
+        if not isinstance(own := self._layout, Selection):
+            return
+        ends = {own.source[axis]: max(picks) for axis, picks in own.picks}
         later = {
-            (self._pairs.pairs[name].counterpart, axis): list(
-                range(max(picks) + 1, rows.source[axis])
-            )
+            (self._pairs.pairs[name].counterpart, axis): list(range(ends[size] + 1, size))
             for name, rows in self._reads.items()
             for axis, picks in rows.picks
-            if name in self._pairs.pairs and rows.source[axis] > len(picks)
+            if name in self._pairs.pairs
+            and (size := rows.source[axis]) > len(picks)
+            and size in ends
         }
         after = _run(self._place.reference, _changed(self._store, later))
         if (
@@ -185,7 +203,7 @@ class _Experiments:
         for (op, before), (_, after) in zip(self._steps({}), self._steps(changed), strict=True):
             for partner in self._pairs.partners(op)[:1]:
                 shape = getattr(self._store.get(partner.outputs[0]), "shape", ())
-                if rows := self._pairs.selector.usual(shape, before.shape):
+                if rows := self._rows_at(op, shape, before.shape):
                     before, after = rows.shared(before), rows.shared(after)
                 if (rows or shape == before.shape) and self._has_moved(after, before):
                     return op

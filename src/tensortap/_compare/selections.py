@@ -41,7 +41,7 @@ class Selection:
 
     def apply(self, array: Array) -> Array:
         """The shared rows of the reference's value."""
-        return self._taken(array)
+        return self._taken(array.reshape(self.source))
 
     def shared(self, value: Array) -> Array:
         """Those of the other model's."""
@@ -57,7 +57,7 @@ class Selection:
         return merged
 
     def undo(self, rows: Array, counterpart: Array) -> Array:
-        return self.onto(counterpart, rows)
+        return self.onto(counterpart.reshape(self.source), rows).reshape(counterpart.shape)
 
     def _taken(self, array: Array) -> Array:
         for axis, rows in self.picks:

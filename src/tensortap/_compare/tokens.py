@@ -11,6 +11,7 @@ import numpy as np
 from tensortap._compare import inputs
 from tensortap._core import arrays, decoders, registry
 from tensortap._core.arrays import Array
+from tensortap._core.errors import Error
 from tensortap._core.side import Side
 from tensortap._numerics import results
 from tensortap._numerics.matching import Matched, conformed
@@ -59,5 +60,8 @@ def _log_probabilities(logits: Array) -> Array:
 def _as_text(model: Any, tokens: Sequence[int]) -> list[str]:
     """A model that transformers has not loaded has no tokenizer."""
     name = "tensortap._models.pretrained.tokenizing:text_of"
-    texts = registry.load(name)(model, tokens) if "transformers" in sys.modules else None
+    try:
+        texts = registry.load(name)(model, tokens) if "transformers" in sys.modules else None
+    except Error:  # the numbers say as much, and nobody has asked for the tokenizer
+        texts = None
     return list(map(repr, texts or tokens))

@@ -32,9 +32,11 @@ from tensortap._core.dataflow import Dataflow, OperationFailed, in_float64, nati
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._core.replay import Runner
+from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation
 from tensortap._numerics.matching import conformed
 from tensortap._numerics.picture import picture
+from tensortap._numerics.thresholds import LARGE_ERROR
 
 _TAIL = 8  # operations after an anchor, within which its result should meet the reference's
 _MOST_ASSUMED = 16  # pairs that are tried for one anchor
@@ -130,7 +132,7 @@ class Walk:
             if name not in pairs.paired and self._is_read(name):
                 self._take(op, name, value)
         anchor = self._spotter.anchor(op, inputs)
-        if anchor is None or op.outputs[0] in pairs.paired:
+        if anchor is None or (op.outputs[0] in pairs.paired and not self._flow.levels):
             return None
         reads = self._unquantized(anchor) if self._flow.levels else anchor.reads
         return None if self._is_right(reads) else self._resynchronize(anchor, reads)
@@ -175,9 +177,11 @@ class Walk:
 
     def _resynchronize(self, anchor: Anchor, reads: str) -> int | None:
         pairs, tail, source = self.pairs, self._tail(anchor.operation), self._flow.source
-        if self._first_pair_after(tail, tail, None):  # what it reads has no partner, but is right
+        origin, made = self.origins.get(reads, reads), anchor.operation.outputs[0]
+        # If it goes on to a pair, what it reads has no partner, but is right.
+        right = pairs.pairs.get(made) or self._first_pair_after(tail, tail, None)
+        if right and not self._may_hide(right, origin):
             return None
-        origin = self.origins.get(reads, reads)
         known = UpTo(self.positions, self.positions.get(origin, -1))
         views = () if reads in known else source.behind([reads], known)
         ends = [anchor.operation, *tail]
@@ -185,12 +189,24 @@ class Walk:
         way = [op for op in behind if op.outputs[0] in self.positions]
         names, landed = dict.fromkeys([origin, *(op.outputs[0] for op in views)]), []
         for guess in pairs.guesses(names, self._candidates(anchor))[:_MOST_ASSUMED]:
+            if right and not self._is_near(guess):
+                continue
             if landing := self._first_pair_after(way, ends, guess):
                 # An operation on rows also takes them in a wrong order, and then yields them in it.
                 if pairs.is_usual(landing):
                     return self._settle(guess)
                 landed.append(guess)
         return self._settle(landed[0]) if landed else None
+
+    def _may_hide(self, pair: Pair, read: str) -> bool:
+        """Whether a pair is judged by levels, and a value before it must be right to the digit."""
+        behind = self._flow.source.behind([pair.name], self.pairs.paired)
+        is_on_levels = any(op in self._flow.levels for op in behind)
+        return is_on_levels and not self.pairs.is_on_levels(self.pairs.own_part(read))
+
+    def _is_near(self, pair: Pair) -> bool:
+        value, expected = self.pairs.value(pair.name), self.pairs.expected(pair)
+        return measure.relative_error(value, expected) < LARGE_ERROR
 
     def _candidates(self, anchor: Anchor) -> list[str]:
         """The values that its counterpart may read, likeliest first."""

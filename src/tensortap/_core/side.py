@@ -31,6 +31,10 @@ class Parameters:
     more_by_name: bool = False
     specs: Sequence[InputSpec] = ()  # where it declares them, and takes tokens
 
+    @property
+    def takes_tokens(self) -> bool:
+        return any(name.endswith(decoders.IDS) for name in self.names)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -88,7 +92,7 @@ class Side(ABC):
         """Make the current call, and keep its effects. `found` has a back end's results for it."""
         found = self.results() if found is None else found
         takes = [name for name in self.parameters.names if decoders.is_cache(name)]
-        is_decoder = decoders.IDS in self.parameters.names
+        is_decoder = self.parameters.takes_tokens
         cached = {name: x for name, x in found.items() if is_decoder and decoders.is_cache(name)}
         by_meaning = {decoders.meaning(name): x for name, x in cached.items()}
         cache = {name: by_meaning.get(decoders.meaning(name)) for name in takes}

@@ -8,17 +8,20 @@ from functools import cached_property
 
 import numpy as np
 
-from tensortap._compare import inputs
+from tensortap._compare import inputs, widening
 from tensortap._compare.back_end import BackEnd
 from tensortap._compare.invariance.chain import chained
 from tensortap._compare.invariance.variations import Case, DoesNotApply, Varied
 from tensortap._compare.selections import Selection
 from tensortap._core.dataflow import Dataflow, stream
 from tensortap._core.errors import Error, first_line
+from tensortap._core.findings import Audit
 from tensortap._core.results import Results
 from tensortap._core.side import Outcome, Side
 from tensortap._core.subject import Call
+from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.matching import Matched
+from tensortap._numerics.thresholds import FULL_MARGIN, MODEL_MARGINS
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,30 @@ class Held:
     @cached_property
     def error(self) -> float:
         return self.matched.error
+
+    @property
+    def lacking(self) -> list[str]:
+        """The results that should have been compared. A single number, like a loss, has no rows."""
+        return [name for name, axes in self.left_out.items() if axes]
+
+    @cached_property
+    def is_far(self) -> bool:
+        """Whether a band of some result differs by more than a well-conditioned model rounds."""
+        return bool(self.comparison("", Audit()).beyond(MODEL_MARGINS * FULL_MARGIN))
+
+    @property
+    def severity(self) -> tuple[bool, bool, float]:
+        return bool(self.lacking), self.is_far, self.error
+
+    def comparison(self, name: str, audit: Audit) -> Comparison:
+        """With the precision that the audit declares. `name` is that of the reference."""
+        plain = self.matched.comparison(name)
+        return Comparison(plain.actual, plain.reference.with_declared_precision([audit]))
+
+    def needs_steps(self, is_exact: bool) -> bool:
+        """In a half type, rounding moves the results as much as a fault does."""
+        is_half = any(map(widening.is_half, self.matched.expected.values()))
+        return self.error > 0 if is_half or is_exact else self.is_far
 
 
 class Runs:
@@ -79,8 +106,9 @@ class Runs:
         expected, calls = self.results(case.reference), [x.call for x in case.calls]
         found = (x.results for x in self.outcomes(calls, True))
         for at, actual in enumerate(found if len(calls) > 1 else [self.results(calls[0])]):
-            if case.calls[at].rows:
-                yield _held(case, at, expected, actual)
+            held = _held(case, at, expected, actual) if case.calls[at].rows else None
+            if held and (held.matched.names or held.lacking or case.calls[at].is_last):
+                yield held
 
     def dataflows(self, held: Held) -> tuple[Dataflow, Dataflow]:
         """The reference's, and that of all calls up to the one that is held to it."""
@@ -116,6 +144,8 @@ def _held(case: Case, at: int, expected: Results, actual: Results) -> Held:
     theirs, own, rows, left_out = {}, {}, {}, {}
     for name, value in expected.items():
         other = actual.get(name)
+        if other is not None and other.shape[1:] == value.shape and other.ndim:
+            value = value[None]  # a batch of one has been squeezed
         if other is not None and (found := varied.selection(value.shape, other.shape)):
             theirs[name], own[name], rows[name] = found.apply(value), found.shared(other), found
         elif other is None or np.shape(other) != value.shape or not value.ndim:

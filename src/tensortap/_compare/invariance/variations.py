@@ -98,7 +98,8 @@ class Tokens:
         self._named, self._side = named, side
         self._has_encoder = f"decoder_{IDS}" in named
         self._is_decoder = is_decoder and not self._has_encoder
-        first = next((named[x] for x in (MASK, IDS) if arrays.is_array(named.get(x))), None)
+        given = (named.get(x) for x in (MASK, IDS, f"decoder_{IDS}"))
+        first = next(filter(arrays.is_array, given), None)
         if first is None or first.ndim != 2:
             raise DoesNotApply(f"the inputs have no {MASK} or {IDS} with two axes")
         if any(decoders.is_cache(name) and x is not None for name, x in named.items()):

@@ -38,7 +38,8 @@ class FlowMix(Mix, contextlib.ExitStack):
     def __init__(self, calls: Sequence[Switchable]) -> None:
         super().__init__()
         self._calls, self.errors = calls, [call.matched.error for call in calls]
-        self.places = list(dict.fromkeys(place for call in calls for place in call.lowered))
+        sizes = {place: len(changes) for call in calls for place, changes in call.lowered.items()}
+        self.places = sorted(sizes, key=sizes.__getitem__, reverse=True)
         self._stored: tuple[int, Mapping[str, Value]] = -1, {}
 
     def error_with(self, lowered: Collection[Place], call: int) -> float:
@@ -91,7 +92,9 @@ class Places:
     def of(self, op: Operation, module: str | None) -> Place:
         is_module = module is not None and self._is_whole(module)
         name = str(module if is_module else op.site if op.lines else op.outputs[0])
-        return self._by_name.setdefault(name, Place(name, module, op))
+        # A line may run in every layer.
+        place = Place(name, module if is_module or not op.lines else None, op)
+        return self._by_name.setdefault(name, place)
 
 
 class QuantizedParts(FlowMix):

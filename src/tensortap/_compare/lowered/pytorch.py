@@ -221,7 +221,7 @@ class _Exact:
 
 
 def _key(value: Value) -> object:
-    return value.shape, value.dtype, Fingerprint.of(value).bits
+    return value.shape, value.dtype, value.size and Fingerprint.of(value).bits
 
 
 def _as_recorded(

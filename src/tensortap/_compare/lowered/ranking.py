@@ -10,8 +10,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensortap._core.findings import Divergence
 from tensortap._core.graph import Operation
 from tensortap._core.progress import Budget, OutOfBudget, announce
+from tensortap._core.records import Line
 from tensortap._core.text import counted
 from tensortap._numerics.thresholds import LARGE_ERROR
 from tensortap._report.content import Loss, Workaround, saying, with_evidence
@@ -30,6 +32,14 @@ class Place:
     name: str
     module: str | None
     operation: Operation | None = None  # that shows where it is
+
+    def as_culprit(self, sentences: Sequence[str]) -> Divergence:
+        """For the costliest, where the results differ by more than is allowed."""
+        found = Divergence(tuple(sentences), (self.name,), module=self.module)
+        if (op := self.operation) is None:
+            return found
+        lines = (op.site,) if isinstance(op.site, Line) else op.lines
+        return dataclasses.replace(found, ops=(op.kind,), code=(op.code(),), lines=lines)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,8 @@ class Ranking:
         try:
             for call in sorted(range(len(errors) * bool(places)), key=lambda at: -errors[at]):
                 for done, place in enumerate(places):
+                    if self._bound and self._budget.left < self._seconds / 3:
+                        raise OutOfBudget  # the rest is for the repair
                     if done % _PROGRESS_EVERY == 0:
                         total = counted(len(places), self._mix.noun)
                         announce(f"ranking on call {call}: {done:,} of {total}")

@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 
-from tensortap._core import decoders
+from tensortap._core import arrays, decoders
 from tensortap._core.errors import Error
 from tensortap._core.records import Value
+from tensortap._core.results import Results
 from tensortap._core.text import listing
 from tensortap._models.pytorch import objects
 
 
-def among(returned: Any) -> Any:
+def among(returned: Any, takes_one: bool) -> Any:
     """The cache that a model returned: by its name, or last in a tuple. None if there is none."""
     if isinstance(returned, tuple | list) and not hasattr(returned, "_fields"):
         is_nested = len(returned) > 1 and not isinstance(returned[-1], torch.Tensor)
-        return returned[-1] if is_nested else None
+        return returned[-1] if is_nested and takes_one else None
     get = returned.get if isinstance(returned, Mapping) else lambda x: getattr(returned, x, None)
     return next((x for x in map(get, decoders.CACHE_NAMES) if x is not None), None)
 
@@ -33,6 +34,14 @@ def tensors_in(cache: Any) -> list[torch.Tensor]:
 def converted(cache: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """A copy with tensors of its own, since a call changes a cache in place."""
     return copy.deepcopy(cache, {id(x): convert(x.detach()).clone() for x in tensors_in(cache)})
+
+
+def filled(tensors: Mapping[str, torch.Tensor], found: Results) -> Results:
+    """Write a back end's results into those tensors of a cache that have their names."""
+    for name, tensor in tensors.items():
+        if name in found and found[name].shape == tensor.shape:
+            tensor.copy_(arrays.like(found[name], tensor))
+    return found
 
 
 def assembled(model: Any, named: Mapping[str, Value]) -> Any:

@@ -88,7 +88,6 @@ class TorchSide(Side):
         model.invoke(model.function, self.call)
 
     def advance(self, found: Results | None, with_cache: bool) -> Outcome:
-        model, takes = self._model, [x for x in self.parameters.names if x in decoders.CACHE_NAMES]
         if not self._has_saved_weights:
             # The first call has shown which weights stay as they are, so those need no copy.
             assert self._first is not None
@@ -98,24 +97,17 @@ class TorchSide(Side):
         if found is not None and not with_cache:
             return super().advance(found, with_cache)
         with compiled_functions_in_eager(), explained("fails in eager PyTorch"):
-            returned = model.invoke(model.function, None)
-        outputs = named_outputs(returned)
-        cache = caches.among(returned) if takes or decoders.IDS in self.parameters.names else None
-        self._returned_cache = cache
+            returned = self._model.invoke(self._model.function, None)
         self._caches.clear()  # the next call starts from the cache that it is given
-        leaves = {id(x) for x in caches.tensors_in(cache)}
-        inside = [name for name, x in outputs.items() if id(x) in leaves]
-        for name in inside if found else ():
-            if found and name in found and np.shape(found[name]) == outputs[name].shape:
-                outputs[name].copy_(arrays.like(found[name], outputs[name]))
-        own = self.returned(outputs)
-        rest = (found or own).items()
-        results = {
-            k: np.array(x)
-            for k, x in rest
-            if k not in inside and not (cache and decoders.is_cache(k))
-        }
-        cached = {name: np.array(own[name]) for name in inside if with_cache and name in own}
+        takes = [name for name in self.parameters.names if name in decoders.CACHE_NAMES]
+        cache = caches.among(returned, bool(takes)) if self.parameters.takes_tokens else None
+        self._returned_cache, outputs = cache, named_outputs(returned)
+        leaves = set(map(id, caches.tensors_in(cache)))
+        inside = {name: x for name, x in outputs.items() if id(x) in leaves}
+        found = self.returned(outputs) if found is None else caches.filled(inside, found)
+        # Copies, since a later call or `rewind` may write to what they are views of.
+        results = {name: np.array(x) for name, x in found.items() if name not in inside}
+        cached = {name: np.array(x) for name, x in found.items() if name in inside and with_cache}
         return Outcome(results, cached, dict.fromkeys(takes[:1] if leaves else (), cache))
 
     def rewind(self) -> None:
