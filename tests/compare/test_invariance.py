@@ -296,6 +296,14 @@ def test_a_folder_and_text_need_no_builder(saved):
     tensortap("invariance", "model").refused("--text")
 
 
+def test_a_file_gets_its_text_from_the_tokenizer_beside_it_or_its_tokens_from_a_file(saved):
+    path = Path(lm.save_onnx_decoder(wrong=True)).rename("model/decoder.onnx")
+    np.savez("tokens.npz", **arrays_of(tokens((3,))))
+    for flags in ["--text", "the cat sat"], ["--inputs", "tokens.npz"]:
+        assert tensortap("invariance", path, *flags, "--json").json["culprit"]["kind"] == "cache"
+        assert tensortap("trace", path, *flags).status == 0
+
+
 def test_the_first_token_that_differs_is_shown_as_text(saved):
     ids, other = torch.tensor([[2, 4, 6]]), copy.deepcopy(saved)
     for model, token in (saved, "cat"), (other, "dog"):

@@ -26,6 +26,7 @@ from tensortap._core.records import Line
 from tensortap._core.side import Side
 from tensortap._core.text import counted, listing
 from tensortap._diagnose import explain
+from tensortap._effects.process import return_free_memory
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.matching import Matched
 from tensortap._numerics.thresholds import most_rounding
@@ -90,6 +91,7 @@ def parts_of(reference: Side, other: Side, matched: Matched, comparison: Compari
         return unpaired(f"{drawing[0]} {DRAWS}")
     announce("keeping the reference's values")
     theirs, own = reference.dataflow(), other.dataflow()
+    return_free_memory()  # a recorded run has had a copy of the weights
     if other.narrowness.quantized <= reference.narrowness.quantized:
         own = dataclasses.replace(own, levels={})
     elif not own.levels:

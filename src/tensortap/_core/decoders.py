@@ -13,6 +13,7 @@ from tensortap._core.inputs import InputSpec
 from tensortap._core.records import Value
 
 IDS, MASK, POSITIONS = "input_ids", "attention_mask", "position_ids"
+_SWITCH = "use_cache_branch"
 # Of the argument and the result in Python, and the first word of those of an export.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 _CACHE = re.compile(
@@ -42,6 +43,13 @@ def positions_for(mask: Array) -> Array:
     return np.asarray((real.cumsum(-1) - 1) * real)
 
 
+def without_empty_cache(named: Mapping[str, Value]) -> dict[str, Value]:
+    """The inputs of a first call, without those that `implied` would make for its cache."""
+    cache = {name: x for name, x in named.items() if is_cache(name)}
+    is_empty = all(x is None or 0 in getattr(x, "shape", ()) for x in cache.values())
+    return {k: x for k, x in named.items() if not (is_empty and (k in cache or k == _SWITCH))}
+
+
 def implied(named: Mapping[str, Value], specs: Sequence[InputSpec]) -> dict[str, Array]:
     """The inputs that an export declares and that follow from the tokens, where they are lacking.
 
@@ -60,7 +68,7 @@ def implied(named: Mapping[str, Value], specs: Sequence[InputSpec]) -> dict[str,
     for spec in (x for x in specs if x.name not in named and not x.optional):
         if spec.name in made:
             found[spec.name] = made[spec.name].astype(spec.dtype)
-        elif spec.name == "use_cache_branch":
+        elif spec.name == _SWITCH:
             found[spec.name] = np.full([1] * len(spec.shape or ()), seen > 0, spec.dtype)
         elif is_cache(spec.name) and spec.shape and not pasts:
             sizes = [x if isinstance(x, int) else 0 for x in spec.shape]

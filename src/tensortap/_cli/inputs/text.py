@@ -24,5 +24,7 @@ def call_for(model: Any, texts: Sequence[str], backend: str | None) -> Call:
     is_exported = entry and (entry.precompiled or "PyTorch" not in entry.accepts)
     if is_exported and "use_cache" in takes.names:  # torch.export takes no cache as a result
         given["use_cache"] = False
-    side.turn_to(Call((), given | decoders.implied(given, takes.specs)))
+    if not takes.is_python:
+        return Call((), given)
+    side.turn_to(Call((), given))  # which makes tensors of them
     return side.call

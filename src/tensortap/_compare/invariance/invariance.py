@@ -58,7 +58,8 @@ def invariance(
 class _Variations:
     def __init__(self, side: Side, back_end: BackEnd, call: Call, is_exact: bool) -> None:
         self._side, self._back_end, self._call, self._is_exact = side, back_end, call, is_exact
-        self._runs, self._named = Runs(side, back_end), inputs.by_name(call, side)
+        self._runs = Runs(side, back_end)
+        self._named = decoders.without_empty_cache(inputs.by_name(call, side))
         self._judge = CallJudge(side, back_end, self._runs, is_exact)
         self._notes: dict[str, None] = {}
 

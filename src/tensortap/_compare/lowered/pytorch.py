@@ -20,6 +20,7 @@ from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.lowered import in_float32
 from tensortap._compare.lowered.flows import FlowMix, Places, Switchable
 from tensortap._compare.lowered.ranking import Mix, Place, Repair, listed
+from tensortap._compare.precision import SHRUNK
 from tensortap._core.dataflow import Dataflow, is_stored, stream
 from tensortap._core.errors import Error
 from tensortap._core.graph import Operation, Source
@@ -43,7 +44,6 @@ _WITHIN = """
 # `model` is the copy in lower precision. To deploy it, compute these in float32 in its source.
 in_float32 = InFloat32({names}{models})
 # with in_float32: model(...)"""
-_ROUNDING_SHARE = 0.5  # of the error, that must go when nothing is lowered
 
 
 class Copies:
@@ -110,9 +110,7 @@ def mix_of(*given: Any) -> Iterator[Mix | None]:
         elif copies.model is not None or copies.reference.root is copies.other.root is None:
             mix = stack.enter_context(_HalfOperations(copies))
         worst = max(range(len(copies.calls)), key=lambda at: copies.calls[at].error)
-        is_cause = (
-            mix and mix.places and mix.error_with((), worst) < _ROUNDING_SHARE * mix.errors[worst]
-        )
+        is_cause = mix and mix.places and mix.error_with((), worst) < SHRUNK * mix.errors[worst]
         yield mix if is_cause else None
 
 

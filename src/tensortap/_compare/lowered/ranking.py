@@ -35,7 +35,8 @@ class Place:
 
     def as_culprit(self, sentences: Sequence[str]) -> Divergence:
         """For the costliest, where the results differ by more than is allowed."""
-        found = Divergence(tuple(sentences), (self.name,), module=self.module)
+        values = () if self.name == self.module else (self.name,)
+        found = Divergence(tuple(sentences), values, module=self.module, call=0)
         if (op := self.operation) is None:
             return found
         lines = (op.site,) if isinstance(op.site, Line) else op.lines
