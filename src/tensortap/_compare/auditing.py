@@ -154,7 +154,9 @@ class _Auditing:
         is_followed = self._said and harmless == len(places) and not walk.failures
         self.drifts = drifts = reach.drifts_of(walk) if is_followed else {}
         audit.rows, audit.drifts = rows_of(walk, drifts), list(drifts.values())
-        for found in (blame(place, walk, self._kind) for place in places[:harmless][:_MOST_PLACES]):
+        # In one model, they are mostly the culprit again, in an earlier call.
+        told = places[:harmless] if not self._kind or harmless == len(places) else []
+        for found in (blame(place, walk, self._kind) for place in told[:_MOST_PLACES]):
             audit.warnings.append(f"The results do not show it, but a part differs {_brief(found)}")
         if harmless and self._matched.error > most_rounding(coarsest):
             audit.blind_spots.append("a part differs, and the results do by more than rounding")
