@@ -116,11 +116,12 @@ def test_each_function_has_its_own_iterations_even_if_it_is_compiled_anew():
 
 
 def test_seeing_no_compiled_step_is_said(gate):
-    with pytest.warns(RuntimeWarning, match="NO COMPILED STEP") as caught, tt.watch(nan=True):
+    with pytest.warns(RuntimeWarning, match="NO COMPILED STEP") as caught, tt.watch(check_every=1):
         Gate()(ramp())
     assert caught[0].filename == __file__
     eager = torch.compiler.set_stance("force_eager")
-    with pytest.warns(RuntimeWarning, match="NO COMPILED STEP"), tt.watch(nan=True), eager:
+    only_nans = pytest.warns(RuntimeWarning, match="only NaNs were looked for")
+    with only_nans, tt.watch(nan=True, check_every=1), eager:
         gate(ramp())
 
 

@@ -81,7 +81,8 @@ def test_a_backward_pass_belongs_to_its_own_call(net):
 
 
 def test_one_that_came_in_with_an_input_or_a_weight(net):
-    report = alarm_of(lambda: net(ramp(2.0).index_fill(0, torch.tensor(3), NAN)))
+    x = ramp(2.0).index_fill(0, torch.tensor(3), NAN)
+    report = alarm_of(lambda: net(x))
     assert "came in with the inputs: x is" in str(report)
     assert line_of(report) == marked(Net, "read")
     net.gain.data[0] = INF
@@ -90,7 +91,7 @@ def test_one_that_came_in_with_an_input_or_a_weight(net):
 
 def test_one_from_a_loss_that_is_not_compiled(net):
     report = alarm_of(lambda: (net(ramp(2.0)) * NAN).sum().backward())
-    assert report.culprit.phase == "backward" and "not compiled" in str(report)
+    assert report.culprit.ops == ("mul",) and "It reaches the loss" in str(report)
 
 
 def test_a_gradient_that_is_cleaned_before_it_reaches_a_leaf(net):
@@ -305,4 +306,4 @@ def test_the_result_of_a_function_that_cannot_be_observed_is_still_looked_at():
     compiled = torch.compile(lambda x: x.sqrt(), backend="aot_eager")
     with pytest.warns(RuntimeWarning, match="'aot_eager' is not Inductor"):
         report = alarm_of(lambda: compiled(ramp(-1.0)))
-    assert "no observed step made" in str(report) and "aot_eager" in report.warnings[0]
+    assert report.culprit.ops == ("sqrt",) and "aot_eager" in report.warnings[0]

@@ -170,6 +170,9 @@ class _ScriptCheck:
         arguments, report = copy.copy(self._arguments), self._checker.report()
         if ranks > 1:
             notes = [f"This report is on rank {rank} of {ranks}.", *notes]
+            if report.culprit:
+                culprit = dataclasses.replace(report.culprit, rank=rank)
+                report = dataclasses.replace(report, culprit=culprit)
             for key in ("html", "repro"):
                 setattr(arguments, key, (path := getattr(arguments, key)) and of_rank(path, rank))
         return conclude(_with_repro(report, arguments, notes), arguments)

@@ -16,6 +16,9 @@ from tensortap._report import html
 
 _EPILOG = """\
 examples:
+  tensortap run --eager --record a train.py
+  tensortap run --eager --record b train.py --resume
+  tensortap diff a b
   tensortap trace old.py:build --record before
   tensortap trace new.py:build --record after
   tensortap diff before after --html diff.html
@@ -35,6 +38,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "b", type=Path, metavar="DIR_B", help="the recording whose lines the report names"
     )
+    parser.add_argument("--exact", action="store_true", help="find the first bit that differs")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
 
@@ -43,7 +47,7 @@ def diff(arguments: argparse.Namespace) -> int:
     read = itertools.chain(files_in(arguments.a), files_in(arguments.b))
     require_writable(arguments.html, inputs=read)
     with progress.shown():
-        report = recordings.diff(arguments.a, arguments.b)
+        report = recordings.diff(arguments.a, arguments.b, exact=arguments.exact)
     terminal.show_report(report, arguments.json)
     if arguments.html:
         save_page(html.of_report(report), arguments.html)

@@ -34,6 +34,7 @@ _EPILOG = """\
 examples:
   tensortap run --nan train.py --lr 0.1           stop at the first NaN, and name its line
   tensortap run --check-every 100 train.py        judge the kernels of every 100th call
+  tensortap run --eager --record a train.py       record every operation, for tensortap diff
   tensortap run --record before --select '*.attn' --max-size 2GB train.py
   torchrun --nproc-per-node 2 -m tensortap run --nan train.py
 
@@ -44,13 +45,14 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="watch an unmodified script for NaNs and faults",
-        description="Run a script, and observe everything that torch.compile runs in it.",
+        description="Run a script, and observe what torch.compile runs in it, or all of it.",
         usage=_USAGE,
         epilog=_EPILOG,
     )
     parser.set_defaults(handler=run)
     add = parser.add_argument
     add("--nan", action="store_true", help="stop when a NaN or an infinity reaches a result")
+    add("--eager", action="store_true", help="watch the operations outside compiled code too")
     add("--trace", action="store_true", help="print the statistics of each value")
     add(
         "--select",
@@ -92,6 +94,7 @@ class _Run(Listener):
             check_every=_check_every(arguments),
             record=arguments.record,
             max_size=_max_size(arguments),
+            eager=arguments.eager,
             title=str(script),
         )
         self._watch = api.open_watch(self._settings, self)
@@ -109,7 +112,7 @@ class _Run(Listener):
         api.close_watch(self._watch, ran_through=not self._has_stopped)
         for report in self._cleared.values():
             terminal.tell(text.render(report))
-        if self._watch.steps and not self._has_stopped:
+        if (self._watch.steps or self._watch.operations) and not self._has_stopped:
             self._say(self._summary())
         if self._watch.first_fault.is_taken:
             self._narrow()
@@ -175,7 +178,9 @@ class _Run(Listener):
 
     def _summary(self) -> str:
         watch, settings = self._watch, self._settings
-        sentences = [f"Watched {counted(watch.calls, 'call')}, {counted(watch.steps, 'step')}."]
+        compiled = [f"{counted(watch.calls, 'call')}, {counted(watch.steps, 'step')}"]
+        eager = [counted(watch.operations, "eager operation")] * bool(watch.operations)
+        sentences = [f"Watched {' and '.join(compiled * bool(watch.steps) + eager)}."]
         if settings.nan:
             but = ", apart from scaled gradients" if watch.has_met_scaler else ""
             sentences.append(f"No NaN or infinity reached a result{but}.")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from tensortap._cli import status, terminal
 from tensortap._cli.outputs import require_writable, save_page
 from tensortap._core import progress
+from tensortap._diff.eager import ranks
 from tensortap._recording.layout import files_in
 from tensortap._recording.reader import Recording
 from tensortap._recording.summarize import summarize
@@ -37,7 +39,10 @@ def view(arguments: argparse.Namespace) -> int:
     require_writable(arguments.html, inputs=files_in(arguments.folder))
     with progress.shown():
         progress.announce(f"reading {arguments.folder}")
-        summary = summarize(Recording(arguments.folder), with_pictures=arguments.html is not None)
+        recording = Recording(arguments.folder)
+        summary = summarize(recording, with_pictures=arguments.html is not None)
+        findings = (*summary.findings, *ranks.findings_in(recording))
+        summary = dataclasses.replace(summary, findings=findings)
     if arguments.html:
         save_page(html.of_summary(summary), arguments.html)
     terminal.show(render(summary, terminal.width()))

@@ -57,6 +57,7 @@ class Finding:
     source: Source | None = None
     crash: Crash | None = None  # where there is no wrong value, since the compiler raised
     needs_earlier_calls: bool = False
+    is_eager: bool = False  # no compiler had a part in it
     cause: str | None = None  # a sentence, where the cure has told
     gone_if: str | None = None  # the text of a `Change` to its first suspect that cures it
 

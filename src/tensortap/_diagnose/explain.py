@@ -82,7 +82,7 @@ def fault(finding: Finding) -> str:
     what = _kinds(finding.suspects) or finding.result or "this step"
     if finding.phase == "backward":
         what = f"the gradient of {what}"
-    subject = _AT_FAULT[finding.stage].format(what)
+    subject = ("Against float64, {}" if finding.is_eager else _AT_FAULT[finding.stage]).format(what)
     if finding.pass_name:
         subject = f"After {finding.pass_name}, {what}"
     is_slight = finding.mismatch.severity <= Severity.MINOR
@@ -91,7 +91,7 @@ def fault(finding: Finding) -> str:
 
 def stage(finding: Finding) -> str:
     where = f", step {finding.step.index}" if finding.step else ""
-    return f"Stage: {finding.stage or 'not settled'}{where}."
+    return f"Stage: {finding.stage or ('eager' if finding.is_eager else 'not settled')}{where}."
 
 
 def agreement(comparison: Comparison) -> str:

@@ -59,7 +59,7 @@ class Decision:
 
 
 def decide(
-    comparison: Comparison,
+    comparison: Comparison | None,
     steps: Sequence[Audit],
     stages: EarlierStages = lambda _: (),
     gaps: Sequence[str] = (),
@@ -67,17 +67,29 @@ def decide(
 ) -> Decision:
     """Nothing is cleared by default: each result must agree, or have its difference explained.
 
-    `gaps` are sentences on what should have been compared, and was not.
+    `gaps` are sentences on what should have been compared, and was not. Without a `comparison`,
+    the results are among the steps, and have been judged as such.
     """
     if divergence := next(filter(None, (audit.divergence for audit in steps)), None):
         return Decision(divergence=divergence)
-    decision = _on_results(comparison, steps, stages)
-    error = math.inf if comparison.largest_error is None else comparison.largest_error
+    decision = _on_results(comparison, steps, stages) if comparison else _on_steps(steps)
     if decision.finding or decision.divergence:
         return decision
-    if max_error is not None and comparison.differing and error > max_error:
+    error = comparison.largest_error if comparison and comparison.differing else 0.0
+    if max_error is not None and (error is None or error > max_error):
         return Decision(divergence=Divergence((explain.beyond(max_error), *decision.sentences)))
     return Decision([*decision.sentences, *gaps], earlier=decision.earlier) if gaps else decision
+
+
+def _on_steps(steps: Sequence[Audit]) -> Decision:
+    if major := _first(steps, Severity.MAJOR):
+        return Decision(finding=major)
+    if all(row.unchecked for audit in steps for row in audit.rows):
+        return not_compared("no step has a reference")
+    drift = Drift.largest(x for audit in steps for x in audit.drifts)
+    growths = sorted(drift.growths, key=lambda growth: growth.weight)[-1:]
+    cause = next((growth.cause for growth in growths), "rounding" if drift.error else None)
+    return Decision(is_cleared=True, cause=cause, growths=growths)
 
 
 def _on_results(

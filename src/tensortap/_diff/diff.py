@@ -21,6 +21,8 @@ from tensortap._diagnose.reporting import report_on
 from tensortap._diagnose.verdict import Decision
 from tensortap._diff import difference
 from tensortap._diff.divergence import CallComparison, CarriedError, Judged
+from tensortap._diff.eager import diff as eager
+from tensortap._diff.eager.run import has_operations
 from tensortap._diff.edits import find_edit
 from tensortap._diff.flow import Flow
 from tensortap._diff.revision import Revision
@@ -44,17 +46,32 @@ _RANKING = "To learn where precision is lost, run tensortap compare on the two m
 _ONLY_IN = ("in A, but not aligned with B", "in B, but not aligned with A")
 
 
-def diff(a: Recording | str | os.PathLike[str], b: Recording | str | os.PathLike[str]) -> Report:
-    """Align two recordings, and name the first step where they part beyond rounding.
+def diff(
+    a: Recording | str | os.PathLike[str],
+    b: Recording | str | os.PathLike[str],
+    *,
+    exact: bool = False,
+) -> Report:
+    """Align two recordings, and name the first place where they part beyond rounding.
 
-    The culprit's lines and names are those of `b`.
+    With `exact`, the first bit that differs and reaches a result counts. The culprit's lines and
+    names are those of `b`. Raises `Error` where a folder is not a recording.
     """
     with progress.shown_on_terminal():
         progress.announce("reading the recordings")
         first, second = (x if isinstance(x, Recording) else Recording(x) for x in (a, b))
         progress.announce("comparing the recordings")
         read = (*files_in(first.path), *files_in(second.path))
-        return with_evidence(_Diff(first, second).report(), inputs=read)
+        if has_operations(first) and has_operations(second):
+            report = eager.report(first, second, exact)
+        elif exact:
+            raise Error(
+                "Only recordings of every operation hold the bits of each value. Make both with "
+                "tensortap run --eager --record, or leave out --exact."
+            )
+        else:
+            report = _Diff(first, second).report()
+        return with_evidence(report, inputs=read, about=_about(first, second), is_diff=True)
 
 
 class _Diff:
@@ -145,9 +162,7 @@ class _Diff:
                 error=error if error < LARGEST_ERROR else None,
             ),
             source=(shown.b.part if shown else first_part(self._b)).source,
-            about=_about(self._a, self._b),
             caption=tuple(self._caption(shown)) if shown else (),
-            is_diff=True,
         )
 
     def _decided(self, shown: CallComparison, audit: Audit, has_gaps: bool) -> Decision:
@@ -197,6 +212,8 @@ class _Diff:
         yield f"The code, names and histograms are those of B{moment}."
 
     def _remarks(self) -> Iterator[str]:
+        if has_operations(self._a) or has_operations(self._b):
+            yield "Only one was recorded with --eager, so only compiled code was compared."
         if by_statistics := sum(not by_value for by_value in self._compared.values()):
             yield (
                 f"Only the range and the mean of {counted(by_statistics, 'value')} were compared, "

@@ -132,13 +132,13 @@ class Tracer(Observer, Tap):
         tainted = [read for read in op.inputs if read in trails]
         if name not in replayed.values:  # what went in is taken to come out
             tainted.sort(key=lambda read: trails[read].birth.is_mask)
-            return _passed_on(trails[tainted[0]], op) if tainted else None
+            return passed_on(trails[tainted[0]], op) if tainted else None
         kind = kinds.kind_of(replayed.values[name])
         if not kind:
             return None
         carrier = _carrier(op, name, kind, tainted, replayed, trails)
         if carrier is not None:
-            trail = _passed_on(trails[carrier], op)
+            trail = passed_on(trails[carrier], op)
             carried = replayed.values.get(carrier, replayed.values[name])
             if kind is not Kind.NAN or kinds.kind_of(carried) is Kind.NAN:
                 return trail
@@ -150,13 +150,8 @@ class Tracer(Observer, Tap):
         self, op: Operation, name: str, kind: Kind, replayed: Replay, trails: Mapping[str, Trail]
     ) -> Trail:
         operands = {x: replayed.values[x] for x in op.inputs if arrays.is_array(replayed.values[x])}
-        result = replayed.values[name]
         birth = self._birth(Origin.OPERATION, kind, [op])
-        birth.subject = _example(result, kind, {} if op.sums else operands)
-        birth.operands = tuple(_operand(x, value, trails.get(x)) for x, value in operands.items())
-        birth.is_mask = kind is Kind.MINUS_INFINITY and (
-            not operands or "-inf" in op.code() or any(map(kinds.is_near_lowest, operands.values()))
-        )
+        describe(birth, replayed.values[name], operands, trails, "-inf" in op.code())
         return Trail(birth)
 
     def _unexplained(self, kernel: Kernel, name: str, value: Value, replayed: Replay) -> Trail:
@@ -181,6 +176,21 @@ class Tracer(Observer, Tap):
         return Trail(birth)
 
 
+def describe(
+    birth: Birth,
+    result: Value,
+    operands: Mapping[str, Value],
+    trails: Mapping[str, Trail],
+    names_infinity: bool,
+) -> None:
+    """Fill in a birth at an operation, which perhaps `names_infinity` among its arguments."""
+    birth.subject = _example(result, birth.kind, {} if birth.suspects[0].sums else operands)
+    birth.operands = tuple(_operand(x, value, trails.get(x)) for x, value in operands.items())
+    birth.is_mask = birth.kind is Kind.MINUS_INFINITY and (
+        not operands or names_infinity or any(map(kinds.is_near_lowest, operands.values()))
+    )
+
+
 def _riskiest_first(operations: Sequence[Operation]) -> list[Operation]:
     """A test of rounded values for equality goes wrong before the division by its count does."""
     computing = [op for op in operations if op.inputs] or list(operations)
@@ -194,7 +204,7 @@ def _moves(op: Operation) -> bool:
     return not op.inputs or not _MOVING_WORDS.isdisjoint(op.kind.split("_"))
 
 
-def _passed_on(trail: Trail, op: Operation) -> Trail:
+def passed_on(trail: Trail, op: Operation) -> Trail:
     if not trail.birth.suspects or _is_only_moved_so_far(trail.birth):
         trail.birth.suspects = (op,)
     return trail if _moves(op) else dataclasses.replace(trail, is_unused=False)

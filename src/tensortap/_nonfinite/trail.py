@@ -38,6 +38,8 @@ class Birth:
     subject: str = ""  # what came in, or the element that went wrong
     operands: tuple[str, ...] = ()
     is_mask: bool = False  # a -inf that the model asked for
+    is_eager: bool = False  # it is in no compiled graph
+    is_optimizers: bool = False
     # Whether the graph's results are finite without the compiler. None if that is not known.
     finite_in_eager: bool | None = None
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tensortap._core import arrays
-from tensortap._core.findings import Audit, Drift, Finding, Mismatch, Row
+from tensortap._core.findings import Audit, Drift, Finding, Mismatch, Row, Severity
 from tensortap._core.graph import Graph, Kernel, Operation, Source, outside_inputs
 from tensortap._core.observer import Observer, Tap
 from tensortap._core.precision import FLOAT32_ROUNDOFF
@@ -36,6 +36,8 @@ class Auditor(Observer):
         self.audit = Audit()
         self.stage: Stage | None = stage
         self.follows = follows
+        # It gets each kernel of the next graph that is plainly wrong, and what that has read.
+        self.on_fault: Callable[[Kernel, Mapping[str, Value]], None] | None = None
         self._numbering = Numbering()
 
     def enter(self, graph: Graph, inputs: Mapping[str, Value]) -> Tap:
@@ -51,7 +53,7 @@ class _AuditTap(Tap):
         self._written: dict[str, tuple[object, Finding]] = {}
         self._audit = auditor.audit
         self._stage: Stage | None = auditor.stage
-        self._follows = auditor.follows
+        self._follows, self._on_fault = auditor.follows, auditor.on_fault
         self._labels = labels
         self._live = live
         # What a reference run of the whole graph would hold, where that differs from the real run.
@@ -71,7 +73,9 @@ class _AuditTap(Tap):
         inputs = self._live.inputs_of(kernel)
         judgement = judge(kernel.operations, inputs, values, self._graph.precision)
         self._audit.reduced += judgement.reduced
-        self._note_finding(kernel, step, judgement)
+        finding = self._note_finding(kernel, step, judgement)
+        if self._on_fault and finding and finding.mismatch.severity is Severity.MAJOR:
+            self._on_fault(kernel, inputs)
         self._audit.overflow = self._audit.overflow or judgement.overflow
         accumulated = self._follow(kernel, step, inputs, judgement) if self._follows else None
         self._audit.rows.append(self._row(kernel, step, judgement.observed, judgement, accumulated))
@@ -105,10 +109,10 @@ class _AuditTap(Tap):
             for index in self._parts.pop(op, ()):
                 rows[index] = dataclasses.replace(rows[index], unchecked=rows[-1].unchecked)
 
-    def _note_finding(self, kernel: Kernel, step: Step, judgement: Judgement) -> None:
+    def _note_finding(self, kernel: Kernel, step: Step, judgement: Judgement) -> Finding | None:
         off = {name: d.mismatch for name, d in judgement.deviations.items() if d.mismatch}
         if not off:
-            return
+            return None
         name = max(off, key=lambda name: off[name].severity)
         right = [other for other in judgement.deviations if other not in off]
         source = Source(kernel.operations)
@@ -120,6 +124,7 @@ class _AuditTap(Tap):
         finding = Finding(self._stage, off[name], suspects, phase, step)
         self._findings.update(dict.fromkeys(off, len(self._audit.findings)))
         self._audit.findings.append(finding)
+        return finding
 
     def _follow(
         self, kernel: Kernel, step: Step, inputs: Mapping[str, Value], judgement: Judgement

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+
 import numpy as np
 
 from tensortap._core import arrays
@@ -23,16 +26,36 @@ def picture(value: Value, reference: Value | None = None, roughly: bool = False)
     array = arrays.on_device(value)
     if array.size == 0 or not measure.is_numeric(array):
         return None
-    # An odd stride does not fall into step with the axes, whose lengths are mostly even.
-    stride = array.size // _SAMPLE | 1
+    # A stride that shares a factor with an axis would always pass over the same channels.
+    strides = itertools.count(max(array.size // _SAMPLE, 1))
+    stride = next(x for x in strides if math.gcd(x, array.size) == 1)
     sample = measure.as_real(array.flat[::stride]).ravel()
-    is_drawn = (measure.special_class(sample, array.dtype) == 0) & (np.abs(sample) < 1e300)
+    is_drawn = _is_drawn(sample, array)
     left_out, sample = _kinds(sample[~is_drawn]), sample[is_drawn]
+    if stride > 1:
+        sample = np.concatenate([sample, _extremes(array)])
     low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 0.0)
     bins = ((sample - low) / (high - low or 1.0) * _BINS).astype(np.int64)
     counts = tuple(np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS).tolist())
     errors = () if reference is None else _error_map(array, arrays.on_device(reference), roughly)
     return Picture(arrays.describe(array), low, high, counts, errors, left_out, stride > 1)
+
+
+def _is_drawn(numbers: Array, array: Array) -> Array:
+    is_number: Array = measure.special_class(numbers, array.dtype) == 0
+    return is_number & (np.abs(numbers) < 1e300)
+
+
+def _extremes(array: Array) -> list[float]:
+    """The least and the largest of the numbers that are drawn, which a sample would miss."""
+    if array.dtype.kind != "c":
+        with np.errstate(all="ignore"):
+            found = [float(array.min()), float(array.max())]
+        if _is_drawn(np.array(found), array).all():
+            return found
+    pieces = (x[_is_drawn(x, array)] for (x,) in measure.chunks(array))
+    found = [float(end) for x in pieces if x.size for end in (x.min(), x.max())]
+    return [min(found), max(found)] if found else []
 
 
 def _kinds(numbers: Array) -> tuple[tuple[str, int], ...]:

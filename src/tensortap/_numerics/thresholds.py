@@ -33,6 +33,14 @@ EXPLAINED_SHARE = 0.02
 # larger. The smaller is all that an edited line is granted, and the most that is known to be
 # rounding once the difference is beyond that of a whole model.
 USUAL_GROWTH, MOST_GROWTH = 4.0, 16.0
+# The same for one operation that both runs have, but on parts of a batch or with other kernels.
+# Only its conditioning can make that, as for a softmax of large scores.
+SAME_OPERATION_GROWTH = 256.0
+# The most that a long way without a counterpart may add, as when the batches are padded otherwise.
+# The gradients of a pretrained language model in float32 come to half of that.
+DEEP_ROUNDING = 1e-3
+# What the sketches of equal numbers may differ by, where they were added up in other parts.
+SKETCH_ERROR = 2e-6
 # The error beyond which two recorded runs have too little in common to show a jump.
 UNRECOGNIZABLE = 0.3
 # The error from which a harmless difference changes what a model predicts, and is a headline.

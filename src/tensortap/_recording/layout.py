@@ -18,6 +18,7 @@ MANIFEST = "manifest.json"
 STEPS = "steps.jsonl"
 EVENTS = "events.jsonl"
 FINDINGS = "findings.jsonl"
+OPERATIONS = "operations.jsonl"
 ENDING = "end.json"
 VALUES = "values"
 

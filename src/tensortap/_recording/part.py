@@ -13,7 +13,7 @@ from tensortap._core.errors import Error
 from tensortap._core.lines import Listing
 from tensortap._core.records import Anatomy, Event, Line, Step, anatomy_of, step_with
 from tensortap._observe.statistics import Statistics
-from tensortap._recording import decoding, layout, tensors
+from tensortap._recording import decoding, layout, operations, tensors
 from tensortap._recording.decoding import Malformed, Sample
 from tensortap._report.content import Evidence, with_evidence
 from tensortap._report.report import Report
@@ -89,8 +89,11 @@ class RankFolder:
         ending = self._read_ending()
         self._results = ending.results if ending else None
         self._ended_early = ending is None or not ending.complete
-        for name in (layout.STEPS, layout.EVENTS, layout.FINDINGS):
-            self._read_log(name, ending.sizes.get(name) if ending else None)
+        sizes = ending.sizes if ending else {}
+        self.operations = operations.Index()
+        is_eager = layout.OPERATIONS in sizes or (self._folder / layout.OPERATIONS).exists()
+        for name in (layout.STEPS, layout.EVENTS, layout.FINDINGS, *[layout.OPERATIONS] * is_eager):
+            self._read_log(name, sizes.get(name))
 
     @property
     def is_whole(self) -> bool:
@@ -113,6 +116,14 @@ class RankFolder:
                     text = file.readline(_LONGEST_LINE)
                     start += len(text)
                     yield RecordedEvent(self, self._sample(text))
+
+    def logged(self, stretch: operations.Stretch) -> list[operations.Logged]:
+        with self._open(layout.OPERATIONS) as file:
+            return list(self.operations.read(file, stretch))
+
+    def digest_of(self, stretch: operations.Stretch) -> tuple[int, int]:
+        with self._open(layout.OPERATIONS) as file:
+            return self.operations.digest_of(file, stretch)
 
     def load(self, number: int, statistics: Statistics) -> Array:
         with self._open(layout.value_file(number)) as file:
@@ -197,6 +208,9 @@ class RankFolder:
             self.damage.append(f"{path} is cut short: it has {offset:,} of {size:,} bytes.")
 
     def _take_line(self, name: str, text: bytes, offset: int) -> None:
+        if name == layout.OPERATIONS:
+            self.operations.take(text, offset)
+            return
         if name == layout.EVENTS:
             self._index(self._sample(text), offset, offset + len(text))
             return
@@ -264,7 +278,7 @@ class RankFolder:
 
 
 def _step(record: layout.StepRecord) -> Step:
-    operations = tuple((op.code, op.line) for op in record.operations)
+    codes = tuple((op.code, op.line) for op in record.operations)
     return step_with(
         index=record.index,
         name=record.name,
@@ -274,5 +288,5 @@ def _step(record: layout.StepRecord) -> Step:
         module=record.module,
         phase=record.phase,
         code=record.code,
-        anatomy=functools.partial(Anatomy, record.reads, record.hidden, operations),
+        anatomy=functools.partial(Anatomy, record.reads, record.hidden, codes),
     )

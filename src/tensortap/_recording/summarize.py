@@ -97,6 +97,13 @@ def _facts(recording: Recording, values: int) -> Iterator[str]:
     parts = parts_of(recording).values()
     calls, ranks = len(recording.calls), len(recording.ranks)
     events, kept = sum(x.events_in_all for x in parts), sum(x.events_kept for x in parts)
+    if logs := [x.operations for x in parts if x.operations.stretches]:
+        yield (
+            f"Every operation was recorded, over {counted(logs[0].steps, 'optimizer step')} on "
+            f"{counted(ranks, 'rank')}. Give it to tensortap diff."
+        )
+        if not events:
+            return
     yield (
         f"{counted(values, 'value')} in {counted(len(recording.steps), 'step')}, over "
         f"{counted(calls, 'call')} on {counted(ranks, 'rank')}. "

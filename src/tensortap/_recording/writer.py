@@ -146,6 +146,16 @@ class Writer:
         with self._guarded():
             self._number_step(step)
 
+    def add_operations(self, records: str, lines: Iterable[Line]) -> None:
+        """Append to the log of operations. `lines` are those of the sites among the records."""
+        with self._guarded():
+            if not (self._full or self._closed):
+                if layout.OPERATIONS not in self._files:
+                    self._files[layout.OPERATIONS] = (self._part / layout.OPERATIONS).open("xb", 0)
+                    self._sizes[layout.OPERATIONS] = 0
+                self._add_sources(layout.STEPS, lines, self._limit_for_events)
+                self._write(layout.OPERATIONS, records.encode(), self._limit_for_events)
+
     def add_finding(self, report: Report, call: int) -> None:
         """Record the report about one call: a judgement, or the birthplace of a NaN."""
         evidence = evidence_of(report)
@@ -296,9 +306,11 @@ class Writer:
         return self._digests[file]
 
     def _append(self, name: str, record: dict[str, Any], limit: float) -> None:
+        self._write(name, _line(record), limit)
+
+    def _write(self, name: str, content: bytes, limit: float) -> None:
         if self._closed or self.failure:
             return
-        content = _line(record)
         if self._size + len(content) > limit:
             raise _Full
         while content:  # a write that meets a full disk takes only a part, and the next one fails

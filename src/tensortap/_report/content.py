@@ -78,6 +78,14 @@ class Loss(_Keyed):
 
 
 @dataclass(frozen=True)
+class Distance:
+    """How far two runs are apart in one iteration: a relative error for each kind of result."""
+
+    iteration: int
+    errors: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Evidence:
     """What the views show beyond the JSON keys."""
 
@@ -97,6 +105,7 @@ class Evidence:
     about: About = field(default_factory=dict)
     caption: tuple[str, ...] = ()  # sentences on the rows, which only a page shows
     is_diff: bool = False
+    distances: tuple[Distance, ...] = ()
     models: tuple[str, ...] = ()  # the reference and the other, under `compare`
     counterpart: Counterpart | None = None
     inputs: tuple[Path, ...] = ()  # the files that no output may replace

@@ -24,6 +24,7 @@ class RecordedFinding:
     call: int
     rank: int
     report: ReportContent
+    counts: str = "call"  # what that number is of
 
     @property
     def is_alarm(self) -> bool:
@@ -31,7 +32,7 @@ class RecordedFinding:
 
     @property
     def moment(self) -> str:
-        return f"call {self.call}, rank {self.rank}"
+        return f"{self.counts} {self.call}, rank {self.rank}"
 
     def __str__(self) -> str:
         word = evidence_of(self.report).headline or self.report.verdict.upper()

@@ -8,6 +8,7 @@ one loses that feature alone.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
 import pkgutil
 import threading
@@ -187,6 +188,22 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_inductor.scheduler:Scheduler.codegen_extern_call",
         "_inductor.scheduler:Scheduler.free_buffers",
     ),
+    "watching eager code": (
+        "_C:_current_autograd_node",
+        "_C:_current_graph_task_id",
+        "_C:_DisableTorchDispatch",
+        "_C:_TorchDispatchModeKey",
+        "_C:_get_dispatch_mode",
+        "_C:_get_dispatch_stack_at",
+        "_C:_len_torch_dispatch_stack",
+        "_C:_pop_torch_dispatch_stack",
+        "_C:_push_on_torch_dispatch_stack",
+        "_C:_dynamo.eval_frame set_code_exec_strategy _FrameExecStrategy _FrameAction",
+        "autograd:_get_sequence_nr",
+        "autograd:_make_grads",
+        "nn:Module._call_impl",
+        "utils._python_dispatch:set_is_in_mode_without_ignore_compile_internals",
+    ),
     "watching": (
         "_C:_current_autograd_node",
         "_C:_current_graph_task_id",
@@ -249,6 +266,13 @@ def count_frame_as_compiled() -> None:
         set_count = torch._dynamo.eval_frame.set_fullgraph_compiled_frame_count
         if set_count(-1) >= 0:  # -1 means that it is not counting
             set_count(1)
+
+
+def never_compile(function: Any) -> None:
+    """Keep Dynamo from a function and all that it calls, without importing Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(inspect.unwrap(function).__code__, strategy)
 
 
 def unsupported(problem: str) -> Error:

@@ -24,16 +24,16 @@ _BORN = {
     Origin.UNINITIALIZED: "memory from {op} is read before it is written, and holds {word}.",
     Origin.ARGUMENT: "the {word} came in with the inputs: {subject} is {operand}.",
     Origin.GRADIENT: (
-        "the {word} came in with the inputs, as the gradient of an output: {operand}. It comes "
-        "from code that is not compiled, such as the loss."
+        "the {word} came in with the inputs, as the gradient of an output: {operand}. No watched "
+        "operation made it."
     ),
     Origin.SAVED: (
         "{op} reads a value that the forward pass saved: {operand}. The forward pass hid it "
         "from its results, as `where` does, but the gradient does not."
     ),
     Origin.ELSEWHERE: (
-        "no observed step made the {word}. It comes from code that runs outside the compiled "
-        "graphs, as at a graph break."
+        "no observed step made the {word}. It comes from code that we do not see, such as "
+        "NumPy's, another back end's or an extension's."
     ),
 }
 _CAME_IN = (Origin.ARGUMENT, Origin.GRADIENT, Origin.SAVED)
@@ -82,7 +82,8 @@ def _birth(birth: Birth) -> Iterator[str]:
     what = _BORN[birth.origin].format(
         op=op, word=birth.kind.word, subject=birth.subject, operand="".join(birth.operands[:1])
     )
-    yield f"In the {birth.phase} pass of {birth.moment}, {what}"
+    during = "optimizer's step" if birth.is_optimizers else f"{birth.phase} pass"
+    yield f"In the {during} of {birth.moment}, {what}"
     if birth.origin not in _CAME_IN:
         yield from (f"    {operand}" for operand in birth.operands[:_MOST_OPERANDS])
 
@@ -91,10 +92,12 @@ def _since(trail: Trail) -> Iterator[str]:
     if op := trail.turned_nan_at:
         yield f"It becomes NaN in {op.kind}{''.join(f', at {line}' for line in op.lines[:1])}."
     if trail.is_guess:
-        yield "From there it passes through code that is not compiled, which may add its own."
+        yield "From there it passes through code that we do not see, which may add its own."
 
 
 def _in_eager(birth: Birth) -> Iterator[str]:
+    if birth.is_eager:
+        return
     if birth.finite_in_eager is False:
         yield "Eager PyTorch does the same, so the compiler is not the cause."
     elif birth.finite_in_eager:

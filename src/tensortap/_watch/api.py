@@ -40,16 +40,18 @@ def watch(
     nan: bool = False,
     check_every: int | None = None,
     record: str | os.PathLike[str] | None = None,
+    eager: bool = False,
 ) -> contextlib.AbstractContextManager[Watcher]:
     """Observe all that `torch.compile` runs in a `with` block, forward and backward.
 
     `callback(name, value)` and `on_event(event)` get each value, or those that `select` names.
     With `nan`, a NaN or an infinity that reaches a result raises `NonFiniteError`. `check_every=N`
     judges every Nth call of each compiled function. `record` is a new folder, for the statistics
-    of every value and the selected values themselves.
+    of every value and the selected values themselves. With `eager`, all of these cover the
+    operations outside compiled code too, as `nan` always does.
     """
     settings = Settings(
-        callback, on_event, select, nan=nan, check_every=check_every, record=record, title="watch"
+        callback, on_event, select, True, nan, check_every, record, eager=eager, title="watch"
     )
     caller = _Caller()
     return _watching_block(open_watch(settings, caller), caller.watcher)
@@ -72,11 +74,19 @@ def _watching_block(opened: Watch, watcher: Watcher) -> Iterator[Watcher]:
 
     ran_through = False
     try:
-        with attached(opened):
+        with attached(opened), _following_eager(opened):
             yield watcher
         ran_through = True
     finally:
         close_watch(opened, ran_through)
+
+
+def _following_eager(opened: Watch) -> contextlib.AbstractContextManager[None]:
+    if not (opened.settings.eager or opened.settings.nan):
+        return contextlib.nullcontext()
+    from tensortap._watch.eager.attach import attached
+
+    return attached(opened)
 
 
 @contextlib.contextmanager
@@ -89,7 +99,10 @@ def watching_process(opened: Watch) -> Iterator[None]:
 
             stack.enter_context(attached(opened, everywhere=True))
 
-        with once_imported("torch._dynamo", attach):
+        def follow() -> None:
+            stack.enter_context(_following_eager(opened))
+
+        with once_imported("torch", follow), once_imported("torch._dynamo", attach):
             yield
 
 
@@ -116,14 +129,14 @@ class _Caller(Listener):
 
     def __init__(self) -> None:
         self.watcher = Watcher()
-        self._positions: dict[int, int] = {}
+        self._positions: dict[Moment, int] = {}
 
     def judged(self, moment: Moment, report: Report, earlier: Report | None) -> None:
-        reports, position = self.watcher.reports, self._positions.get(moment.call, -1)
+        reports, position = self.watcher.reports, self._positions.get(moment, -1)
         if 0 <= position < len(reports) and reports[position] is earlier:
             reports[position] = report
         else:
-            self._positions[moment.call] = len(reports)
+            self._positions[moment] = len(reports)
             reports.append(report)
 
     def warn(self, text: str) -> None:

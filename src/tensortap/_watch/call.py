@@ -41,7 +41,7 @@ class WatchedCall:
         self.steps += len(outline.graph.kernels)
         search, judging = None if may_overflow else self.search, self.judging
         live = search.tracer(outline, first_step) if search and not outline.repeatable else None
-        auditor = judging.observer(outline, steps) if judging and steps else None
+        auditor = judging.observer(execution, steps) if judging and steps else None
         observers = [*filter(None, [live, auditor]), *self._observers]
         is_forward = outline.graph.phase == "forward"
         if search:

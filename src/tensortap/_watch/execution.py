@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from tensortap._core.graph import Kernel
 from tensortap._core.observer import Observer
 from tensortap._core.outline import Outline
+from tensortap._core.records import Value
 from tensortap._core.results import Results
+from tensortap._watch.first_fault import OpenSubject
 
 
 class Execution(Protocol):
@@ -25,6 +28,10 @@ class Execution(Protocol):
     @property
     def rerun(self) -> Callable[[Observer | None], Results] | None:
         """What runs a repeatable graph again, with the same random numbers and no trace left."""
+
+    @property
+    def kernel_as_model(self) -> Callable[[Kernel, Mapping[str, Value]], OpenSubject]:
+        """What makes a model of one of its kernels, with copies of the inputs."""
 
     def reference(self) -> Results:
         """The results without the compiler, under their titles. Raises `NoReference`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,7 +22,8 @@ from tensortap._numerics.audit import Auditor
 from tensortap._report.about import About
 from tensortap._report.content import BEST_FIRST, Unchecked, with_evidence
 from tensortap._report.report import Report
-from tensortap._watch.first_fault import FirstFault
+from tensortap._watch.execution import Execution
+from tensortap._watch.first_fault import FirstFault, OpenSubject
 
 _AGAINST_THE_GRAPHS = (
     "The kernels were compared with the captured graph, not with your Python code."
@@ -35,6 +37,7 @@ class JudgedKernels:
 
     audits: list[Audit] = field(default_factory=list)
     rerun: Callable[[Observer], object] | None = None  # of the forward graph, on the same inputs
+    are_alone: bool = False  # the graph has no reference, so a wrong one is narrowed by itself
 
     def excuse(self, reason: str) -> None:
         """The numbers of the last graph mean nothing."""
@@ -62,6 +65,7 @@ class Judging:
         self._audits: list[tuple[Outline, Audit]] = []
         self._decisions: list[Decision] = []
         self._gaps: list[tuple[str, Sequence[Audit]]] = []
+        self._by_steps: list[Sequence[Audit]] = []
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -74,12 +78,17 @@ class Judging:
             self.was_interrupted = True
             raise
 
-    def observer(self, outline: Outline, steps: JudgedKernels) -> Observer:
+    def observer(self, execution: Execution, steps: JudgedKernels) -> Observer:
         """For the next graph. One auditor serves them all, to number their steps as one."""
         self._auditor.audit = audit = Audit()
-        self._audits.append((outline, audit))
+        self._audits.append((execution.outline, audit))
+        keep = functools.partial(self._keep, execution.kernel_as_model)
+        self._auditor.on_fault = keep if steps.are_alone else None
         steps.audits.append(audit)
         return _Guarded(self._auditor, self)
+
+    def _keep(self, as_model: Callable[..., OpenSubject], *kernel_and_inputs: object) -> None:
+        self.first_fault.keep(None, lambda: as_model(*kernel_and_inputs))
 
     def largest_step_error(self) -> float:
         rows = (row for _, audit in self._audits for row in audit.rows if not row.wrong)
@@ -92,17 +101,22 @@ class Judging:
         """Some results have no reference. Their `kernels`, also later ones, may still be wrong."""
         self._gaps.append((reason, kernels))
 
+    def go_by_steps(self, kernels: Sequence[Audit]) -> None:
+        """These, and later ones that are added to them, stand for the results of a graph."""
+        self._by_steps.append(kernels)
+
     @property
     def is_empty(self) -> bool:
-        return not (self._decisions or self._gaps)
+        return not (self._decisions or self._gaps or self._by_steps)
 
     def decision(self) -> Decision:
         decisions = [*self._decisions, *(verdict.not_compared(*gap) for gap in self._gaps)]
+        decisions += (verdict.decide(None, kernels) for kernels in self._by_steps)
         nothing = Decision(["It ran no compiled step that has a result."])
         return max(decisions, key=lambda x: BEST_FIRST.index(x.verdict), default=nothing)
 
     def report(self) -> Report:
-        decision = self.decision()
+        decision, call, rank = self.decision(), self._moment.call, self._moment.rank
         if decision.finding and not decision.sentences:
             decision = dataclasses.replace(decision, sentences=_other_lines(decision.finding))
         phases = " and ".join(dict.fromkeys(outline.graph.phase for outline, _ in self._audits))
@@ -115,7 +129,7 @@ class Judging:
             with_evidence(report, about={"Model": self._moment.function, **self.about}),
             undisturbed=undisturbed,
             unchecked=(*(Unchecked(*each) for each in self.unchecked.items()), *report.unchecked),
-            culprit=report.culprit and dataclasses.replace(report.culprit, call=self._moment.call),
+            culprit=report.culprit and dataclasses.replace(report.culprit, call=call, rank=rank),
             error=max(self.errors, default=None),
         )
         return with_evidence(report, save_repro=self.first_fault.save_repro)

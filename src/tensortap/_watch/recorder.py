@@ -54,7 +54,7 @@ class Recorder:
                 )
             return self._writer
 
-    def observer(self, moment: Moment) -> Observer:
+    def observer(self, moment: Moment, only_wanted: bool = False) -> Observer:
         writer, wanted = self.writer(moment.rank, moment.ranks), self._wanted
 
         def add(event: Event) -> None:
@@ -73,8 +73,8 @@ class Recorder:
                 rank=moment.rank,
             )
 
-        if wanted is None:
-            return stream(add, None)
+        if wanted is None or only_wanted:
+            return stream(add, wanted)
         fused = stream(lambda event: add(event) if event.recomputed else None, wanted)
         return Together(fused, stream(add, None))
 

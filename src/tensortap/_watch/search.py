@@ -10,6 +10,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from tensortap._core import arrays
 from tensortap._core.outline import Input, Moment, Outline
@@ -42,6 +43,12 @@ class Ledger:
     def put(self, value: Value, trail: Trail) -> None:
         if (memory := self.memory_of(value)) is not None:
             self._trails[memory] = trail
+
+    def forget_if_whole(self, value: Value) -> None:
+        """A value is finite now, which clears its memory if it fills that."""
+        memory: Any = self.memory_of(value)
+        if memory is not None and value.nbytes >= memory.nbytes():
+            self._trails.pop(memory, None)
 
 
 class Search:

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from tensortap._core.errors import Error
-from tensortap._core.observer import Observer
+from tensortap._core.graph import Graph
+from tensortap._core.observer import Observer, Together
 from tensortap._core.outline import Moment, Outline
 from tensortap._core.records import Event, Value
 from tensortap._core.text import counted
@@ -33,8 +34,14 @@ from tensortap._watch.search import Ledger, MemoryOf, Search
 _NOTHING_SEEN = (
     "NO COMPILED STEP WAS SEEN, so nothing was checked. Only what torch.compile runs with Inductor "
     "in this process can be observed. Make sure that the compiled model is called, that compiling "
-    "is not switched off, and that ranks are started by torchrun and not spawned by the script."
+    "is not switched off, and that ranks are started by torchrun and not spawned by the script. "
+    "To watch code that is not compiled, add --eager."
 )
+_ONLY_NANS = (
+    "No compiled step was seen, so only NaNs were looked for. Add --eager for the other options."
+)
+# A gradient scaler halves its scale at each overflow. This far down, the scale is not the cause.
+_SMALLEST_USEFUL_SCALE = 2.0**-8
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Settings:
     check_every: int | None = None
     record: str | os.PathLike[str] | None = None
     max_size: int | None = None
+    eager: bool = False
     title: str = ""
     # It is `check`: calls are held to their Python too, whatever their back end, and may crash.
     is_check: bool = False
@@ -90,7 +98,13 @@ class Watch:
         self, settings: Settings, listener: Listener, memory_of: MemoryOf, first_fault: FirstFault
     ) -> None:
         self.settings = settings
-        self.calls = self.steps = 0
+        self.calls = self.steps = self.operations = 0  # the last are eager
+        self.optimizer_steps = 0  # which only the following of eager code sees
+        self.observers: list[Observer] = []  # of every call
+        self.before_closing: list[Callable[[], None]] = []
+        self.is_own_code: Callable[[], bool] = bool  # whether ours runs in this thread
+        # For each thread that is between a gradient scaler's `scale` and `update`, the scale.
+        self.scales: dict[int, float] = {}
         self.is_open = True
         self.has_met_scaler = False
         self.first_fault = first_fault
@@ -100,22 +114,23 @@ class Watch:
             settings.callback, settings.on_event, settings.select, copy=settings.copy
         )
         selection = self._subscription.selection
-        self._ledger = Ledger(memory_of) if settings.nan else None
-        self._recorder = None
+        self.ledger = Ledger(memory_of) if settings.nan else None
+        self.recorder = None
         if settings.record is not None:
             wanted = functools.cache(selection.matches) if selection else None
-            self._recorder = Recorder(
+            self.recorder = Recorder(
                 settings.record, settings.max_size, settings.title, wanted, self.warn
             )
         self._lock = threading.Lock()
         self._said: dict[str, None] = {}
-        self._outlines: dict[Outline, None] = {}
+        self._graphs: dict[Graph, None] = {}
+        self._has_failed = False
         self._calls_without_steps = 0
 
     def require_room(self, rank: int, ranks: int) -> None:
         """Refuse a folder that is taken, before any long work."""
-        if self._recorder:
-            self._recorder.require_unused(rank, ranks)
+        if self.recorder:
+            self.recorder.require_unused(rank, ranks)
 
     def begin(self, function: str, iteration: int, rank: int, ranks: int) -> WatchedCall:
         with self._lock:
@@ -124,21 +139,37 @@ class Watch:
         self._listener.begun(moment)
         settings = self.settings
         observers = [logged(Observer())] if logger.isEnabledFor(logging.DEBUG) else []
-        if self._recorder:
-            observers.append(self._recorder.observer(moment))
+        observers += self.observers
+        if self.recorder:
+            observers.append(self.recorder.observer(moment))
         if settings.callback or settings.on_event:
             observers.append(self._subscription.observer(moment.call, rank))
         is_judged = settings.check_every is not None and iteration % settings.check_every == 0
-        search = Search(self._ledger, moment) if self._ledger else None
+        search = Search(self.ledger, moment) if self.ledger else None
         judging = Judging(moment, self.first_fault, not settings.is_check) if is_judged else None
         return WatchedCall(moment, observers, search, judging)
 
-    def count(self, outline: Outline, may_overflow: bool) -> None:
+    def count(self, outline: Outline) -> None:
         with self._lock:
-            self.has_met_scaler |= may_overflow
             self.steps += len(outline.graph.kernels)
-            if self._subscription.selection:
-                self._outlines[outline] = None
+        self.note_graph(outline.graph)
+
+    def note_graph(self, graph: Graph) -> None:
+        if self._subscription.selection:
+            self._graphs[graph] = None
+
+    def eager_observer(self, moment: Moment) -> Observer:
+        """For the operators of one stretch of eager code."""
+        observers = [self._subscription.observer(moment.call, moment.rank)]
+        if self.recorder and self._subscription.selection:
+            observers.append(self.recorder.observer(moment, only_wanted=True))
+        return Together(*observers)
+
+    def may_overflow(self, thread: int | None = None) -> bool:
+        """Whether a thread's gradients are scaled ones, which the program checks itself."""
+        is_scaled = self.scales.get(thread or threading.get_ident(), 0.0) >= _SMALLEST_USEFUL_SCALE
+        self.has_met_scaler |= is_scaled
+        return is_scaled
 
     def count_call_without_steps(self) -> None:
         with self._lock:
@@ -148,22 +179,47 @@ class Watch:
         """Report on a judged call. It is not final while a backward pass may follow."""
         if call.judging is None:
             return
-        report = call.judging.report()
+        earlier, call.report = call.report, self._kept(call.judging.report())
+        self._tell(call.moment, call.report, earlier, is_final)
+
+    def publish_eager(self, moment: Moment, report: Report) -> None:
+        self._tell(moment, self._kept(report), None, is_final=True)
+
+    def _kept(self, report: Report) -> Report:
         # Reports pile up over a long run, and the table of a healthy call is never looked at.
         if report.verdict in CLEARED and not self.settings.is_check:
-            report = with_evidence(report, rows=())
-        earlier, call.report = call.report, report
-        is_news = earlier is None or earlier.verdict != "fault"
-        if self._recorder and is_news and (is_final or report.verdict == "fault"):
-            self._recorder.add_finding(report, call.moment)
-        with self._lock:
-            self._listener.judged(call.moment, report, earlier)
+            return with_evidence(report, rows=())
+        return report
 
-    def stop(self, call: WatchedCall, report: Report, warnings: Sequence[str]) -> NoReturn:
-        report = _of_call(dataclasses.replace(report, warnings=tuple(warnings)), call)
-        if self._recorder:
-            self._recorder.add_finding(report, call.moment)
-        self._listener.stop(call.moment, report)
+    def _tell(self, moment: Moment, report: Report, earlier: Report | None, is_final: bool) -> None:
+        is_news = earlier is None or earlier.verdict != "fault"
+        if self.recorder and is_news and (is_final or report.verdict == "fault"):
+            self.recorder.add_finding(report, moment)
+        with self._lock:
+            self._listener.judged(moment, report, earlier)
+
+    def stop(
+        self, moment: Moment, report: Report, warnings: Sequence[str] = (), thread: int = 0
+    ) -> NoReturn:
+        """A NaN or an infinity has reached a result, by default in this thread."""
+        scale = self.scales.get(thread or threading.get_ident())
+        if scale is not None and scale < _SMALLEST_USEFUL_SCALE:
+            futile = f"The gradient scaler has backed off to {scale:.3g}, to no effect."
+            warnings = [*warnings, futile]
+        compiler = {"Compiler": "inductor", "Options": "not recorded"} if self.steps else {}
+        culprit = report.culprit and dataclasses.replace(
+            report.culprit, iteration=self.optimizer_steps, rank=moment.rank
+        )
+        report = dataclasses.replace(report, warnings=tuple(warnings), culprit=culprit)
+        report = with_about(report, {"Model": moment.function, **compiler})
+        if self.recorder:
+            self.recorder.add_finding(report, moment)
+        self._listener.stop(moment, report)
+
+    def fail(self, text: str) -> None:
+        """A part of the watch has ended before the program."""
+        self._has_failed = True
+        self.warn(text)
 
     def warn(self, text: str) -> None:
         """Say something once."""
@@ -175,18 +231,27 @@ class Watch:
         """End the watch. What it did not get to see is news only if the program `ran_through`."""
         if not self.is_open:
             return
+        while self.before_closing:
+            self.before_closing.pop()()
         self.is_open = False
         remarks = self._gaps() if ran_through else []
-        if self._recorder:
-            with self._recorder.writer(rank, ranks) as writer:
+        if self.recorder:
+            with self.recorder.writer(rank, ranks) as writer:
                 for text in (*self._said, *remarks):
                     writer.note(text)
+                writer.close(is_cut_short=self._has_failed)
         for text in remarks:
             self.warn(text)
 
     def _gaps(self) -> list[str]:
-        if self.steps == 0:
+        settings = self.settings
+        needs_steps = (
+            settings.check_every or settings.record or settings.on_event or settings.callback
+        )
+        if not (self.steps or self.operations):
             return [_NOTHING_SEEN]
+        if not (self.steps or settings.eager) and needs_steps:
+            return [_ONLY_NANS]
         gaps = []
         if self._calls_without_steps:
             gaps.append(
@@ -195,19 +260,14 @@ class Watch:
                 "function in eager."
             )
         if selection := self._subscription.selection:
-            gaps.extend(_unmatched(selection, list(self._outlines)))
+            gaps.extend(_unmatched(selection, list(self._graphs)))
         return gaps
 
 
-def _of_call(report: Report, call: WatchedCall) -> Report:
-    about = {"Model": call.moment.function, "Compiler": "inductor", "Options": "not recorded"}
-    return with_about(report, about)
-
-
-def _unmatched(selection: Selection, outlines: Sequence[Outline]) -> list[str]:
+def _unmatched(selection: Selection, graphs: Sequence[Graph]) -> list[str]:
     catalog = Catalog()
-    for outline in outlines:
-        catalog.enter(outline.graph, {})
+    for graph in graphs:
+        catalog.enter(graph, {})
     try:
         selection.require_match(catalog.candidates)
     except Error as error:

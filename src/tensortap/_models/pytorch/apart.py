@@ -37,7 +37,10 @@ class TorchGuard(Guard):
         super().__init__(may_write=process.is_alone())
 
     def is_own(self, value: Any) -> bool:
-        return super().is_own(value) or isinstance(value, torch.autograd.function.FunctionCtx)
+        # The counter only numbers the autograd functions, which `torch.masked` defines as it runs.
+        function = torch.autograd.function
+        is_counter = value is getattr(function, "AUTOGRAD_FUNCTION_COUNTER", self)
+        return super().is_own(value) or isinstance(value, function.FunctionCtx) or is_counter
 
     def entering(self, frame: FrameType, is_followed: bool) -> None:
         if is_followed and str(frame.f_globals.get("__name__")).startswith(_DISTRIBUTED):

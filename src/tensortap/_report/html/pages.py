@@ -11,6 +11,7 @@ from tensortap._core.text import listing
 from tensortap._report import text
 from tensortap._report.about import About, libraries, versions
 from tensortap._report.content import Loss, ReportContent, Workaround, evidence_of
+from tensortap._report.html.distances import Chart, chart_of
 from tensortap._report.html.excerpts import Excerpt, as_pasted, listings
 from tensortap._report.html.rows import Encoder, made_by
 from tensortap._report.summary import Period, Summary
@@ -33,6 +34,7 @@ class Page:
     remarks: dict[str, list[str]] = field(default_factory=dict)  # under their headings
     about: About = field(default_factory=dict)
     caption: tuple[str, ...] = ()
+    distances: Chart | None = None
     data: dict[str, Any] = field(default_factory=dict)  # for the script
 
 
@@ -49,6 +51,7 @@ def of_report(report: ReportContent) -> Page:
         _verdict(report),
         about=evidence.about if evidence.is_diff else _run_here(evidence.about),
         caption=evidence.caption if evidence.rows else not_kept,
+        distances=chart_of(evidence.distances, getattr(report.culprit, "iteration", None)),
         data=encoder.data(kind, evidence.step) | {"place": "".join(map(str, evidence.lines[:1]))},
     )
 

@@ -18,7 +18,8 @@ from torch._dynamo import eval_frame
 
 from tensortap._compilers.dynamo import redirect
 from tensortap._torch import compat
-from tensortap._watch.torch_compile import backends, engine, frames, returns
+from tensortap._watch import returns
+from tensortap._watch.torch_compile import backends, engine, frames
 from tensortap._watch.torch_compile.compiled_call import CompiledCall, running_call
 from tensortap._watch.torch_compile.scope import Scope
 
@@ -35,7 +36,7 @@ _everywhere: list[Scope] = []
 @contextlib.contextmanager
 def attached(watch: Watch, everywhere: bool = False) -> Iterator[None]:
     compat.require("watching")
-    scope = Scope(watch)
+    scope, watch.is_own_code = Scope(watch), redirect.is_active
     if outer := _scope():
         outer.watch.warn(_NESTED)
     with _patches, contextlib.ExitStack() as stack:
@@ -143,16 +144,16 @@ def _noting_scale(method: Callable[..., Any]) -> Any:
         result = method(scaler, *args, **kwargs)
         if (scope := _scope()) and scaler.is_enabled():
             if method.__name__ == "scale":
-                scope.scales[threading.get_ident()] = scaler.get_scale()
+                scope.watch.scales[threading.get_ident()] = scaler.get_scale()
             else:
-                scope.scales.pop(threading.get_ident(), None)
+                scope.watch.scales.pop(threading.get_ident(), None)
         return result
 
     return torch.compiler.disable(noting)
 
 
 def _patch(stack: contextlib.ExitStack) -> None:
-    stack.callback(returns.close)
+    stack.enter_context(returns.in_use)
     stack.enter_context(redirect.routed_by_default(_route))
     stack.enter_context(engine.followed(functools.partial(_between_calls, is_over=True)))
     stack.enter_context(compat.patched(threading.Thread, "start", _inheriting))

@@ -126,7 +126,7 @@ class _Watched:
         from tensortap._watch.torch_compile.eager import Eager
 
         warning = _NO_CUDA_GRAPHS if uses_cuda_graphs(self._own.config, module) else None
-        driver = WatchDriver(Eager(Captured(module, root)), warning)
+        driver = WatchDriver(Eager(Captured(module, root), self._own.config), warning)
         return ObservedInductor(self._own.config, lambda: driver, lambda: root, _failing)
 
     def reset(self) -> None:

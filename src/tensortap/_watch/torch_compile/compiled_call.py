@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from tensortap._watch.torch_compile.graph_check import GraphCheck
     from tensortap._watch.torch_compile.scope import Scope
 
-# A gradient scaler halves its scale at each overflow. This far down, the scale is not the cause.
-_SMALLEST_USEFUL_SCALE = 2.0**-8
 _NOT_IN_FULL = "is not observed in full"
 
 running_call: ContextVar[CompiledCall | None] = ContextVar("running_call", default=None)
@@ -72,7 +70,7 @@ class CompiledCall:
         return bool(self._task < 0)
 
     def may_overflow(self) -> bool:
-        return self.scope.scales.get(self._thread, 0.0) >= _SMALLEST_USEFUL_SCALE
+        return self.scope.watch.may_overflow(self._thread)
 
     def overflowed(self, reason: str) -> None:
         """The program drops these gradients, so they do not keep a whole check from clearing."""
@@ -87,7 +85,7 @@ class CompiledCall:
     ) -> bool:
         """What autograd records is a forward pass, also between two accumulated backward passes."""
         may_overflow = self.may_overflow() and not is_differentiated
-        self.scope.watch.count(execution.outline, may_overflow)
+        self.scope.watch.count(execution.outline)
         return self.watched.run(execution, steps, may_overflow)
 
     def note_finite(self, results: Mapping[str, Any]) -> None:
@@ -149,9 +147,7 @@ class CompiledCall:
 
     def stop(self, report: Report) -> NoReturn:
         warnings = [f"Not everything was observed, since {spot}." for spot in self.blind_spots]
-        if (scale := self.scope.scales.get(self._thread)) is not None and not self.may_overflow():
-            warnings.append(f"The gradient scaler has backed off to {scale:.3g}, to no effect.")
-        self.scope.watch.stop(self.watched, report, warnings)
+        self.scope.watch.stop(self.watched.moment, report, warnings, self._thread)
 
 
 def _version(tensor: torch.Tensor) -> int:

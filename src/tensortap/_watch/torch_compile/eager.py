@@ -41,7 +41,8 @@ class GraphInputs:
 class Eager:
     """A captured graph, which tells whether a NaN is the compiler's. Make it inside a back end."""
 
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: Captured, settings: Mapping[str, Any]) -> None:
+        self.settings = settings  # Inductor's
         self._module = captured.module
         self._names = [captured.name(node) for node in captured.inputs]
         self._modes = Modes()

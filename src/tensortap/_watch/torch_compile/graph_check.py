@@ -17,6 +17,7 @@ from tensortap._core.results import NoReference, Reference, Results
 from tensortap._diagnose import verdict
 from tensortap._diagnose.verdict import Decision
 from tensortap._models.pytorch import failures, gradients
+from tensortap._models.pytorch.apart import COMMUNICATES
 from tensortap._models.pytorch.draws import Draws, recording
 from tensortap._models.pytorch.eager_call import Derivative
 from tensortap._models.pytorch.originals import Original
@@ -35,6 +36,10 @@ _REPEATS = 3
 _ONLY_UNOBSERVED = (
     "The same graph is right when it is compiled afresh and observed. The cause may be a stale "
     "entry in Inductor's cache: try TORCHINDUCTOR_FORCE_DISABLE_CACHES=1."
+)
+_BY_STEPS = (
+    f"it {COMMUNICATES}, so each kernel was held to its ATen operators, from what the collectives "
+    "returned"
 )
 _OVERFLOWED = "the scaled gradients overflow in eager too, which a gradient scaler does on purpose"
 
@@ -102,6 +107,11 @@ class GraphCheck(EagerCheck):
     def leave_out(self, reason: str) -> None:
         if not self.has_returned:
             self.reason = reason  # which matters only if the real run has results
+            self.steps.are_alone = True
+        elif reason == COMMUNICATES and self.steps.audits:
+            self.judging.go_by_steps(self.steps.audits)
+            name = self.call.watched.moment.function
+            self.judging.unchecked[f"the decompositions of {name}"] = _BY_STEPS
         else:
             what = "it" if self.phase == "forward" else "the backward pass"
             self.judging.leave_out(f"{what} {reason}", self.steps.audits)

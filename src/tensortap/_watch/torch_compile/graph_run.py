@@ -18,6 +18,7 @@ from tensortap._models.pytorch.draws import Draws
 from tensortap._models.pytorch.generators import RandomState
 from tensortap._models.pytorch.sharing import Sharing
 from tensortap._watch.torch_compile.eager import NOT_TWICE, Eager, GraphInputs
+from tensortap._watch.torch_compile.kept import KeptCall, kept_kernel
 from tensortap._watch.torch_compile.memory import exact_copy, is_readable
 from tensortap._watch.torch_compile.wiring import Wiring
 
@@ -69,6 +70,10 @@ class GraphRun:
     @property
     def rerun(self) -> Callable[[Observer | None], Results] | None:
         return functools.partial(_rerun, self._compiled, self.kept) if self.kept else None
+
+    @property
+    def kernel_as_model(self) -> Callable[..., KeptCall]:
+        return functools.partial(kept_kernel, self._compiled.translation, self._eager.settings)
 
     def reference(self) -> Results:
         forward, backward = self._runs()

@@ -16,6 +16,7 @@ from tensortap._compilers.dynamo.history import History
 from tensortap._compilers.inductor.subject import InductorSubject
 from tensortap._core.experiments import UntriedWorkaround
 from tensortap._core.findings import Finding
+from tensortap._core.graph import Kernel
 from tensortap._core.results import Results
 from tensortap._core.subject import Call, Subject
 from tensortap._models.pytorch import origins, rewrite
@@ -26,8 +27,10 @@ from tensortap._models.pytorch.model import TorchModel
 from tensortap._models.pytorch.reference import Around
 from tensortap._models.pytorch.run import Run
 from tensortap._models.pytorch.state import Copier
+from tensortap._models.pytorch.translation import Translation
 
 _OF_DYNAMO = ("example_value", "grapharg", "unbacked_bindings")
+_OF_THE_SOURCE = ("stack_trace", "nn_module_stack")
 
 
 def fresh_copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
@@ -66,6 +69,34 @@ class KeptCall:
             model = _model(fresh_copy(self._module), self._call, self._backward)
             subject = _GraphSubject(model, self._call, self._keywords, self._backward)
             yield stack.enter_context(contextlib.closing(subject))
+
+
+def kept_kernel(
+    translation: Translation, settings: Mapping[str, Any], kernel: Kernel, inputs: Mapping[str, Any]
+) -> KeptCall:
+    """The nodes of one kernel as a graph, which unlike the one around it has no collective."""
+    graph, arguments = torch.fx.Graph(), list[Any]()
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+
+    def copy_of(node: torch.fx.Node) -> torch.fx.Node:
+        if node not in copies:
+            operation = translation.operations.get(node)
+            name = operation.outputs[0] if operation else translation.name_of_input.get(node, "")
+            if name in inputs:
+                with graph.inserting_before(next(iter(graph.nodes), None)):
+                    copies[node] = graph.placeholder(node.name)
+                arguments.insert(0, inputs[name])
+            else:
+                copies[node] = graph.node_copy(node, copy_of)
+                copies[node].meta = {k: x for k, x in node.meta.items() if k in _OF_THE_SOURCE}
+        return copies[node]
+
+    held = (kernel.producers.get(name) for name in kernel.holds)
+    nodes = list(dict.fromkeys(translation.nodes[x] for x in held if x in translation.nodes))
+    graph.output(tuple(map(copy_of, nodes)))
+    module = torch.fx.GraphModule(nodes[0].graph.owning_module, graph)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        return KeptCall(module, arguments, settings, Modes())
 
 
 class _GraphModel(TorchModel):

@@ -33,8 +33,6 @@ class Scope:
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
         self.process = os.getpid()
-        # For each thread that is between a gradient scaler's `scale` and `update`, the scale.
-        self.scales: dict[int, float] = {}
         self._lock = threading.Lock()
         self._latest = WeakIdKeyDictionary()  # by module or code, then by name: the last call
         self._functions: dict[object, CompiledFunction] = {}

@@ -1,7 +1,9 @@
-"""Learning what a running frame returns, which in torch 2.11 no variable of Dynamo's holds."""
+"""Learning what a running frame returns, where none of its variables holds that."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from tensortap._core.errors import Error
+from tensortap._torch import compat
 
 _awaited: dict[FrameType, Callable[[Any], None]] = {}
 
@@ -25,13 +28,15 @@ if sys.version_info >= (3, 12):
         _awaited[frame] = receive
 
     def _monitor(code: CodeType) -> int:
-        tool = next((each for each in _TOOLS if sys.monitoring.get_tool(each) is None), None)
+        free = (each for each in _TOOLS if sys.monitoring.get_tool(each) is None)
+        tool = next(itertools.chain(_monitored.values(), free), None)
         if tool is None:
             raise Error(
-                "A watch on this torch needs one of the sys.monitoring tool IDs 3 and 4, and both "
-                "are in use. Turn one of those tools off, or upgrade to torch 2.12."
+                "This watch needs one of the sys.monitoring tool IDs 3 and 4, and both are in "
+                "use. Turn one of those tools off."
             )
-        sys.monitoring.use_tool_id(tool, "tensortap")
+        if not _monitored:
+            sys.monitoring.use_tool_id(tool, "tensortap")
         sys.monitoring.register_callback(tool, sys.monitoring.events.PY_RETURN, _returning)
         sys.monitoring.set_local_events(tool, code, sys.monitoring.events.PY_RETURN)
         return tool
@@ -40,12 +45,14 @@ if sys.version_info >= (3, 12):
         if receive := _awaited.pop(sys._getframe(1), None):
             receive(value)
 
-    def close() -> None:
+    def _close() -> None:
+        _awaited.clear()
         while _monitored:
             code, tool = _monitored.popitem()
             sys.monitoring.set_local_events(tool, code, 0)
-            sys.monitoring.register_callback(tool, sys.monitoring.events.PY_RETURN, None)
-            sys.monitoring.free_tool_id(tool)
+            if not _monitored:
+                sys.monitoring.register_callback(tool, sys.monitoring.events.PY_RETURN, None)
+                sys.monitoring.free_tool_id(tool)
 
 else:
 
@@ -66,5 +73,16 @@ else:
     def _trace(frame: FrameType, event: str, value: Any) -> Any:
         return _awaited.pop(frame)(value) if event == "return" else _trace
 
-    def close() -> None:
+    def _close() -> None:
         """Each trace function has removed itself."""
+
+
+def is_awaited(frame: FrameType) -> bool:
+    return frame in _awaited
+
+
+def _patch(stack: contextlib.ExitStack) -> None:
+    stack.callback(_close)
+
+
+in_use = compat.Shared(_patch)

@@ -1,0 +1,1 @@
+"""Comparing two runs whose every operation was recorded."""

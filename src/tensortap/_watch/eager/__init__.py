@@ -1,0 +1,1 @@
+"""Following the operations that PyTorch runs outside compiled code."""
