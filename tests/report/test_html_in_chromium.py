@@ -168,6 +168,10 @@ def test_the_ranking_is_a_chart(visit, tmp_path):
     )
     left, right = (x.bounding_box() for x in page.locator("[aria-label=Source]").all())
     assert left["y"] == right["y"]
+    page.locator(".losses li").nth(1).click()
+    expect(page.locator(CHOSEN)).to_be_in_viewport()
+    effect = page.locator(".figures div", has_text="Effect on results").locator("dd")
+    assert float(effect.inner_text()) == pytest.approx(report.losses[1].effect, rel=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +200,28 @@ def test_a_histogram_says_what_it_leaves_out(visit, special):
     assert [*ends, nans, infinities] == pytest.approx([low, high, 3, 0], rel=0.01)
 
 
+def test_the_search_and_the_keys_need_no_click(visit, special):
+    page = visit(special)
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(f"{CHOSEN} .index")).to_have_text("1")
+    for query, code in [("s13", "s13 = "), ("s12", "s12 = "), ("step 0", "s0 = ")]:
+        page.locator("#search").fill(query)
+        expect(page.locator(CHOSEN)).to_contain_text(code)
+    page.locator("h1").click()
+    page.keyboard.press("Escape")
+    expect(page.locator("#search")).to_have_value("")
+
+
+def test_a_shortened_name_keeps_the_number_of_its_layer(visit, tmp_path):
+    name = "/encoder/layer.11/attention/output/dense/Neg_output_0"
+    graph = f'g (float[2] x) => (float[2] "{name}") {{ "{name}" = Neg(x) }}'
+    page = visit(html_of(tmp_path, "trace", save_onnx(tmp_path / "m.onnx", graph)))
+    expect(page.locator(f"{CHOSEN} .code")).to_contain_text("…11…/dense/Neg_output_0")
+    assert (
+        page.evaluate("tail('encoder.layer.11.attention.output', 22)") == "…r.11.attention.output"
+    )
+
+
 def test_the_table_sorts_both_ways(visit, special):
     page = visit(special)
     page.get_by_role("button", name="Max").click()
@@ -208,21 +234,25 @@ def test_the_keys_go_on_after_a_click_in_the_chart_and_the_details_stay_in_view(
     page = visit(special)
     page.set_viewport_size({"width": 800, "height": 700})
     page.locator("canvas").first.click(position={"x": 60, "y": 60})
+    expect(page.locator(CHOSEN)).to_be_in_viewport()
     page.keyboard.press("ArrowDown")
     expect(page.locator(f"{CHOSEN} .index")).to_have_text("1")
-    expect(page.locator(CHOSEN)).to_be_in_viewport()
     expect(page.locator("#detail h2")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") == 800
     cut = "cells => cells.filter(x => x.scrollWidth > x.clientWidth).map(x => x.textContent)"
     assert page.locator("#columns > *").evaluate_all(cut) == []
 
 
-def test_a_reload_keeps_the_chosen_step(visit, special):
+def test_a_reload_keeps_the_chosen_step_the_order_and_the_theme(visit, special):
     page = visit(special)
+    page.get_by_role("button", name="Max").click()
     page.get_by_role("option").filter(has_text="s3 = ").click()
-    page.wait_for_url("**#*-s3")
+    page.locator("#theme").click()
+    page.wait_for_url("**#*-s3*dark")
     page.reload()
     expect(page.locator("#detail h2")).to_contain_text("s3")
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    expect(page.get_by_role("option").first).to_contain_text("large = Exp")
 
 
 # The texts whose contrast with what is painted behind them is below 4.5, as WCAG reckons it.

@@ -87,7 +87,7 @@ def test_a_recordings_culprit_has_a_row_although_it_was_fused_away(visit, tmp_pa
     expect(page.locator(f"{CHOSEN} .place")).to_have_text("m.py:1")
     expect(page.locator("#detail .blamed")).to_have_text("root = sqrt(x)")
     expect(page.locator("#detail")).to_contain_text("Its value was not recorded.")
-    expect(page.locator(".chart h2").last).to_have_text("y over the calls")
+    expect(page.locator(".chart h2").last).to_contain_text("y over the calls, as root")
 
 
 def test_without_a_step_a_page_opens_at_its_line(visit, tmp_path):
@@ -105,7 +105,7 @@ def test_a_histogram_of_a_sample_says_so(visit, tmp_path):
     with Writer(tmp_path / "run") as writer:
         writer.add(event(value=sparse), keep_value=True)
     detail = visit(html_of(tmp_path, "view", tmp_path / "run")).locator("#detail")
-    for words in ("Max7", "A sample of 4,096 from float64[12288]", "All in the sample are 0."):
+    for words in ("Max7", "A sample of 2,460 from float64[12288]", "in call 0"):
         expect(detail).to_contain_text(words)
 
 

@@ -110,6 +110,7 @@ class Picture:
     # How many of the sample the histogram leaves out, by their kind.
     left_out: tuple[tuple[str, int], ...] = ()
     is_sample: bool = False  # or else all of the elements
+    moment: str | None = None  # as in "call 3", where the value was recorded several times
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class Row:
     unchecked: str | None = None  # the reason
     picture: Picture | None = None
     counterpart: Step | None = None  # in the reference, under `compare`
+    node: str | None = None  # the name under which its loss is ranked
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ _UNDISTURBED = {
 
 def culprit(finding: Finding) -> Culprit:
     suspects = finding.suspects
-    in_order = _in_program_order(suspects)
+    in_order = in_program_order(suspects)
     return Culprit(
         finding.stage,
         finding.pass_name,
@@ -212,14 +212,18 @@ def other_findings(findings: Iterable[Finding], culprit_found: bool) -> list[str
     return warnings
 
 
-def _in_program_order(suspects: Sequence[Operation]) -> list[Operation]:
-    """Suspects mostly come last first. Where they share a file, its lines say better."""
+def in_program_order(suspects: Sequence[Operation]) -> list[Operation]:
+    """Suspects mostly come last first. Their lines, or else what they read, say better."""
     ordered = list(reversed(suspects))
     if all(op.lines for op in ordered) and len({op.lines[0].file for op in ordered}) == 1:
-        ordered.sort(key=lambda op: op.lines[0].line)
+        return sorted(ordered, key=lambda op: op.lines[0].line)
+    for at in range(len(ordered)):
+        later = {name for op in ordered[at:] for name in op.outputs}
+        ready = (k for k in range(at, len(ordered)) if later.isdisjoint(ordered[k].inputs))
+        ordered.insert(at, ordered.pop(next(ready, at)))
     return ordered
 
 
 def _kinds(operations: Sequence[Operation]) -> str:
-    kinds = list(dict.fromkeys(op.kind for op in _in_program_order(operations)))
+    kinds = list(dict.fromkeys(op.kind for op in in_program_order(operations)))
     return " + ".join(kinds if len(kinds) <= 6 else [*kinds[:3], "...", *kinds[-2:]])

@@ -78,7 +78,7 @@ def _on_finding(
         scope=(explain.stage(finding),),
         lines=culprit.lines,
         module=culprit.module,
-        code=tuple(dict.fromkeys(op.code() for op in reversed(finding.suspects))),
+        code=tuple(dict.fromkeys(op.code() for op in explain.in_program_order(finding.suspects))),
         step=step.index if step else None,
     )
 

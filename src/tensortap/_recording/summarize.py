@@ -29,11 +29,18 @@ def summarize(recording: Recording, with_pictures: bool) -> Summary:
     firsts: dict[object, RecordedEvent] = {}
     histories: dict[object, dict[int, Period]] = {}
     totals: dict[object, Period] = {}
-    damage = list(recording.damage)
+    drawn: dict[object, RecordedEvent] = {}
+    damage, findings = list(recording.damage), tuple(findings_in(recording))
+    alarms = [(x.call, x.rank) for x in findings if x.is_alarm][:1]
+
+    def interest(event: RecordedEvent) -> tuple[bool, ...]:
+        return event.kept, (event.call, event.rank) in alarms, event.statistics.nans > 0
+
     for event in recording:
         key = (event.name, event.step.phase, event.lines[:1])
         if key not in firsts:
             firsts[key], histories[key], totals[key] = event, {}, Period()
+        drawn[key] = max(drawn.get(key, event), event, key=interest)
         try:
             event.require_value()
         except Error as error:
@@ -41,7 +48,7 @@ def summarize(recording: Recording, with_pictures: bool) -> Summary:
         _absorb(totals[key], event.statistics)
         _absorb(histories[key].setdefault(period_of[event.call], Period()), event.statistics)
     rows = tuple(
-        _row(event, totals[key], _picture(event, damage) if with_pictures else None)
+        _row(event, totals[key], _picture(drawn[key], recording, damage) if with_pictures else None)
         for key, event in firsts.items()
     )
     notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
@@ -51,7 +58,7 @@ def summarize(recording: Recording, with_pictures: bool) -> Summary:
         parts[0].manifest.title,
         versions(parts[0].manifest.libraries),
         tuple(_facts(recording, len(rows))),
-        tuple(findings_in(recording)),
+        findings,
         tuple(dict.fromkeys(damage)),
         tuple(sorted(first_calls.values())),
         tuple(histories.values()),
@@ -85,9 +92,11 @@ def _row(event: RecordedEvent, total: Period, drawn: Picture | None) -> TraceRow
     )
 
 
-def _picture(event: RecordedEvent, damage: list[str]) -> Picture | None:
+def _picture(event: RecordedEvent, recording: Recording, damage: list[str]) -> Picture | None:
+    moment = f"call {event.call}{f' on rank {event.rank}' * (len(recording.ranks) > 1)}"
     try:
-        return picture(event.value) if event.kept else None
+        drawn = picture(event.value) if event.kept else None
+        return drawn and dataclasses.replace(drawn, moment=moment)
     except Error as error:
         damage.append(str(error))
         return None

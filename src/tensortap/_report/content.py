@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import linecache
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,13 +11,14 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from tensortap._core.experiments import Scope
 from tensortap._core.findings import Cause, Counterpart, Row
-from tensortap._core.lines import source_text
+from tensortap._core.lines import Listing, is_users, source_text
 from tensortap._core.records import Line, Phase, Stage
 from tensortap._report.about import About
 
 Verdict: TypeAlias = Literal["match", "benign", "fault", "crash", "diverged", "inconclusive"]
 CLEARED: tuple[Verdict, ...] = ("match", "benign")
 BEST_FIRST: tuple[Verdict, ...] = ("match", "benign", "inconclusive", "diverged", "crash", "fault")
+_FOREMOST = 3
 
 
 class _Keyed:
@@ -112,6 +114,18 @@ class Evidence:
     save_repaired: Callable[[Path], None] | None = None
     # Verifies a reproducer and writes it, or raises.
     save_repro: Callable[[Path], None] | None = None
+
+    def foremost_lines(self) -> list[Line]:
+        """The first three, and a library's own if they are all the user's, who only calls it."""
+        first = self.lines[:_FOREMOST]
+        in_library = [x for x in self.lines if not is_users(x.file)][:1]
+        return list(dict.fromkeys([*first, *in_library]))
+
+    def indented(self, line: Line) -> str | None:
+        """The code on a line, with its indentation. A recording has only the lines that ran."""
+        if isinstance(self.source, Listing):
+            return self.source.lines.get(line)
+        return linecache.getline(line.file, line.line)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from tensortap._core.text import listing, printable
-from tensortap._numerics.thresholds import LARGE_ERROR
+from tensortap._core.text import listing, printable, printable_code
+from tensortap._report import advice
 from tensortap._report.content import Evidence, Loss, ReportContent, evidence_of
 
 _COLOURS = {"match": "green", "benign": "green", "inconclusive": "yellow"}
-_MOST_LINES = 3
 _MOST_OPERATIONS = 6
 _MOST_REMARKS = 5
 _MOST_LOSSES = 6
@@ -30,9 +29,12 @@ def render(report: ReportContent) -> Text:
     if workaround := report.workaround:
         state = "verified" if workaround.verified else "not verified"
         lines.append(Text.assemble(("Workaround", "bold"), f" ({state}):"))
-        lines.extend(Text(f"    {printable(line)}") for line in workaround.text.splitlines())
+        pasted = advice.as_pasted(workaround, evidence).text
+        lines.extend(Text(printable_code(line), "cyan") for line in pasted.splitlines())
     lines.extend(_remarks("Unchecked", _unchecked(report)))
     lines.extend(_remarks("Warning", list(report.warnings)))
+    if step := advice.next_step(report):
+        lines.append(Text.assemble(("Next: ", "bold"), step))
     return Text("\n").join(lines)
 
 
@@ -51,25 +53,13 @@ def place(report: ReportContent) -> str:
 
 def cause_and_place(report: ReportContent) -> str:
     at = "at " if report.cause and evidence_of(report).lines else ""
-    large = f"with a large error of {report.error:.0%}" if _is_large(report) else ""
+    large = f"with a large error of {report.error:.0%}" if advice.is_large(report) else ""
     return ", ".join(filter(None, [report.cause, large, at + place(report)]))
-
-
-def _is_large(report: ReportContent) -> bool:
-    """Whether two models or runs differ harmlessly, and yet by too much to pass over.
-
-    A check's error may be that of a gradient which is zero but for rounding, and says nothing.
-    """
-    evidence = evidence_of(report)
-    return (
-        bool(report.cause and (evidence.models or evidence.is_diff))
-        and (report.error or 0) >= LARGE_ERROR
-    )
 
 
 def _headline(report: ReportContent) -> Text:
     word, where = evidence_of(report).headline or report.verdict.upper(), cause_and_place(report)
-    style = f"bold {'yellow' if _is_large(report) else _COLOURS.get(report.verdict, 'red')}"
+    style = f"bold {'yellow' if advice.is_large(report) else _COLOURS.get(report.verdict, 'red')}"
     return Text.assemble((word, style), f"  {printable(where)}" if where else "")
 
 
@@ -103,7 +93,7 @@ def _losses(losses: Sequence[Loss]) -> Iterator[Text]:
 
 
 def _excerpt(evidence: Evidence) -> Iterator[Text]:
-    readable = [line for line in evidence.lines[:_MOST_LINES] if evidence.source(line)]
+    readable = [line for line in evidence.foremost_lines() if evidence.source(line)]
     labels = [str(x.line) if x.file == evidence.lines[0].file else str(x) for x in readable]
     width = max(map(len, labels), default=0)
     for position, (label, line) in enumerate(zip(labels, readable, strict=True)):

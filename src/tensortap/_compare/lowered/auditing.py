@@ -149,9 +149,8 @@ class Lowered(contextlib.ExitStack):
         own = steps_to(Source(segments.own.steps), [x.cuts[0].first for x in segments.all])
         theirs = steps_to(Source(segments.theirs.steps), [x.cuts[0].name for x in segments.all])
         for segment, (kernel, step), (_, twin) in zip(segments.all, own, theirs, strict=True):
-            yield Row(
-                step, kernel.reads, segment.error, wrong=bool(segment.reasons), counterpart=twin
-            )
+            wrong, node = bool(segment.reasons), segments.node_name(segment)
+            yield Row(step, kernel.reads, segment.error, wrong=wrong, counterpart=twin, node=node)
 
     def _remarks(self, harmless: Sequence[Segment]) -> Iterator[str]:
         name = self._segments.node_name

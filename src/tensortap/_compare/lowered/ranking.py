@@ -15,7 +15,6 @@ from tensortap._core.graph import Operation
 from tensortap._core.progress import Budget, OutOfBudget, announce
 from tensortap._core.records import Line
 from tensortap._core.text import counted
-from tensortap._numerics.thresholds import LARGE_ERROR
 from tensortap._report.content import Loss, Workaround, saying, with_evidence
 from tensortap._report.report import Report
 
@@ -178,9 +177,6 @@ class Ranking:
         losses = tuple(Loss(place.name, place.module, x) for place, x in shown.items())
         warnings = (*self._lateness(), *report.warnings)
         report = dataclasses.replace(report, losses=losses, warnings=warnings)
-        if report.cause and losses and (report.error or 0) >= LARGE_ERROR and not self._bound:
-            advice = f"give --max-error to find the few {mix.noun}s to keep in float"
-            report = saying(report, f"If that is too much for your task, {advice}.")
         if (repair := self._repair) is None:
             return report
         is_met = repair.error <= (self._bound or 0)

@@ -29,6 +29,7 @@ from tensortap._models.onnx.closed import ClosedExecutable, ClosedGraph
 from tensortap._models.onnx.model import OnnxModel
 from tensortap._numerics.pairing import audit_pairs
 
+_AN_ARGUMENT = "# As an argument of onnxruntime.InferenceSession:"
 _PRODUCT = re.compile("MatMul|Gemm|Conv|Attention|LSTM")
 _WITHOUT_SATURATION = "session.x64quantprecision", "1"
 _SATURATES = (
@@ -111,12 +112,14 @@ class _Sessions(Executable):
             yield setting("pass", entry_code(*_WITHOUT_SATURATION), wider, _SATURATES)
         if faults[0].passes:
             fewer = self._options.without(faults[0].passes)
-            yield setting("pass", f"disabled_optimizers={list(fewer.disabled_optimizers)!r}", fewer)
+            text = f"{_AN_ARGUMENT}\ndisabled_optimizers={list(fewer.disabled_optimizers)!r}"
+            yield setting("pass", text, fewer)
         for level in self._options.lower_levels():
             text = f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}"
             yield setting("backend", text, self._options.at_level(level))
         if self._options.providers != Options.providers:
-            yield setting("backend", f"providers={list(Options.providers)}", self._options.on_cpu())
+            text = f"{_AN_ARGUMENT}\nproviders={list(Options.providers)}"
+            yield setting("backend", text, self._options.on_cpu())
 
     def code(self) -> tuple[Code, Code]:
         compiling = Code(self._options.code(), ["import onnxruntime"], [sessions.VERSION])

@@ -190,12 +190,7 @@ function addChart({ keys, low, choosesRow, content }) {
     tooltip.style.top = `${canvas.offsetTop + event.offsetY + 12}px`;
   });
   canvas.addEventListener("pointerleave", () => (tooltip.hidden = true));
-  if (choosesRow) {
-    canvas.addEventListener("click", (event) => {
-      choice.set(meant(event));
-      document.getElementById("steps").focus({ preventScroll: true }); // the arrow keys go on from it
-    });
-  }
+  if (choosesRow) canvas.addEventListener("click", (event) => chooseAndShow(meant(event)));
   charts.push((colours) => {
     shown = content();
     heading.textContent = canvas.ariaLabel = shown.title;
@@ -291,13 +286,16 @@ function addTimeChart() {
   });
 }
 
-function historyOf(row) {
+// A value that was not recorded is followed by one of its step that was.
+function historyOf(index) {
+  const row = rows[index + !rows[index].history];
+  const instead = row === rows[index] ? "" : `, as ${rows[index].name} was not kept by its step`;
   const [lows, highs, means, specials] = [[], [], [], []];
   for (const [period, ...figures] of row.history ?? []) {
     [lows[period], highs[period], means[period], specials[period]] = figures;
   }
   return {
-    title: `${row.name} over the calls`,
+    title: `${row.name} over the calls${instead}`,
     size: data.calls.length,
     scale: linearScale([...lows, ...highs].filter(Number.isFinite), (x) => figure(x)),
     describe: (period) =>
@@ -324,8 +322,7 @@ function addCharts() {
     addChart({
       keys: [["mean", "own", "stroke"], ["range", "own", "area"], ["NaN or infinity", "bad", "area"]],
       low: true,
-      // A value that was not recorded is followed by one of its step that was.
-      content: () => historyOf(rows[choice.index + !rows[choice.index].history]),
+      content: () => historyOf(choice.index),
     });
   }
 }

@@ -1,6 +1,8 @@
 // The panel about the chosen step.
 
 const MOST_NEIGHBOURS = 12;
+const ERROR_AND_EFFECT =
+  "The own error is that of this value. The effect is what it grows or shrinks to in the results.";
 const readers = rows.map(() => []);
 rows.forEach((row, index) => row.reads.forEach((read) => readers[read].push(index)));
 
@@ -19,6 +21,7 @@ function figures(row) {
   const error = (value) => value && errorFigure(value);
   const entries = [
     [isDiff ? "Difference" : "Own error", error(row.error), row.bad],
+    ["Effect on results", row.effect],
     ["Allowance", row.allowance],
     ["Accumulated", error(row.accumulated)],
     ["Min", low],
@@ -75,7 +78,7 @@ function ends(left, right) {
   return element("div", "ends", element("span", "", left), element("span", "", right));
 }
 
-function histogram({ bins, low, high, type, leftOut, isSample }) {
+function histogram({ bins, low, high, type, leftOut, isSample, moment }) {
   const tallest = Math.max(...bins);
   const size = [...bins, ...leftOut.map(([, number]) => number)].reduce((a, b) => a + b);
   const total = size.toLocaleString("en");
@@ -84,7 +87,7 @@ function histogram({ bins, low, high, type, leftOut, isSample }) {
   );
   const heading = element("h3", "", "Histogram");
   const what = `${data.kind === "check" ? "the step's result, " : ""}${type}`;
-  const when = data.kind === "recording" ? ", as first recorded" : "";
+  const when = moment ? `, in ${moment}` : "";
   const caption = element("p", "muted", `${isSample ? `A sample of ${total} from` : "All of"} ${what}${when}`);
   if (!tallest) return [heading, caption, ...others];
   const same = element("p", "", `All ${others.length ? "others " : ""}${isSample ? "in the sample " : ""}are ${figure(low)}.`);
@@ -131,6 +134,8 @@ function showDetail(index) {
     row.unchecked && element("p", "", `Not checked: ${row.unchecked}.`),
     isUnrecorded && element("p", "", "Its value was not recorded."),
     figures(row),
+    row.effect !== undefined && element("p", "muted", ERROR_AND_EFFECT),
+    row.history && element("p", "muted", "These figures are over all calls."),
     element("div", "neighbours", neighbours("The step reads", row.reads), !isFusedAway && neighbours("Read by", readers[index])),
   ];
   const { picture } = row;

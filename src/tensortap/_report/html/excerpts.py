@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import linecache
-import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from tensortap._core.lines import Listing
 from tensortap._core.records import Line
 from tensortap._core.text import counted, listing
 from tensortap._report import text
-from tensortap._report.content import Evidence, Workaround
+from tensortap._report.content import Evidence
 
 _CONTEXT = 3  # lines on each side
-_MOST_PLACES = 3
 _MOST_OPERATIONS = 8
-_IN_PLACE_OF = re.compile(r"# In place of (.+?):(\d+),")
 
 
 @dataclass(frozen=True)
@@ -48,22 +42,9 @@ def listings(evidence: Evidence) -> tuple[tuple[Excerpt, ...], ...]:
     return tuple(filter(None, found))
 
 
-def as_pasted(workaround: Workaround, evidence: Evidence) -> Workaround:
-    """Indented like the statement that it replaces.
-
-    Its first line is a comment, so it fits whether or not the old indentation is pasted over.
-    """
-    if place := _IN_PLACE_OF.match(workaround.text):
-        for file in (x.file for x in evidence.lines if Path(x.file).name == place[1]):
-            if old := _text_of(Line(file, int(place[2])), evidence):
-                indented = textwrap.indent(workaround.text, old.removesuffix(old.lstrip()))
-                return dataclasses.replace(workaround, text=indented)
-    return workaround
-
-
 def _excerpts(evidence: Evidence, whose: str = "") -> Iterator[Excerpt]:
     """The first line with its neighbours, and the other suspects on their own."""
-    places = [line for line in evidence.lines[:_MOST_PLACES] if evidence.source(line)]
+    places = [line for line in evidence.foremost_lines() if evidence.source(line)]
     if not places:
         lines = [SourceLine(None, code, "culprit") for code in evidence.code[:_MOST_OPERATIONS]]
         if more := len(evidence.code) - len(lines):
@@ -83,15 +64,8 @@ def _excerpts(evidence: Evidence, whose: str = "") -> Iterator[Excerpt]:
         yield Excerpt(f"Also {listing(others)}", ())
 
 
-def _text_of(line: Line, evidence: Evidence) -> str | None:
-    """With its indentation. A recording may have only the lines that ran."""
-    if isinstance(evidence.source, Listing):
-        return evidence.source.lines.get(line)
-    return linecache.getline(line.file, line.line)
-
-
 def _marked(lines: list[Line], evidence: Evidence) -> Iterator[SourceLine]:
-    texts = {x: text for x in lines if (text := _text_of(x, evidence)) is not None}
+    texts = {x: text for x in lines if (text := evidence.indented(x)) is not None}
     block = "\n".join(text.rstrip().replace("\n", " ").expandtabs(4) for text in texts.values())
     codes = list(zip(texts, textwrap.dedent(block).split("\n"), strict=True))
     first = next(line for line in evidence.lines if line in lines)

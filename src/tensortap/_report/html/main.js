@@ -6,8 +6,10 @@ document.getElementById("theme").addEventListener("click", () => {
   const settings = document.documentElement.dataset;
   const isDark = settings.theme ? settings.theme === "dark" : prefersDark.matches;
   settings.theme = isDark ? "light" : "dark";
+  address.set("theme", settings.theme);
   drawCharts();
 });
+if (address.get("theme")) document.documentElement.dataset.theme = address.get("theme");
 for (const code of document.querySelectorAll(".listing code")) {
   code.replaceWith(highlighted(code.textContent));
 }
@@ -21,19 +23,11 @@ document.addEventListener("click", ({ target }) => {
   setTimeout(() => (target.textContent = "Copy"), 2000);
 });
 
-// The address holds the chosen step, for a reload or a link. A notebook's frame has no address.
-const anchorOf = (row) => `#${row.number}-${encodeURIComponent(row.name)}`;
-let pendingAnchor;
-
-function rememberChoice(index) {
-  clearTimeout(pendingAnchor); // browsers refuse a change for each repeat of a key
-  if (location.protocol === "about:") return;
-  pendingAnchor = setTimeout(() => history.replaceState(null, "", anchorOf(rows[index])), 100);
-}
+const anchorOf = (row) => `${row.number}-${row.name}`;
 
 function chooseByAddress() {
   const wishes = [
-    (row) => anchorOf(row) === location.hash,
+    (row) => anchorOf(row) === address.get("step"),
     (row) => row === rows[data.focus],
     (row) => row.lines.some((line) => data.lines[line][0] === data.place),
     (row) => row.bad,
@@ -46,13 +40,18 @@ if (rows.length) {
   addCharts();
   choice.listeners.push((index) => table.reveal(index), showDetail, showGenerated, drawCharts);
   chooseByAddress();
-  choice.listeners.push(rememberChoice);
+  choice.listeners.push((index) => address.set("step", anchorOf(rows[index])));
   addEventListener("hashchange", chooseByAddress);
   prefersDark.addEventListener("change", drawCharts);
   addEventListener("resize", drawCharts);
   addEventListener("keydown", (event) => {
-    if (event.key !== "/" || event.target === table.search) return;
+    if (event.key !== "/" || event.target === table.search) return table.press(event);
     event.preventDefault();
     table.search.focus();
   });
+  for (const loss of document.querySelectorAll(".losses li")) {
+    const index = rows.findIndex((row) => row.node === loss.dataset.node);
+    loss.classList.toggle("linked", index >= 0);
+    if (index >= 0) loss.addEventListener("click", () => chooseAndShow(index));
+  }
 }

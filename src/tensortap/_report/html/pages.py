@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from tensortap._core.text import listing
-from tensortap._report import text
+from tensortap._report import advice, text
 from tensortap._report.about import About, libraries, versions
 from tensortap._report.content import Loss, ReportContent, Workaround, evidence_of
 from tensortap._report.html.distances import Chart, chart_of
-from tensortap._report.html.excerpts import Excerpt, as_pasted, listings
+from tensortap._report.html.excerpts import Excerpt, listings
 from tensortap._report.html.rows import Encoder, made_by
 from tensortap._report.summary import Period, Summary
 from tensortap._report.trace import TraceRow, TraceTable, sentences
@@ -35,15 +35,16 @@ class Page:
     about: About = field(default_factory=dict)
     caption: tuple[str, ...] = ()
     distances: Chart | None = None
+    next_step: str | None = None
     data: dict[str, Any] = field(default_factory=dict)  # for the script
 
 
 def of_report(report: ReportContent) -> Page:
     evidence = evidence_of(report)
-    encoder = Encoder(evidence.source)
+    encoder, effects = Encoder(evidence.source), {x.node: x.effect for x in report.losses}
     for position, row in enumerate(evidence.rows):
         is_blamed = position == evidence.step and not (evidence.is_diff or row.counterpart)
-        encoder.add_judged(row, report.culprit if is_blamed else None)
+        encoder.add_judged(row, report.culprit if is_blamed else None, effects)
     is_paired = any(row.counterpart for row in evidence.rows)
     kind = "diff" if evidence.is_diff else "compare" if is_paired else "check"
     not_kept = ("The table of the steps was not kept.",) * bool(report.coverage.checked)
@@ -130,12 +131,13 @@ def _verdict(report: ReportContent) -> Page:
     unchecked = [f"{listing(steps, len(steps))}: {why}." for why, steps in reasons.items()]
     return Page(
         evidence.headline or report.verdict.upper(),
-        _TONES.get(report.verdict, "bad"),
+        "unsure" if advice.is_large(report) else _TONES.get(report.verdict, "bad"),
         text.cause_and_place(report),
         evidence.findings,
         evidence.scope,
         listings(evidence),
         report.losses,
-        report.workaround and as_pasted(report.workaround, evidence),
+        report.workaround and advice.as_pasted(report.workaround, evidence),
         {"Warnings": list(report.warnings), "Unchecked": unchecked},
+        next_step=advice.next_step(report),
     )

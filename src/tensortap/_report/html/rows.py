@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensortap._core.findings import Picture, Row
@@ -38,13 +38,16 @@ class Encoder:
         lines = [(printable(str(line)), printable(self._source(line))) for line in self._lines]
         return {"kind": kind, "rows": rows, "lines": lines, "texts": [*code.texts], "focus": focus}
 
-    def add_judged(self, row: Row, culprit: Culprit | None) -> None:
+    def add_judged(self, row: Row, culprit: Culprit | None, effects: Mapping[str, float]) -> None:
         """A fused step that holds the `culprit` goes by that name and line, not by its last."""
         step = row.step
         names = culprit.values if culprit else ()
         blamed = made_by(step, names)[-1:]
         is_fused_away = any(name not in step.values for name in blamed)
         lines = culprit.lines[:1] if culprit and blamed else ()
+        theirs = row.counterpart or step
+        nodes = (row.node, theirs.module, *map(str, theirs.lines))
+        node = next((x for x in nodes if x in effects), None)
         self._add(
             step,
             (*blamed, step.name, *step.values, *anatomy_of(step).hidden),
@@ -56,6 +59,8 @@ class Encoder:
             allowance=_number(row.allowance),
             accumulated=_number(row.accumulated),
             bad=row.wrong,
+            node=node,
+            effect=_number(effects.get(node or "")),
             unchecked=row.unchecked,
             counterpart=row.counterpart and self._code(row.counterpart, row.counterpart.name),
             type=row.picture.description if row.picture and not is_fused_away else None,
@@ -164,4 +169,5 @@ def _picture(picture: Picture | None) -> dict[str, Any] | None:
         "isSample": picture.is_sample,
         "map": ["".join(map(shade, row)) for row in picture.error_map],
         "largest": _number(largest),
+        "moment": picture.moment,
     }

@@ -63,14 +63,41 @@ function placeOf(row) {
   return row.lines.length ? data.lines[row.lines[0]][0] : "";
 }
 
-// Keeps the end, which tells `layers.10` from `layers.11` and has the number of a line.
+// What stands for the start of a name: the numbers in it, which tell one layer from the next.
+function elided(start) {
+  const numbers = start.match(/(?<=[./_])\d+(?=[./_]|$)/g);
+  return numbers ? `…${numbers.join(".")}…` : "…";
+}
+
+// Keeps the end, which has the kind of a layer and the number of a line.
 function tail(text, most) {
-  return text.length > most ? `…${text.slice(1 - most)}` : text;
+  if (text.length <= most) return text;
+  for (let cut = text.length - most; ; cut++) {
+    const short = elided(text.slice(0, cut)) + text.slice(cut);
+    const splitsNumber = /^\d\d/.test(text.slice(cut - 1));
+    if ((short.length <= most && !splitsNumber) || cut >= text.length) return short;
+  }
 }
 
 function clamp(value, low, high) {
   return Math.max(low, Math.min(high, value));
 }
+
+// The address holds the settings of the page, for a reload or a link. A notebook's frame has none.
+const address = {
+  get: (key) => new URLSearchParams(location.hash.slice(1)).get(key),
+  pending: {},
+  set(key, value) {
+    this.pending[key] = value;
+    clearTimeout(this.timer); // browsers refuse a change for each repeat of a key
+    if (location.protocol === "about:") return;
+    this.timer = setTimeout(() => {
+      const old = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+      history.replaceState(null, "", `#${new URLSearchParams({ ...old, ...this.pending })}`);
+      this.pending = {};
+    }, 100);
+  },
+};
 
 // The one chosen row, which the charts, the table and the detail all follow.
 const choice = {
@@ -81,3 +108,13 @@ const choice = {
     this.listeners.forEach((listener) => listener(this.index));
   },
 };
+
+function scrollToChoice() {
+  document.getElementById(`row-${choice.index}`).scrollIntoView({ block: "nearest" });
+}
+
+function chooseAndShow(index) {
+  choice.set(index);
+  document.getElementById("steps").focus({ preventScroll: true });
+  scrollToChoice();
+}

@@ -35,7 +35,7 @@ function errorCell(row) {
 // Long names, like `/encoder/layer.3/output/Add` or `attention.grad.mm`, differ at their ends.
 function codeCell(row) {
   const short = row.code
-    .replace(/(?<![\w.])\/[^\s,()]*(?=\/[^\s,()/]+\/)/g, "…")
+    .replace(/(?<![\w.])\/[^\s,()]*(?=\/[^\s,()/]+\/)/g, elided)
     .replace(/^\w[\w.]*(?= =)/, (name) => tail(name, 24))
     .replaceAll("torch.ops.", "");
   const code = highlighted(short);
@@ -44,6 +44,10 @@ function codeCell(row) {
   const tag = element("span", "tag", row.recomputed ? "recomputed" : `+${row.size - 1}`);
   tag.title = `Its step covers ${count(row.size, "operation")}`;
   return [code, tag];
+}
+
+function elementsIn({ type }) {
+  return type?.match(/\[.*\]/)?.[0].match(/\d+/g)?.reduce((a, b) => a * b, 1);
 }
 
 // A column is its title, its class, what a cell shows, and the number that it is sorted by.
@@ -68,7 +72,7 @@ function columnsFor(hasModules) {
     isComparison && ["The reference", "code", (row) => codeCell(row.counterpart)],
     [isComparison ? "The other model" : isDiff ? "Code of B" : "Code", "code", codeCell],
     data.lines.length && !isComparison && ["Line", "place", placeOf],
-    rows.some((row) => row.type) && ["Value", "type", (row) => row.type],
+    rows.some((row) => row.type) && ["Value", "type", (row) => row.type, elementsIn],
     ...(isJudged ? judged : traced),
   ].filter(Boolean);
 }
@@ -79,10 +83,12 @@ function isFlagged(row) {
 }
 
 function searchText(row) {
-  const places = row.lines.flatMap((line) => data.lines[line]);
-  const codes = [...row.operations, ...(row.counterpart?.operations ?? [])].map(([code]) => code);
+  const operations = [...row.operations, ...(row.counterpart?.operations ?? [])];
+  const lines = [...row.lines, ...operations.map(([, line]) => line)];
+  const places = lines.flatMap((line) => data.lines[line] ?? []);
+  const codes = operations.map(([code]) => code);
   const phase = row.backward ? "backward" : "";
-  return [row.number, row.name, row.module, row.type, phase, ...codes, ...places].join("\n").toLowerCase();
+  return [`step ${row.number}`, row.name, row.node, row.module, row.type, phase, ...codes, ...places].join("\n").toLowerCase();
 }
 
 class Table {
@@ -106,9 +112,9 @@ class Table {
     this.steps.addEventListener("scroll", () => this.draw());
     this.search.addEventListener("input", () => this.filter());
     this.flagged.addEventListener("change", () => this.filter());
-    for (const node of [this.steps, this.search]) {
-      node.addEventListener("keydown", (event) => this.press(event));
-    }
+    const [, title, arrow] = address.get("order")?.match(/(.*)(.)/) ?? [];
+    const sorted = this.columns.findIndex((column) => column[0] === title && column[3]);
+    if (sorted >= 0) this.order(headings[sorted], this.columns[sorted][3], arrow);
     // On the press, since the rows are redrawn before a click would end.
     this.rows.addEventListener("mousedown", (event) => {
       const row = event.target.closest(".row");
@@ -125,20 +131,27 @@ class Table {
     this.steps.parentElement.style.setProperty(`--${kind}-width`, `${width}px`);
   }
 
-  // Largest first, then smallest first. Rows without the figure come last.
-  sort(heading, key) {
-    const sign = heading.dataset.order === "↓" ? 1 : -1;
+  // Rows without the figure come last.
+  order(heading, key, arrow) {
+    const sign = arrow === "↓" ? -1 : 1;
     for (const other of heading.parentElement.children) delete other.dataset.order;
-    heading.dataset.order = sign < 0 ? "↓" : "↑";
+    heading.dataset.order = arrow;
     const rank = (index) => sign * (key(rows[index]) ?? sign * Infinity);
-    this.ordered = [...rows.keys()].sort((a, b) => rank(a) - rank(b) || a - b);
+    this.shown = this.ordered = [...rows.keys()].sort((a, b) => rank(a) - rank(b) || a - b);
+  }
+
+  // Largest first, then smallest first.
+  sort(heading, key) {
+    this.order(heading, key, heading.dataset.order === "↓" ? "↑" : "↓");
+    address.set("order", heading.textContent + heading.dataset.order);
     this.filter();
     if (this.shown.length) choice.set(this.shown[0]);
     this.steps.focus({ preventScroll: true });
   }
 
   filter() {
-    const words = this.search.value.toLowerCase().split(/[\s*]+/).filter(Boolean);
+    const query = this.search.value.trim().toLowerCase();
+    const words = query.match(/step \d+|[^\s*]+/g) ?? [];
     this.texts ??= rows.map(searchText);
     this.shown = this.ordered.filter(
       (index) =>
@@ -146,7 +159,10 @@ class Table {
         words.every((word) => this.texts[index].includes(word)),
     );
     if (!this.shown.length) return this.draw();
-    choice.set(this.shown.includes(choice.index) ? choice.index : this.shown[0]);
+    const isMeant = ({ name, node, number }) =>
+      [name, node, `step ${number}`].some((x) => x?.toLowerCase() === query);
+    const meant = this.shown.find((index) => isMeant(rows[index]));
+    choice.set(meant ?? (this.shown.includes(choice.index) ? choice.index : this.shown[0]));
   }
 
   clearFilter() {
@@ -159,14 +175,17 @@ class Table {
       this.clearFilter();
       return choice.set(choice.index);
     }
-    const ends = event.target === this.steps ? { Home: -Infinity, End: Infinity } : {};
-    const moves = { ArrowUp: -1, ArrowDown: 1, PageUp: -ROWS_AT_ONCE, PageDown: ROWS_AT_ONCE };
-    const move = { ...moves, ...ends }[event.key];
+    // A listing that has the focus scrolls by the arrows, and the page by the other keys.
+    if (event.target !== this.steps && event.target.matches("[tabindex='0']")) return;
+    const far = { PageUp: -ROWS_AT_ONCE, PageDown: ROWS_AT_ONCE };
+    const ends = { Home: -Infinity, End: Infinity };
+    const more = { steps: { ...far, ...ends }, search: far }[event.target.id];
+    const move = { ArrowUp: -1, ArrowDown: 1, ...more }[event.key];
     if (!move || !this.shown.length) return;
     event.preventDefault();
     const position = clamp(this.shown.indexOf(choice.index) + move, 0, this.shown.length - 1);
     choice.set(this.shown[position]);
-    document.getElementById(`row-${choice.index}`).scrollIntoView({ block: "nearest" });
+    scrollToChoice();
   }
 
   reveal(index) {
