@@ -1,4 +1,15 @@
-"""See inside a compiled model, and find the step that goes wrong."""
+"""A debugger that names the line at which two computations that should agree first part.
+
+    check       a compiled model against its reference
+    compare     two models, such as an original and its export or its quantized copy
+    invariance  a sample alone against the same in a batch, with padding or with the cache
+    watch       a real run, to record it or to find where a NaN is born
+    diff        two recorded runs
+    load        any value inside a compiled model
+    compile     `torch.compile`, with `print` kept in the graph
+
+The examples in the docstrings assume `import torch` and `import tensortap as tt`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

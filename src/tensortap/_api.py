@@ -31,13 +31,29 @@ def check(
     backward: bool = False,
     budget: float = progress.DEFAULT_BUDGET,
 ) -> Report:
-    """Compile `model`, compare it with its reference, and say where it goes wrong, if it does.
+    """Compile a model, compare it with its reference, and name the line where it goes wrong.
 
-    `inputs` is a tuple, a mapping by name, one array, or `Calls`. `backward` checks the gradients
-    too. `budget` is the seconds that may go to narrowing a fault, finding a workaround and naming
-    the pass. The model, its inputs and the random state are left as they were.
+    Args:
+        model: A PyTorch module or function, an ONNX, OpenVINO or Relax model, the path of
+            one, or "hf:ORG/NAME". It is left as it was, and so are its inputs and the seeds.
+        inputs: A tuple, a mapping by name, one array, or `Calls`.
+        kwargs: Further inputs, by name.
+        backend: "inductor", "fx", "aoti", "onnxruntime", "openvino" or "tvm". By default the
+            first for PyTorch, and for any other model its own runtime.
+        options: The back end's settings, such as the keywords of `torch.compile`.
+        backward: Whether to check the gradients too.
+        budget: The seconds that may go to narrowing a fault and finding a workaround.
 
-    Raises `CompileError` where the reference runs and the compiled model does not.
+    Returns:
+        A `Report`, whose verdict is "match", "benign", "fault" or "inconclusive".
+
+    Raises:
+        CompileError: The reference runs, and the compiled model does not.
+        Error: An argument is wrong, or the model does not run on these inputs.
+
+    >>> report = tt.check(torch.nn.Linear(4, 2), torch.ones(3, 4), backend="fx")
+    >>> report.verdict
+    'match'
     """
     checker, calls = Checker(budget), calls_of(inputs, kwargs)
     with progress.shown_on_terminal(), protected.inputs() as read:
@@ -64,15 +80,29 @@ def compare(
     max_error: float | None = None,
     budget: float = progress.DEFAULT_BUDGET,
 ) -> Report:
-    """Say where `other` computes something else than `reference`, or where it loses precision.
+    """Name the line where one model computes something else than another, or loses precision.
 
-    Each is any model that `check` takes. `backend` and `options` say how `other` runs: by default
-    eager for PyTorch, and ONNX Runtime for ONNX. Inputs are matched by name, else in order.
-    `other` may also be an AOTInductor package, loaded or as a file.
+    Args:
+        reference: The model that counts as right: any that `check` takes.
+        other: Its export, port or lower-precision copy, or an AOTInductor package.
+        inputs: As for `check`. They are matched by name, or else in order.
+        kwargs: Further inputs, by name.
+        backend: What runs `other`: by default eager PyTorch, or a file's own runtime.
+        options: That back end's settings.
+        max_error: The largest relative error to accept. For a lower-precision copy, the report
+            then has the few places to keep in float.
+        budget: The seconds that may go to ranking those places, and to that search.
 
-    With `max_error`, a larger relative error is `diverged`, and for a quantized or half-precision
-    ONNX model the report has few nodes to keep in float. `budget` is the seconds that may go to
-    ranking the nodes and to that search.
+    Returns:
+        A `Report`. Its verdict is "diverged" where the models differ beyond rounding.
+
+    Raises:
+        CompileError: The back end cannot run `other`.
+        Error: An argument is wrong, or the inputs do not fit both models.
+
+    >>> report = tt.compare(lambda x: x.relu() + 1, lambda x: x.tanh() + 1, torch.randn(64))
+    >>> report.verdict, report.culprit.ops
+    ('diverged', ('tanh',))
     """
     calls = calls_of(inputs, kwargs)
     with progress.shown_on_terminal(), protected.inputs() as read:
@@ -94,11 +124,26 @@ def invariance(
     options: Mapping[str, Any] | None = None,
     exact: bool = False,
 ) -> Report:
-    """Say where a sample's results come to depend on its batch, its padding or the cache.
+    """Name the line where a sample comes to depend on its batch, its padding or the cache.
 
-    `to` is "batch", "padding", "cache" or a list of them; by default, all that apply. The model
-    runs as the other model of `compare` does. With `exact`, other bits are `diverged` too, and
-    the report lists the operations that make them.
+    Args:
+        model: Any model that `check` takes. It runs as the other model of `compare` does.
+        inputs: One batch, as for `check`. The other calls are made from it.
+        kwargs: Further inputs, by name.
+        to: "batch", "padding", "cache" or a list of them. By default, all that apply.
+        backend: What runs the model: by default eager PyTorch, or a file's own runtime.
+        options: That back end's settings.
+        exact: Whether other bits count too. The report then lists the operations that make them.
+
+    Returns:
+        A `Report`. If its verdict is "diverged", `culprit.kind` is the variation at fault.
+
+    Raises:
+        Error: An argument is wrong, or the model does not run on these inputs.
+
+    >>> report = tt.invariance(lambda x: x / x.max(), torch.rand(4, 16))
+    >>> report.verdict, report.culprit.kind
+    ('diverged', 'batch')
     """
     call = Call.of(inputs, kwargs)
     with progress.shown_on_terminal(), protected.inputs() as read:
@@ -114,7 +159,23 @@ def load(
     backend: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Program:
-    """Compile `model` for the example `inputs`, in such a way that its steps can be observed."""
+    """Compile a model in such a way that its steps can be observed.
+
+    The arguments are those of `check`, and `inputs` is the example to compile for.
+
+    Returns:
+        A `Program`, whose kernels are those of a plain compile.
+
+    Raises:
+        Error: An argument is wrong, or the model does not compile.
+
+    >>> def model(x):
+    ...     doubled = x * 2
+    ...     return doubled.sum()
+    >>> program = tt.load(model, torch.ones(2), backend="fx")
+    >>> program.get_output("doubled")
+    tensor([2., 2.])
+    """
     program = open_program(model, Call.of(inputs, kwargs), backend, options)
     if caveat := caveat_on(program, unless_identical=True):
         warnings.warn(caveat, stacklevel=2)

@@ -15,6 +15,9 @@ def assert_compiles_correctly(model: Any, inputs: Any, **keywords: Any) -> Repor
     """Raise `AssertionError`, with the report, unless the verdict is `match` or `benign`.
 
     It takes the arguments of `tensortap.check`, and returns the report.
+
+    >>> from tensortap.testing import assert_compiles_correctly
+    >>> _ = assert_compiles_correctly(torch.nn.GELU(), torch.ones(3), backend="fx")
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     report = check(model, inputs, **keywords)

@@ -86,5 +86,6 @@ def _mended(
     def run(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
         return list(map(mended, op.outputs, natively(op, inputs)))
 
-    found, rows = stream(pairs.flow.source, names, pairs.flow.inputs, run), walk.result_rows
+    inputs = {name: mended(name, value) for name, value in pairs.flow.inputs.items()}
+    found, rows = stream(pairs.flow.source, names, inputs, run), walk.result_rows
     return {name: rows[name].shared(value) if name in rows else value for name, value in found}

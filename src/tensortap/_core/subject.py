@@ -45,7 +45,12 @@ class Call:
 
 
 class Calls:
-    """Several calls in order, to give in place of `inputs`. Each is given as `inputs` is."""
+    """Several calls in order, to give in place of `inputs`. Each is given as `inputs` is.
+
+    >>> calls = tt.Calls(torch.ones(2, 4), torch.ones(5, 4))
+    >>> tt.check(torch.nn.Linear(4, 2), calls, backend="fx").calls
+    2
+    """
 
     def __init__(self, *inputs: object) -> None:
         if not inputs:

@@ -52,10 +52,28 @@ def diff(
     *,
     exact: bool = False,
 ) -> Report:
-    """Align two recordings, and name the first place where they part beyond rounding.
+    """Align two recorded runs, and name the first place where they part beyond rounding.
 
-    With `exact`, the first bit that differs and reaches a result counts. The culprit's lines and
-    names are those of `b`. Raises `Error` where a folder is not a recording.
+    Args:
+        a: The run that counts as right: a recording, or its folder.
+        b: The other. The culprit's lines and names are from this one.
+        exact: Whether the first bit that differs and reaches a result counts. It needs
+            recordings that were made with `eager`.
+
+    Returns:
+        A `Report`. If its verdict is "diverged", the `culprit` has the line, the `iteration`,
+        the `rank`, and the `kind` of the difference.
+
+    Raises:
+        Error: A folder is not a recording.
+
+    >>> for folder, rate in [("a", 0.1), ("b", 0.2)]:
+    ...     with tt.watch(eager=True, record=folder):
+    ...         weight = torch.ones(8, requires_grad=True)
+    ...         weight.square().sum().backward()
+    ...         _ = torch.optim.SGD([weight], rate).step()
+    >>> "lr is 0.2, and 0.1 in A" in str(tt.diff("a", "b"))
+    True
     """
     with progress.shown_on_terminal():
         progress.announce("reading the recordings")

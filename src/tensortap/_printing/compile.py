@@ -16,8 +16,22 @@ def compile(model: Any = None, *, fallback: bool = False, **keywords: Any) -> An
     """`torch.compile`, with `print`, `logging`, `warnings.warn` and `breakpoint` kept in the graph.
 
     They happen at run time, on every call, with the text and in the order of eager PyTorch.
-    With `fallback=True`, a model that fails to compile runs in eager after one warning.
-    All other keywords are those of `torch.compile`.
+
+    Args:
+        model: A module or a function. Without one, the result is a decorator.
+        fallback: Whether a model that fails to compile runs in eager, after one warning.
+        **keywords: Those of `torch.compile`, whose errors it also has.
+
+    Returns:
+        The compiled model.
+
+    >>> @tt.compile(fullgraph=True, backend="eager")
+    ... def halve(x):
+    ...     print(f"largest: {x.max():.2f}")
+    ...     return x / 2
+    >>> halve(torch.ones(2))
+    largest: 1.00
+    tensor([0.5000, 0.5000])
     """
     if model is None:
         return functools.partial(compile, fallback=fallback, **keywords)

@@ -19,6 +19,9 @@ def comptime_print(*values: object) -> None:
     """Print what the compiler knows of each value, once per compile, adding no guard on them.
 
     Strings are printed as they are. Outside compiled code, the real values are described.
+
+    >>> tt.comptime_print("x is", torch.ones(2, 3))
+    x is Tensor(shape=(2, 3), dtype=torch.float32, device=cpu, requires_grad=False)
     """
     if torch.compiler.is_dynamo_compiling():
         comptime(_print_traced)
@@ -27,7 +30,11 @@ def comptime_print(*values: object) -> None:
 
 
 def debug_repr(value: object) -> str:
-    """Return what the compiler knows of a value. Outside compiled code, describe the real one."""
+    """Return what the compiler knows of a value. Outside compiled code, describe the real one.
+
+    >>> tt.debug_repr(torch.ones(2, 3))
+    'Tensor(shape=(2, 3), dtype=torch.float32, device=cpu, requires_grad=False)'
+    """
     text = ""
     if torch.compiler.is_dynamo_compiling():
         comptime(_assign_text)

@@ -22,7 +22,20 @@ from tensortap._report.summary import RecordedFinding
 def open_recording(path: str | os.PathLike[str]) -> Recording:
     """Open the folder that `--record` or `record=` wrote.
 
-    A damaged recording opens as far as it is sound, with a warning that names the damage.
+    Returns:
+        A recording, which yields its `Event`s in order, and has `steps` and `value(name)`.
+        A damaged one opens as far as it is sound, with a warning that names the damage.
+
+    Raises:
+        Error: The folder is not a recording, or is of a later format.
+
+    >>> def model(x):
+    ...     doubled = x * 2
+    ...     return doubled.sum()
+    >>> with tt.watch(record="run", select="doubled"):
+    ...     _ = torch.compile(model, backend="eager")(torch.ones(2))
+    >>> tt.open_recording("run").value("doubled").tolist()
+    [2.0, 2.0]
     """
     recording = Recording(path)
     if recording.damage:

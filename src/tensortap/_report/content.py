@@ -55,7 +55,18 @@ class Workaround(_Keyed):
 
 @dataclass(frozen=True)
 class Culprit:
-    """Where the program first goes wrong. `lines` come likeliest first."""
+    """The place where a program first goes wrong.
+
+    Attributes:
+        lines: Each a `Line`, the likeliest first.
+        module: The path of the module that runs the first of them.
+        ops: The kinds of the operations at fault, and `values` the names of what they yield.
+        phase: "forward" or "backward".
+        stage: The compiler's stage that is at fault, and `pass_name` its pass, where known.
+        call: The call that shows it, counted from 0.
+        kind: What differs first in two runs, or the variation under `invariance`.
+        iteration: In two runs, the optimizer steps before it. `rank` is the process.
+    """
 
     stage: Stage | None
     pass_name: str | None
@@ -65,8 +76,8 @@ class Culprit:
     lines: tuple[Line, ...]
     module: str | None
     call: int | None = field(default=None, compare=False)
-    kind: str | None = None  # what differs first in two runs, or the variation under `invariance`
-    iteration: int | None = field(default=None, compare=False)  # the optimizer steps before it
+    kind: str | None = None
+    iteration: int | None = field(default=None, compare=False)
     rank: int | None = field(default=None, compare=False)
 
 

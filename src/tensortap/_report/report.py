@@ -17,7 +17,27 @@ from tensortap._report.content import ReportContent, evidence_of
 
 @dataclasses.dataclass(frozen=True)
 class Report(ReportContent):
-    """A verdict and its evidence. Print it, or see `to_dict` for the JSON form."""
+    """A verdict and its evidence. Print it, or see `to_dict` for the JSON form.
+
+    Attributes:
+        verdict: "match" or "benign" (nothing to mend), "fault" or "crash" (a compiler is wrong),
+            "diverged" (two models or runs differ), or "inconclusive" (not an all-clear).
+        cause: Of a harmless difference: "rounding", "tie", "quantization" or "randomness".
+        culprit: A `Culprit`, or None.
+        workaround: Its `text` is code to paste, and `verified` says whether that was run.
+        error: The largest relative error of a result, where there is one.
+        calls: How many calls or iterations were judged.
+        undisturbed: Whether observing changed no bit. None where that is not known.
+        coverage: The number of `steps`, and of those `checked`.
+        unchecked: Each other `step`, with its `reason`.
+        warnings: Sentences on all else that you should know.
+        losses: For a lower-precision copy, each `node` with its `effect` on the results.
+        keep: The nodes to keep in float, to be within `max_error`.
+
+    >>> report = tt.compare(torch.relu, torch.relu, torch.ones(2))
+    >>> report.to_dict()["verdict"]
+    'match'
+    """
 
     def __str__(self) -> str:
         return text.render(self).plain

@@ -44,11 +44,30 @@ def watch(
 ) -> contextlib.AbstractContextManager[Watcher]:
     """Observe all that `torch.compile` runs in a `with` block, forward and backward.
 
-    `callback(name, value)` and `on_event(event)` get each value, or those that `select` names.
-    With `nan`, a NaN or an infinity that reaches a result raises `NonFiniteError`. `check_every=N`
-    judges every Nth call of each compiled function. `record` is a new folder, for the statistics
-    of every value and the selected values themselves. With `eager`, all of these cover the
-    operations outside compiled code too, as `nan` always does.
+    Args:
+        callback: Gets the name and the value of each step.
+        on_event: Gets the same as an `Event`, which also has the line and the call.
+        select: Globs of names or module paths, or lines such as "model.py:42". Only those
+            values are passed on, or are kept whole in a recording.
+        nan: Whether to stop when a NaN or an infinity reaches a result, in eager code too.
+        check_every: Judge every Nth call of each compiled function, as `check` would.
+        record: A new folder, for `diff` and `open_recording`.
+        eager: Whether all of the above covers the operations outside compiled code too.
+
+    Returns:
+        A context manager. Its value has the `reports` of the calls that were judged.
+
+    Raises:
+        NonFiniteError: Under `nan`. Its `report` has the line where the NaN was born.
+        Error: An argument is wrong, or the folder is in use.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> try:
+    ...     with tt.watch(nan=True):
+    ...         weight.sqrt().sum().backward()
+    ... except tt.NonFiniteError as error:
+    ...     print(error.report.culprit.phase)
+    backward
     """
     settings = Settings(
         callback, on_event, select, True, nan, check_every, record, eager=eager, title="watch"
