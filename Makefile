@@ -7,6 +7,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist loadfile
 ON_DEVICE := tests/gpu tests/compilers/conformance
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
+# llama-cpp-python builds only the libraries that its bindings load.
+export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.ci/llama.cmake
 
 .PHONY: demo test test-slow test-long test-triton test-gpu test-versions lint bench
 
@@ -17,10 +19,10 @@ demo: $(VENV)/.torch
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(VENV)/.gguf
 	$(PYTEST) -m "slow and not long" --dist worksteal
 
-test-long: $(VENV)/.dev
+test-long: $(VENV)/.dev $(VENV)/.gguf
 	$(PYTEST) -m long --dist worksteal
 
 test-triton: $(VENV)/.dev

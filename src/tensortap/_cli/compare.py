@@ -10,6 +10,7 @@ from typing import Any
 from tensortap import _api
 from tensortap._cli import check, crashes, model, terminal
 from tensortap._cli.outputs import require_writable
+from tensortap._compare import tokenizers
 from tensortap._core import progress
 from tensortap._core.errors import Error
 from tensortap._report.report import CompileError, Report
@@ -66,8 +67,11 @@ def compare(arguments: argparse.Namespace) -> int:
         other, example = model.find(arguments.other, arguments.seed)
         loaded = model.load(arguments, takes_calls=True, example=example)
 
+        notes = loaded.notes
+
         def run(reference: Any, inputs: Any, **keywords: Any) -> Report:
-            return _api.compare(reference, other, inputs, **keywords)
+            first = arguments.text and tokenizers.report_on(reference, other, arguments.text, notes)
+            return first or _api.compare(reference, other, inputs, **keywords)
 
         try:
             report = loaded.apply(run, max_error=arguments.max_error, budget=arguments.budget)

@@ -8,17 +8,18 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensortap._compare import reach
+from tensortap._compare import padding, reach
 from tensortap._compare.blame import Blame, blame
 from tensortap._compare.culprits import divergence_at
+from tensortap._compare.originals import Original, originals_of, restored
 from tensortap._compare.precision import at_a_glance
 from tensortap._compare.rows import rows_of
 from tensortap._compare.selections import Selection
 from tensortap._compare.store import Store
 from tensortap._compare.walk import Result, Walk
 from tensortap._compare.weights import share_no_weight
-from tensortap._core.dataflow import Dataflow, OperationFailed
-from tensortap._core.findings import Audit, Divergence, Row
+from tensortap._core.dataflow import Dataflow, OperationFailed, stream
+from tensortap._core.findings import Audit, Divergence, Drift, Row
 from tensortap._core.graph import Operation, Source
 from tensortap._core.precision import ON_LEVELS, ReducedPrecision
 from tensortap._core.progress import announce
@@ -49,6 +50,7 @@ class Parts:
     walk: Walk | None = None  # its values are gone, and its pairs are not
     # The error of each result as the other model is written, if it was followed.
     as_written: Mapping[str, float] = field(default_factory=dict)
+    originals: Mapping[str, Original] = field(default_factory=dict)  # of its rounded weights
 
 
 def unpaired(reason: str) -> Parts:
@@ -92,11 +94,45 @@ def parts_of(reference: Side, other: Side, matched: Matched, comparison: Compari
     announce("keeping the reference's values")
     theirs, own = reference.dataflow(), other.dataflow()
     return_free_memory()  # a recorded run has had a copy of the weights
+    if own.as_run:
+        return _without_rounding((reference, other), theirs, own, matched, comparison)
     if other.narrowness.quantized <= reference.narrowness.quantized:
         own = dataclasses.replace(own, levels={})
     elif not own.levels:
         return unpaired(_HIDES_LEVELS)
     return parts_of_flows(theirs, own, matched, comparison)
+
+
+def _without_rounding(
+    sides: tuple[Side, Side],
+    theirs: Dataflow,
+    own: Dataflow,
+    matched: Matched,
+    comparison: Comparison,
+) -> Parts:
+    """For a model that rounds on purpose. It is walked without that, on the reference's weights."""
+    originals, (reference, other) = originals_of(own, theirs), sides
+
+    def with_results(source: Source, flow: Dataflow, like: Matched) -> Matched:
+        values = dict(stream(source, flow.results.values(), flow.inputs))
+        found = {b: like.blanked(a, values[flow.results[b]]) for a, b in like.names.items()}
+        return dataclasses.replace(like, actual=found)
+
+    exact, as_run, own = matched, 0.0, restored(own, originals)
+    assert own.as_run is not None
+    with contextlib.suppress(OperationFailed):  # the walk ends at that operation, and says so
+        as_run = with_results(own.as_run, own, matched).error
+        exact = with_results(own.source, own, matched)
+        with padding.worst_sample_alone(exact, reference, other) as is_alone:
+            if is_alone:
+                theirs, own = reference.dataflow(), restored(other.dataflow(), originals)
+                exact = with_results(own.source, own, Matched(reference.results(), {}, exact.names))
+    parts = parts_of_flows(theirs, own, exact, comparison)
+    parts.audit.drifts.append(Drift(None, as_run))
+    parts.audit.reduced += [ON_LEVELS] * bool(other.narrowness.quantized)
+    held = f"{len(originals):,} of {counted(len(own.rounded), 'weight')} held to the"
+    scope = (*parts.scope, *[f"{held} reference's, and replaced by those."] * bool(own.rounded))
+    return dataclasses.replace(parts, scope=scope, originals=originals)
 
 
 def parts_of_flows(
@@ -222,7 +258,7 @@ class _Auditing:
         yield dataclasses.replace(
             found,
             module=first.module,
-            values=tuple(dict.fromkeys([*found.values, pair.name])),
+            values=tuple(dict.fromkeys([*found.values, pair.name, *first.constants])),
             row=next(
                 (at for at, x in enumerate(rows) if x.wrong and x.step.name == pair.name), None
             ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import itertools
 import math
 import re
@@ -26,15 +27,16 @@ from tensortap._compare.weights import (
     weights_of,
 )
 from tensortap._core import arrays
-from tensortap._core.dataflow import in_float64
+from tensortap._core.dataflow import Mend, in_float64, is_stored
 from tensortap._core.graph import Operation
 from tensortap._core.lines import is_users, source_text, syntax_tree
-from tensortap._core.records import Line
+from tensortap._core.records import Line, Value
 from tensortap._core.text import listing
 from tensortap._numerics.thresholds import MASK_BELOW
 
 _FLOAT = re.compile(r"(?<![\w./])-?\d+(?:\.\d*(?:e[+-]?\d+)?|e[+-]?\d+)(?![\w./])")
 _MOST_SWAPPED = 5  # values that a part reads
+_MOST_MENDED = 12  # products in a part, which a layer has fewer of
 _LOSES_DIGITS = (
     "The other model loses digits here, where the reference does not: in float64 it is right. "
     "Compute it in a wider type, or as the reference does."
@@ -57,6 +59,7 @@ class Blame:
     reference: Sequence[Operation]
     reasons: Sequence[str]
     is_tested: bool = True  # the reasons come from an experiment, and not from the code
+    constants: Sequence[str] = ()  # those of the other model that are at fault
 
     @property
     def module(self) -> str | None:
@@ -88,6 +91,16 @@ def _between_models(place: DifferingParts, walk: Walk) -> Blame:
     store = walk.pairs.store
     theirs = _computing(place.reference, store.origins, store.fingerprints)
     own = _computing(place.own, walk.origins, walk.fingerprints)
+    if place.own.flow.mistakes and place.reference.steps:
+        # Its settings get tried, so what the reference works out of positions is the least likely.
+        theirs.sort(key=lambda op: op.module != place.reference.steps[-1].module)
+        own = [op for op in own if not op.moves] or own
+    if mend := _known_mistake(place):
+        reading = [
+            op for op in place.own.operations if not mend.values.keys().isdisjoint(op.inputs)
+        ]
+        theirs.sort(key=lambda op: weights_of(op, place.reference).isdisjoint(mend.names))
+        return Blame(place, reading or own, theirs, [mend.sentence], constants=mend.names)
     if walk.pairs.is_on_levels(place.own):
         theirs.sort(key=lambda op: op.sums != "product")
         return Blame(place, own or place.own.steps[::-1], theirs, [NOT_PRECISION])
@@ -97,8 +110,11 @@ def _between_models(place: DifferingParts, walk: Walk) -> Blame:
         op, reason = lost
         twins = [x for x in place.reference.operations if op.lines and x.lines[:1] == op.lines[:1]]
         return Blame(place, [op], twins[-1:] or theirs, [reason])
-    if names := next(_swapped(place, walk), None):
-        return Blame(place, own, theirs, [f"The other model has {' and '.join(names)} swapped."])
+    if swapped := next(_swapped(place, walk), None):
+        names, weights = swapped
+        reasons = [f"The other model has {' and '.join(names)} swapped."]
+        reasons += [f"They come from its {' and '.join(weights)}."] * (len(weights) == 2)
+        return Blame(place, own, theirs, reasons)
     lacking = lacking_weights(place)
     reading = [op for op in theirs if weights_of(op, place.reference) & lacking.keys()]
     if is_folded(place, reading):
@@ -136,15 +152,37 @@ def _between_models(place: DifferingParts, walk: Walk) -> Blame:
     )
 
 
-def _swapped(place: DifferingParts, walk: Walk) -> Iterator[list[str]]:
-    """The reference's names for two values that the other model reads in each other's place."""
+def _known_mistake(place: DifferingParts) -> Mend | None:
+    """The first that cures the part, among those that the other model's format is prone to."""
+    products = sum(op.sums == "product" for op in place.own.steps)
+    if place.own.flow.mistakes is None or products > _MOST_MENDED:
+        return None
+    theirs, own = place.reference, place.own
+    stored = (theirs.flow.constant(op.outputs[0]) for op in theirs.operations if is_stored(op))
+    vectors = [x for x in stored if is_numbers(x) and arrays.is_inexact(x) and x.ndim == 1]
+    numbers = [*(np.asarray(x) for x in _numbers(theirs) if x > MASK_BELOW), *vectors]
+
+    def read(name: str) -> Value:
+        return dataclasses.replace(own, output=name).run()
+
+    mends = place.own.flow.mistakes(own.operations, read, numbers)
+    return next((x for x in mends if place.is_cured_by(x.values)), None)
+
+
+def _swapped(place: DifferingParts, walk: Walk) -> Iterator[tuple[list[str], list[str]]]:
+    """Two values that the other model reads in each other's place.
+
+    They are given by the reference's names, and by the other model's weights that make them.
+    """
     pairs, reads = walk.pairs, place.own.reads[:_MOST_SWAPPED]
     for a, b in itertools.combinations((x for x in reads if x in pairs.pairs), 2):
         x, y = pairs[a], pairs[b]
         if (x.shape, x.dtype) == (y.shape, y.dtype) and place.is_cured_by({a: y, b: x}):
             names = (pairs.store.origins[pairs.pairs[name].counterpart] for name in (a, b))
             made = ((name, pairs.store.flow.source.producers.get(name)) for name in names)
-            yield [f"the result of {op.module}" if op and op.module else x for x, op in made]
+            told = [f"the result of {op.module}" if op and op.module else x for x, op in made]
+            makers = [pairs.flow.source.producers[name] for name in (a, b)]
+            yield told, [x for op in makers for x in sorted(weights_of(op, place.own))[-1:]]
 
 
 def _computing(

@@ -90,7 +90,8 @@ class _Comparer(contextlib.ExitStack):
         self._max_error, self._budget = max_error, budget
         progress.announce("loading the models")
         self._reference, self._other = (
-            self.enter_context(contextlib.closing(choice.open_side(x))) for x in (reference, other)
+            self.enter_context(contextlib.closing(choice.open_side(*x)))
+            for x in ((reference, None), (other, options))
         )
         self.callback(self._back_end.close)
         self._errors: list[float] = []  # of each call that was made
@@ -172,7 +173,9 @@ class _Comparer(contextlib.ExitStack):
         if report.verdict in ("match", "fault") or not self._budget:
             return report
         sides = self._reference, self._other
-        with mix_for(sides, self._is_eager, calls, matched, parts.walk) as mix:
+        if parts.originals and len(calls) > 1:
+            inputs.give(calls[worst.call], *sides)
+        with mix_for(sides, self._is_eager, calls, matched, parts) as mix:
             if mix is None:
                 return report
             ranking = Ranking(mix, self._max_error, self._budget)

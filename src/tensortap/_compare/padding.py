@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,9 +12,10 @@ from tensortap._compare import inputs
 from tensortap._core import arrays, decoders
 from tensortap._core.arrays import Array
 from tensortap._core.side import Side
+from tensortap._core.subject import Call
 from tensortap._core.text import listing
-from tensortap._numerics import results
-from tensortap._numerics.matching import Matched, conformed
+from tensortap._numerics import measure, results
+from tensortap._numerics.matching import LARGEST_ERROR, Matched, conformed
 
 
 def left_out(matched: Matched, reference: Side) -> Matched:
@@ -40,6 +43,32 @@ def left_out(matched: Matched, reference: Side) -> Matched:
     expected = {**expected, **{name: cut(name, expected[name]) for name in blanked}}
     actual = {**actual, **{matched.names[x]: cut(x, actual[matched.names[x]]) for x in blanked}}
     return Matched(expected, actual, matched.names, blanked)
+
+
+@contextlib.contextmanager
+def worst_sample_alone(matched: Matched, reference: Side, other: Side) -> Iterator[bool]:
+    """Turns both to one sample without its padding, if only the reference has rows for that."""
+    named = inputs.by_name(other.call, other)
+    real = arrays.to_numpy(named.get(decoders.MASK, np.ones(1))) != 0
+    if not (other.drops_padding and matched.names) or real.all():
+        yield False
+        return
+
+    def error(at: int) -> float:
+        both = ((matched.actual[b], matched.expected[a]) for a, b in matched.names.items())
+        return max(measure.relative_error(x[at], y[at], LARGEST_ERROR) for x, y in both)
+
+    worst, calls = (
+        max(np.flatnonzero(real.any(1)).tolist(), key=error),
+        (reference.call, other.call),
+    )
+    alone = {name: arrays.to_numpy(x)[worst, real[worst]][None] for name, x in named.items()}
+    inputs.give(Call((), alone), reference, other)
+    try:
+        yield True
+    finally:
+        reference.turn_to(calls[0])
+        other.turn_to(calls[1])
 
 
 def _real(name: str, value: Array, real: Array, tokens: int) -> Array | None:

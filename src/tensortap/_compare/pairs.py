@@ -58,7 +58,7 @@ class Pairs(Mapping[str, Value]):
         # The latest between two shapes, for a value that is too wrong to show its own.
         self._layouts: dict[tuple[tuple[int, ...], tuple[int, ...]], Layout | Selection] = {}
         self.live: dict[str, Value] = {}
-        self.run = Precisions()
+        self.run = Precisions(flow.precision)
         # The largest roundoff in either model so far. It guides the search, and excuses nothing.
         self.coarsest = store.run.coarsest()
         self.paired = set(flow.inputs)

@@ -10,7 +10,7 @@ from tensortap._compare.layouts import is_numbers
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
 from tensortap._core.dataflow import is_stored, natively
-from tensortap._core.graph import Operation
+from tensortap._core.graph import Operation, Precision, full_precision
 from tensortap._core.precision import ReducedPrecision
 from tensortap._core.records import Value
 from tensortap._numerics import measure, noise
@@ -26,8 +26,10 @@ CURED, SHRUNK = 0.05, 0.9
 class Precisions:
     """A runner of one model's operations, which notes their dtypes and what those cannot hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, declared: Precision = full_precision) -> None:
+        self._declared = declared
         self._roundoffs: dict[str, float] = {}
+        self._reduced: dict[str, float] = {}
         # Each with a sentence. Unlike rounding, these are the user's to mend.
         self.overflows: dict[Operation, str] = {}
         self.miscounts: dict[Operation, str] = {}
@@ -37,13 +39,16 @@ class Precisions:
         for name, value in zip((*op.inputs, *op.outputs), (*inputs, *outputs), strict=True):
             if is_numbers(value):
                 self._roundoffs[name] = measure.roundoff(value.dtype)
+        if reduced := self._declared(op, inputs):
+            self._reduced.update(dict.fromkeys(op.outputs, reduced.operand_roundoff))
         if self.coarsest(op.outputs[:1]) > HALF_ROUNDOFF and not is_stored(op):
             self._note_losses(op, list(filter(is_numbers, inputs)), outputs[0])
         return outputs
 
     def coarsest(self, names: Iterable[str] | None = None) -> float:
         """The largest roundoff among these values, or among all so far."""
-        found = (self._roundoffs.get(x, 0.0) for x in (self._roundoffs if names is None else names))
+        names = self._roundoffs if names is None else names
+        found = (self._reduced.get(x) or self._roundoffs.get(x, 0.0) for x in names)
         return max(found, default=0.0)
 
     def _note_losses(self, op: Operation, inputs: Sequence[Array], made: Array) -> None:

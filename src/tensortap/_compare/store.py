@@ -28,7 +28,7 @@ class Store(Mapping[str, Value]):
         self.origins: dict[str, str] = {}  # the first of each value's twins
         self.twins: defaultdict[str, list[str]] = defaultdict(list)  # by their origin
         self.fingerprints: dict[str, Fingerprint] = {}
-        self.run = Precisions()
+        self.run = Precisions(flow.precision)
         self._file = SpillFile()
         self.close = self._file.close
         self._values: dict[str, Value] = {}

@@ -46,7 +46,7 @@ def _about(expected: Array, actual: Array, model: Any, first: int) -> Iterator[s
         yield f"{gap}, and the likeliest token is the same at every position."
         return
     position, sample, likeliest = min(flips)
-    theirs, own = _as_text(model, likeliest)
+    theirs, own = as_text(model, likeliest)
     where = f"position {first + position}" + f" of sample {sample}" * (len(expected) > 1)
     yield f"{gap}. The likeliest token first differs at {where}: {own} in place of {theirs}."
 
@@ -57,7 +57,7 @@ def _log_probabilities(logits: Array) -> Array:
         return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _as_text(model: Any, tokens: Sequence[int]) -> list[str]:
+def as_text(model: Any, tokens: Sequence[int]) -> list[str]:
     """A model that transformers has not loaded has no tokenizer."""
     name = "tensortap._models.pretrained.tokenizing:text_of"
     try:

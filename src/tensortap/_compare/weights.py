@@ -61,7 +61,7 @@ def lacking_weights(place: DifferingParts) -> dict[str, str | None]:
         # A converter to half precision also moves the smallest numbers.
         is_rounded = nearest and distances[nearest] < 2 * _half_roundoff(others(nearest), weight)
         is_held = is_rounded or _is_in_pieces(weight, map(others, list(unclaimed)[:_MOST_SEARCHED]))
-        if is_held or (nearest is None and _is_computed(weight, place.own)):
+        if is_held or _is_computed(weight, place.own):
             del lacking[name]
     return lacking
 

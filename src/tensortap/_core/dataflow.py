@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensortap._core import arrays
 from tensortap._core.errors import Error, first_line, is_out_of_memory
-from tensortap._core.graph import Operation, Source
-from tensortap._core.levels import OnLevels
+from tensortap._core.graph import Operation, Precision, Source, full_precision
+from tensortap._core.levels import OnLevels, RoundedWeight
 from tensortap._core.records import Value
 from tensortap._core.replay import Runner
 
@@ -24,6 +25,21 @@ class OperationFailed(Error):
         self.operation = operation
 
 
+class Mend(NamedTuple):
+    """Other numbers for some values, and the mistake that they show if they cure a part."""
+
+    sentence: str
+    values: Mapping[str, Value]
+    names: Sequence[str]  # of the weights or settings at fault
+
+
+# Gives the changes to try on a part that differs, from its operations, a reader of its values,
+# and the numbers and vectors of the reference's part.
+Mistakes: TypeAlias = Callable[
+    [Sequence[Operation], Callable[[str], Value], Sequence[Value]], Iterable[Mend]
+]
+
+
 @dataclass(frozen=True, eq=False)
 class Dataflow:
     """The operations of one call, on NumPy's arrays. A weight is one without inputs."""
@@ -32,6 +48,11 @@ class Dataflow:
     inputs: Mapping[str, Value]
     results: Mapping[str, str]  # the value that each result is, where it is one
     levels: Mapping[Operation, OnLevels] = field(default_factory=dict)  # those that are quantized
+    precision: Precision = full_precision  # where a value is coarser than its dtype
+    # Where a model rounds on purpose, as in its cache, `source` does not. These operations do.
+    as_run: Source | None = None
+    rounded: Mapping[str, RoundedWeight] = field(default_factory=dict)  # for one that has `as_run`
+    mistakes: Mistakes | None = None  # that converters to its format make
 
     @cached_property
     def variables(self) -> frozenset[str]:

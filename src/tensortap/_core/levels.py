@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Dither:
             flips = flips * self._random.integers(0, 2, levels.shape, bits.dtype)
         return np.asarray(bits ^ flips).view(levels.dtype)
 
-    def moved(self, value: Array, level: float) -> Array:
+    def moved(self, value: Array, level: float | Array) -> Array:
         """A floating value, whose levels will be that far apart."""
         return np.asarray(value + level * self._random.choice([-1, 1], value.shape), value.dtype)
 
@@ -37,6 +38,19 @@ class OnLevels:
     dithered: Callable[[Sequence[Value], Dither], Sequence[Value]]
     # For one that clips a value to a fixed range: the same without rounding or clipping.
     unrounded: Callable[[Sequence[Value]], Sequence[Value]] | None = None
+
+
+class RoundedWeight(Protocol):
+    """A weight that is stored with fewer bits. Each `block` of a row has a scale of its own."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def bits(self) -> int: ...
+    @property
+    def block(self) -> int: ...
+    def __getitem__(self, rows: slice | Array) -> Array:
+        """The numbers in some rows, which are counted through all axes but the last."""
 
 
 def are_levels(value: Value) -> bool:

@@ -116,9 +116,9 @@ class Model(ABC):
         """Judge the conversion. Each finding has the `source` that its suspects belong to."""
         return ()
 
-    @abstractmethod
     def cutters(self, finding: Finding) -> Iterable[Cutter]:
         """The forms of the model in which to look for a failing fragment, best first."""
+        return ()
 
     def workarounds(self, finding: Finding, executable: Executable) -> Iterable[UntriedWorkaround]:
         """Changes to the model or its conversion that suit any compiler, narrowest first."""
@@ -229,9 +229,12 @@ class Executable(ABC):
     def workarounds(self, faults: Sequence[Finding]) -> Iterable[UntriedWorkaround]:
         """For the first of `faults`, narrowest first. Their runs give `Outputs`."""
 
-    @abstractmethod
     def code(self) -> tuple[Code, Code]:
-        """The lines of a script that compile `model`, and those that run `feed` into `outputs`."""
+        """The lines of a script that compile `model`, and those that run `feed` into `outputs`.
+
+        It is asked for only where the model has `cutters`.
+        """
+        raise NotImplementedError
 
     def code_as_function(self) -> str:
         """Python that defines `compiled(model)`, which gives a function from feed to outputs."""

@@ -33,6 +33,7 @@ class FormatRegistration:
     data_files: str | None = None  # gives the other files that a model's file needs
     lowered: str | None = None  # reports on a copy of lower precision in the same format
     mix: str | None = None  # gives the `Mix` of a model and such a copy, which the walk has judged
+    tokenizer: str | None = None  # gives the tokens of some texts, if the model holds a tokenizer
 
 
 # Any other callable is a PyTorch model too.
@@ -60,6 +61,14 @@ FORMATS = {
         ("openvino.Model",),
         input_specs="tensortap._compilers.openvino.ir.graph:input_specs",
         data_files="tensortap._compilers.openvino.ir.graph:data_files",
+    ),
+    "GGUF": FormatRegistration(
+        "tensortap._compilers.llama.side:GgufSide",
+        "a GGUF file",
+        (".gguf",),
+        input_specs="tensortap._models.sequences:input_specs",
+        data_files="tensortap._compilers.llama.file:data_files",
+        tokenizer="tensortap._compilers.llama.runtime:tokenized",
     ),
     "Relax": FormatRegistration(
         "tensortap._compilers.tvm.side:RelaxSide", "a Relax IRModule", classes=("IRModule",)
@@ -124,6 +133,9 @@ COMPILERS = {
         "openvino",
         "openvino",
     ),
+    "llama.cpp": Registration(
+        "tensortap._compilers.llama.compiler:LlamaCompiler", ("GGUF",), "llama_cpp", "gguf"
+    ),
 }
 # By the format that the user has, and the one that the compiler accepts.
 _MODELS = {
@@ -151,7 +163,7 @@ def model_files() -> str:
 def extras() -> dict[str, str]:
     """Each framework, with the extra that installs it."""
     compilers = {entry.package: entry.extra for entry in COMPILERS.values()}
-    return {"torch": "torch", "onnx": "onnx", "onnxscript": "onnx", **compilers}
+    return {"torch": "torch", "onnx": "onnx", "onnxscript": "onnx", "gguf": "gguf", **compilers}
 
 
 def load(name: str) -> Any:

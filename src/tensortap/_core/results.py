@@ -47,6 +47,8 @@ class Reference:
     shares_draws: bool = False
     # Which random numbers the two runs could not share. Completes "..., since".
     unshared: str | None = None
+    # Why it has no results, though the steps have references of their own. Completes "..., since".
+    lacking: str | None = None
     # For some results, the elements that the model never wrote and that have no right value.
     unwritten: Mapping[str, Array] = field(default_factory=dict)
     # The results that the compiled program keeps to itself, and that are not compared.

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +60,9 @@ class Side(ABC):
     call: Call  # the current one, as this model takes it
     narrowness = Narrowness()
     is_causal = False  # a language model that says so
+    drops_padding = False  # so its values have no rows for masked tokens
     pad_token = 0
+    options: Mapping[str, Any] = MappingProxyType({})  # its back end's, which may shape its graph
 
     def __init__(self, model: object, title: str) -> None:
         self.model = model
@@ -128,6 +131,10 @@ class Side(ABC):
 
     @abstractmethod
     def dataflow(self) -> Dataflow: ...
+
+    def save_with(self, weights: Mapping[str, Value], folder: Path) -> tuple[Path, str]:
+        """Write a copy with some `rounded` weights in float, and say how a user would make it."""
+        raise NotImplementedError
 
     def close(self) -> None:
         self.rewind()

@@ -68,6 +68,8 @@ class CallCheck:
         comparison = self._judge_kernels(plain, own)
         if subject.why_uncompiled:
             return verdict.not_compared(subject.why_uncompiled)
+        if comparison.reference.lacking:
+            return verdict.not_compared(comparison.reference.lacking, self._kernels)
         return verdict.decide(comparison, self._kernels, self._stages)
 
     def _compare(self, comparison: Comparison) -> None:

@@ -58,7 +58,7 @@ class Probing:
         self._last_failure = ""
         self._error: Error | None = None  # of the last fragment that could not be probed
         self._search: tuple[Narrowing, Finding] | None = None  # with the finding before it
-        self._is_ranked = False
+        self._is_ranked = self._has_parts = False
         self._tried: set[str] = set()
         self._unlikely: list[UntriedWorkaround] = []  # they did not cure the fragment
         self._is_cured_at: Callable[[Sequence[Line]], bool] = lambda lines: False
@@ -133,14 +133,14 @@ class Probing:
         except OutOfBudget:
             self.warnings.append("Narrowing stopped early to keep to the budget.")
             return
-        if self.failure is None:
+        if self.failure is None and self._has_parts:
             reason = f" A probe failed: {errors.reason(self._error)}" if self._error else ""
             self.warnings.append(f"The fault did not show in any part of the model alone.{reason}")
 
     def _search_among(self, programs: Iterable[Fragments], budget: Budget) -> None:
         """Up to the first that fails. A crash is followed into what its operations call."""
         for fragments in programs:
-            search = Narrowing(fragments, budget)
+            search, self._has_parts = Narrowing(fragments, budget), True
             try:
                 search.run()
             finally:

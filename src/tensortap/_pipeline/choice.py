@@ -75,9 +75,10 @@ def registration_of(model: object) -> registry.FormatRegistration:
     return registry.FORMATS[format_of(model)]
 
 
-def open_side(model: object) -> Side:
+def open_side(model: object, options: Mapping[str, object] | None = None) -> Side:
     refuse_package(model)
     side: Side = registry.load(registration_of(model).side)(loaded(model), title_of(model))
+    side.options = options or {}
     return side
 
 

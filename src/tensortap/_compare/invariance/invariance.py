@@ -45,7 +45,7 @@ def invariance(
         raise Error(f"to must be {', '.join(VARIATIONS)}, or a list of them, not {to!r}.")
     progress.announce("loading the model")
     with (
-        contextlib.closing(choice.open_side(model)) as side,
+        contextlib.closing(choice.open_side(model, options)) as side,
         contextlib.closing(BackEnd(side.model, backend, options)) as back_end,
     ):
         inputs.give(call, side)

@@ -1,0 +1,2 @@
+# The package overrides this setting when it is given as a flag.
+set(LLAMA_BUILD_COMMON OFF)
