@@ -33,7 +33,7 @@ def open_recording(path: str | os.PathLike[str]) -> Recording:
     ...     doubled = x * 2
     ...     return doubled.sum()
     >>> with tt.watch(record="run", select="doubled"):
-    ...     _ = torch.compile(model, backend="eager")(torch.ones(2))
+    ...     _ = torch.compile(model)(torch.ones(2))
     >>> tt.open_recording("run").value("doubled").tolist()
     [2.0, 2.0]
     """
