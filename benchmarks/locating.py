@@ -1,4 +1,4 @@
-"""The time to the faulty line of each Inductor case, beside PyTorch's bisector and minifier."""
+"""The time of a whole check of each Inductor case, beside PyTorch's bisector and minifier."""
 
 import contextlib
 import importlib.util
@@ -25,9 +25,10 @@ def against_bisector():
         for path in paths:
             ours.append(with_cold_cache(_check, path, seed=seed))
             theirs += with_cold_cache(_bisect, path, seed=seed)
-    remark = f"{sum(located for _, located in ours)} of {len(paths)} located"
-    ratio = sum(time for time, _ in ours) / theirs
-    return [Row("inductor: check against the bisector", "the cases", ratio, 1, remark)]
+    time, *counts = map(sum, zip(*ours, strict=True))
+    remark = "of {}: {} with the line first, {} among three, {} with the stage"
+    remark = remark.format(len(paths), *counts)
+    return [Row("inductor: check against the bisector", "the cases", time / theirs, 1, remark)]
 
 
 def minifier():
@@ -81,17 +82,15 @@ def _load(path):
 
 
 def _check(path):
-    """Without probing first, and once more with it where that names another line."""
-    case, total = _load(path), 0.0
-    culprits = {n for n, text in enumerate(path.read_text().splitlines(), 1) if "# culprit" in text}
+    """Its seconds, and whether the labels bear out its first line, one of three, and its stage."""
+    case, reports = _load(path), []
     keywords = {key: case.CASE[key] for key in ("options", "backward")}
-    for budget in (0, 120):
-        reports = []
-        total += seconds(lambda: reports.append(tt.check(*case.build(), **keywords, budget=budget)))  # noqa: B023
-        lines = reports[0].culprit.lines[:3] if reports[0].culprit else ()
-        if any(line.line in culprits and line.file == str(path) for line in lines):
-            return total, True
-    return total, False
+    time = seconds(lambda: reports.append(tt.check(*case.build(), **keywords)))
+    if not (culprit := reports[0].culprit):
+        return time, False, False, False
+    source = path.read_text().splitlines()
+    right = [x.file == str(path) and "# culprit" in source[x.line - 1] for x in culprit.lines]
+    return time, any(right[:1]), any(right[:3]), culprit.stage == case.CASE["stage"]
 
 
 def _bisect(path):

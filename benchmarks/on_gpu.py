@@ -1,12 +1,13 @@
 """python -m benchmarks.on_gpu prints what observing costs on a GPU. It needs no network."""
 
+import statistics
+
 import torch
 from torch._inductor.utils import fresh_cache
 
 import tensortap as tt
-from benchmarks.measure import Row, paired, seconds
+from benchmarks.measure import FEWEST_ROUNDS, Row, paired, seconds
 from benchmarks.observing import ignore
-from tensortap._compilers.dynamo import redirect
 
 
 def rows(name, model, x):
@@ -26,9 +27,8 @@ def rows(name, model, x):
         model.zero_grad()
         compiled(x).square().mean().backward()
 
-    def plain_step():
-        with redirect.suspended():
-            step()
+    def step_time():
+        return statistics.median(seconds(waited(step)) for _ in range(FEWEST_ROUNDS))
 
     def cold(work):
         torch.compiler.reset()
@@ -36,10 +36,11 @@ def rows(name, model, x):
             return seconds(waited(work))
 
     compiled, program, reports = torch.compile(model), tt.load(model, x), []
-    observed = waited(lambda: program.run(callback=ignore, copy=False))
+    observed = waited(lambda: program.run(callback=ignore))
     yield Row("empty callback", name, paired(observed, waited(infer)))
+    plain = step_time()
     with tt.watch(nan=True):
-        ratio = paired(waited(step), waited(plain_step))
+        ratio = step_time() / plain
     yield Row("training step with nan=True", name, ratio)
     ratio = cold(lambda: reports.append(tt.check(model, x))) / cold(infer)
     yield Row("check, time", name, ratio, remark=reports[0].verdict)

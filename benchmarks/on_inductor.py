@@ -1,11 +1,10 @@
-"""Observing, checking and watching a model under Inductor."""
+"""Observing and checking a model under Inductor."""
 
 import torch
 
 import tensortap as tt
 from benchmarks import models, observing
 from benchmarks.measure import Row, paired, peak_memory, seconds, with_cold_cache
-from tensortap._compilers.dynamo import redirect
 
 
 def observe(name):
@@ -48,22 +47,3 @@ def _check(name):
     reports = []
     time = seconds(lambda: reports.append(tt.check(model, x)))
     return time, peak_memory(), reports[0].verdict
-
-
-def watch(name):
-    model, x = models.in_torch(name)
-    compiled = torch.compile(model.train())
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-
-    def step():
-        optimizer.zero_grad()
-        compiled(x).square().mean().backward()
-        optimizer.step()
-
-    def plain_step():
-        with redirect.suspended():
-            step()
-
-    with tt.watch(nan=True):
-        ratio = paired(step, plain_step)
-    return [Row("inductor: training step with nan=True", name, ratio, 1.15)]

@@ -23,8 +23,8 @@ def observe(kind):
         lent = paired(lambda: program.run(callback=ignore, copy=False), decode)
         copied = paired(lambda: program.run(callback=ignore), decode)
     return [
-        Row(f"llama.cpp, {kind}: empty callback", "SmolLM2", lent, 1.15),
-        Row(f"llama.cpp, {kind}: a copy of every value", "SmolLM2", copied, 1.15),
+        Row(f"llama.cpp, {kind}: empty callback", "SmolLM2", copied, 1.15),
+        Row(f"llama.cpp, {kind}: the same with copy=False", "SmolLM2", lent, 1.15),
     ]
 
 

@@ -1,6 +1,7 @@
 """Observing and checking a model under ONNX Runtime."""
 
 import tempfile
+from pathlib import Path
 
 import onnx
 import onnxruntime
@@ -13,9 +14,10 @@ from benchmarks.measure import Row, in_new_process, paired, peak_memory
 def observe_and_check(name):
     with tempfile.TemporaryDirectory() as folder:
         path, inputs = in_new_process(models.in_onnx, name, folder)
-        plain, ours, peers = (
-            in_new_process(_memory_of, runner, path, inputs)
-            for runner in (_plain, _observed, _mark_all)
+        marked = in_new_process(_mark_all, path, folder)
+        plain, observed, keeping, peers = (
+            in_new_process(_memory_of, *x, inputs)
+            for x in ((_plain, path), (_observed, path), (_keeping, path), (_plain, marked))
         )
         run = _plain(path, inputs)
         program = tt.load(path, inputs)
@@ -26,9 +28,11 @@ def observe_and_check(name):
         )
         return [
             *rows,
-            Row("onnxruntime: empty callback, peak memory", name, ours / plain, 1.6),
+            Row("onnxruntime: empty callback, peak memory", name, observed / plain, 1.6),
             Row("onnxruntime: check", name, checking, 6, reports[0].verdict),
-            Row("peer: Polygraphy's mark-all, time", name, paired(_mark_all(path, inputs), run)),
+            Row("onnxruntime: all values kept, time", name, paired(_keeping(path, inputs), run)),
+            Row("onnxruntime: all values kept, peak memory", name, keeping / plain),
+            Row("peer: Polygraphy's mark-all, time", name, paired(_plain(marked, inputs), run)),
             Row("peer: Polygraphy's mark-all, peak memory", name, peers / plain),
         ]
 
@@ -62,14 +66,22 @@ def _plain(model, inputs):
 
 def _observed(path, inputs):
     program = tt.load(path, inputs)
-    return lambda: program.run(callback=observing.ignore, copy=False)
+    return lambda: program.run(callback=observing.ignore)
 
 
-def _mark_all(path, inputs):
+def _keeping(path, inputs):
+    program = tt.load(path, inputs)
+    return lambda: program.run(callback={}.__setitem__)
+
+
+def _mark_all(path, folder):
+    """A file in which every value is an output, so that the peer starts from a file too."""
     from polygraphy.backend.onnx import modify_outputs
     from polygraphy.constants import MARK_ALL
 
-    return _plain(modify_outputs(onnx.load(path), outputs=MARK_ALL).SerializeToString(), inputs)
+    marked, model = Path(folder, "marked.onnx"), modify_outputs(onnx.load(path), outputs=MARK_ALL)
+    onnx.save(model, marked, save_as_external_data=Path(f"{path}.data").exists())
+    return marked
 
 
 def _memory_of(runner, path, inputs):

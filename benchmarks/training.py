@@ -12,22 +12,24 @@ from benchmarks.models import MODELS
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
 STEPS = {"distilgpt2": 20, "SmolLM2": 8}
+# The words of each, and its aim for a step.
 COMMANDS = {
-    "check": ["-m", "tensortap", "check", SCRIPT, "--"],
-    "run --check-every 1": ["-m", "tensortap", "run", "--check-every", "1", SCRIPT],
+    "check": (["check", SCRIPT, "--"], 6),
+    "run --check-every 1": (["run", "--check-every", "1", SCRIPT], 6),
+    "run --nan": (["run", "--nan", SCRIPT], 1.15),
 }
 
 
 def checked(name):
     plain, rows = _train([SCRIPT], name), []
-    for title, command in COMMANDS.items():
-        steps, half = _train(command, name), STEPS[name] // 2
+    for title, (words, limit) in COMMANDS.items():
+        steps, half = _train(["-m", "tensortap", *words], name), STEPS[name] // 2
         unequal = sum(a["loss"] != b["loss"] for a, b in zip(steps, plain, strict=True))
         seconds = f"{_seconds(steps):.1f} s against {_seconds(plain):.1f} s"
         peaks = steps[-1]["peak"], plain[-1]["peak"]
         gigabytes = " against ".join(f"{peak / 2**20:.1f} GB" for peak in peaks)
         rows += [
-            Row(f"{title}: training step", name, _seconds(steps) / _seconds(plain), 6, seconds),
+            Row(f"{title}: compiled step", name, _seconds(steps) / _seconds(plain), limit, seconds),
             Row(f"{title}: peak memory", name, peaks[0] / peaks[1], 2, gigabytes),
             Row(f"{title}: the same, against half way", name, peaks[0] / steps[half]["peak"], 1.05),
             Row(f"{title}: losses with other bits", name, unequal, 0),
