@@ -1,4 +1,4 @@
-"""The suite that every compiler in the registry must pass.
+"""The suite that every compiler in the registry must pass, if it takes a PyTorch model.
 
 Each brings a module `plant_<name>.py` with context managers that plant a fault in the sine, while
 eager PyTorch and the back end's own reference stay right:
@@ -21,7 +21,11 @@ import tensortap as tt
 from tensortap._core import registry
 
 # Each package takes a C++ compiler ten seconds.
-BACKENDS = [pytest.param(x, marks=[pytest.mark.slow] * (x == "aoti")) for x in registry.COMPILERS]
+BACKENDS = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name == "aoti"))
+    for name, entry in registry.COMPILERS.items()
+    if entry.takes("PyTorch")
+]
 
 
 _OF_AOTI_IN_CI = re.compile("looking_inside|healthy_model|planted_fault")
