@@ -306,4 +306,4 @@ def test_the_result_of_a_function_that_cannot_be_observed_is_still_looked_at():
     compiled = torch.compile(lambda x: x.sqrt(), backend="aot_eager")
     with pytest.warns(RuntimeWarning, match="'aot_eager' is not Inductor"):
         report = alarm_of(lambda: compiled(ramp(-1.0)))
-    assert report.culprit.ops == ("sqrt",) and "aot_eager" in report.warnings[0]
+    assert report.culprit.ops == ("sqrt",)

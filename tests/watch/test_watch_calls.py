@@ -244,7 +244,7 @@ def test_memory_stays_flat_over_ten_times_the_iterations(gate, tmp_path):
         return sys.getallocatedblocks()
 
     with tt.watch(nan=True, record=tmp_path / "run"):
-        short, long = blocks_after(50), blocks_after(450)
+        short, long = map(blocks_after, (50, 450))  # each place in the code takes some room
     assert long - short < 100
 
 

@@ -1,9 +1,7 @@
 """Small ONNX models from a few lines of text, and ways to run them without tensortap."""
 
 import contextlib
-import itertools
 import runpy
-import textwrap
 
 import numpy as np
 import onnx
@@ -80,9 +78,9 @@ def planted(name, right, wrong):
 
 
 def printed_workaround(report):
-    """The indented block under the heading, as a user would copy it."""
-    lines = str(report).partition("Workaround (verified):\n")[2].splitlines()
-    return textwrap.dedent("\n".join(itertools.takewhile(lambda x: x[:4].isspace(), lines)))
+    """The block under the heading, which a user can copy as it is."""
+    assert f"Workaround (verified):\n{report.workaround.text}\n" in str(report)
+    return report.workaround.text
 
 
 def exit_status(script):

@@ -129,13 +129,23 @@ def _unless_internal(set_flag: Callable[[bool], None]) -> Callable[[bool], None]
     """This flag of the process makes compiled code mind a mode, and so recompile under `_Mode`.
 
     The modes of a compile or of our references, which run in some other thread, must leave it.
+    PyTorch's value is not used, since modes that overlap in two threads leave it set for good.
     """
 
-    def set_for_mode(flag: bool) -> None:
-        if not type(sys._getframe(1).f_locals.get("self")).__module__.startswith(_INTERNAL):
-            set_flag(flag)
+    def set_from_stack(toggled: Any = None) -> None:
+        modes = {*_python_dispatch._get_current_dispatch_mode_stack()} ^ {toggled}
+        set_flag(any(_is_users(x) and not x.ignore_compile_internals() for x in modes - {None}))
 
+    def set_for_mode(_: bool) -> None:  # called before the mode is pushed or popped
+        if _is_users(mode := sys._getframe(1).f_locals.get("self")):
+            set_from_stack(mode)
+
+    set_from_stack()
     return set_for_mode
+
+
+def _is_users(mode: object) -> bool:
+    return not type(mode).__module__.startswith(_INTERNAL)
 
 
 def _patch(stack: contextlib.ExitStack) -> None:
