@@ -3,8 +3,10 @@
 import contextlib
 import importlib.util
 import io
+import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -34,7 +36,8 @@ def against_bisector():
 def minifier():
     """It shrinks only a graph that fails its own test of accuracy, so that is the most it finds."""
     paths = [path for path in sorted(CASES.glob("inductor_*.py")) if _is_fault(path)]
-    noticed = sum(in_new_process(_is_noticed, path) for path in paths)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # nothing is timed
+        noticed = sum(pool.map(lambda path: in_new_process(_is_noticed, path), paths))
     remark = f"{noticed} of {len(paths)}"
     return [
         Row(

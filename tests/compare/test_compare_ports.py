@@ -69,6 +69,11 @@ def test_writes_in_place_are_followed_through_views():
     assert report.verdict == "diverged" and "y[:, :2] *= factor" in str(report)
 
 
+def test_a_difference_in_the_first_operation_on_an_input():
+    report = tt.compare(lambda x: x.relu() + 1, lambda x: x.abs() + 1, torch.tensor([-1.0, 2.0]))
+    assert report.verdict == "diverged", report
+
+
 def test_another_return_value_is_a_divergence():
     def both(x):
         return (y := x.sin()), y.cos()

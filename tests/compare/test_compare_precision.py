@@ -158,3 +158,10 @@ def test_a_healthy_copy_of_a_random_graph_is_not_called_another_model(seed, styl
     options = {"optimization_level": "disable"}
     report = tt.compare(model, quantized(model, feed, style, tmp_path), feed, options=options)
     assert report.verdict in ("match", "benign"), report
+
+
+@pytest.mark.parametrize("gain", [0.8, 1.25])
+def test_a_wrong_scale_does_not_hide_among_few_levels(gain, tmp_path):
+    other = lowered(chain(gain=gain), "weights", tmp_path)
+    report = tt.compare(chain(), other, CALLS)
+    assert report.verdict == "diverged" and "From the same inputs, h0 differs" in str(report)

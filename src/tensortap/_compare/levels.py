@@ -11,6 +11,8 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from tensortap._compare.widening import is_half
 from tensortap._core.arrays import Array
 from tensortap._core.dataflow import OperationFailed, natively
@@ -22,7 +24,13 @@ from tensortap._core.replay import Runner
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import Deviation
 from tensortap._numerics.matching import conformed
-from tensortap._numerics.thresholds import LEVEL_SHARE, part_rounding
+from tensortap._numerics.thresholds import (
+    GAIN_MARGIN,
+    GAIN_SHARE,
+    LEAST_GAIN,
+    LEVEL_SHARE,
+    part_rounding,
+)
 
 NOT_PRECISION = (
     "Lower precision does not explain that: a weight, a constant or an operation differs."
@@ -47,18 +55,28 @@ def if_within_levels(
     size, error = measure.magnitude(expected, expected.dtype)[0], _distance(actual, expected)
     floor = part_rounding(max(coarsest, FLOAT32_ROUNDOFF)) * size + level
     scatter = 2 / math.sqrt(max(actual.shape, default=1))  # of a mean over few numbers
+    moves: list[tuple[float, float]] = []  # of each trial: how far, and how much of it in scale
+
+    def allowance(value: Array, distance: float) -> float:
+        most, in_scale = map(max, zip(*moves, strict=True))
+        usual = (LEVEL_SHARE + scatter) * most
+        if _gain(value, expected) < max(LEAST_GAIN, GAIN_SHARE * distance / (size or 1)):
+            return floor + usual
+        # Rounding has no direction, but that it shrinks a value by the square of its error.
+        return floor + min(usual, GAIN_MARGIN * in_scale * size + (LEVEL_SHARE * most) ** 2 / size)
 
     def tests() -> Iterator[tuple[float, float]]:
         """An error and its allowance. Each takes one more run."""
         yield error, floor
-        before, most = run(natively), 0.0
+        before = run(natively)
         for trial in range(_TRIALS):
-            move = _distance(run(_dithering(levels, Dither(trial))), before)
-            most = max(most, (LEVEL_SHARE + scatter) * move)
-            yield error, floor + most
+            moved = run(_dithering(levels, Dither(trial)))
+            moves.append((_distance(moved, before), _gain(moved, before)))
+            yield error, allowance(actual, error)
         # What is clipped at the end of a range may be any number of levels off.
         with contextlib.suppress(OperationFailed):  # a kernel may take nothing but levels
-            yield _distance(run(_unrounded(levels)), expected), floor + most
+            distance = _distance(unrounded := run(_unrounded(levels)), expected)
+            yield distance, allowance(unrounded, distance)
 
     allowed = next((most for found, most in tests() if found <= most < math.inf), None)
     if allowed is None:
@@ -89,3 +107,15 @@ def _distance(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape:
         return math.inf
     return measure.distance(conformed(actual, expected), expected, expected.dtype)[0]
+
+
+def _gain(actual: Array, expected: Array) -> float:
+    """How far from 1 the factor is by which `expected` comes nearest. 0 if there is none."""
+    if actual.shape != expected.shape:
+        return 0.0
+    sums = np.zeros(2)
+    with np.errstate(all="ignore"):
+        for a, e in measure.chunks(conformed(actual, expected), expected):
+            sums += np.vdot(a, e), np.vdot(e, e)
+        gain = abs(float(sums[0] / sums[1]) - 1)
+    return gain if math.isfinite(gain) else 0.0

@@ -17,6 +17,11 @@ HALF_PART_ROUNDINGS = 4.0
 # A quantized node, as a share of how far it moves when each weight moves by one level. Rounding
 # moves a weight by half a level at most.
 LEVEL_SHARE = 0.5
+# A quantized node has a wrong scale if a factor makes up this share of its error, and is this far
+# from 1. Equal numbers all round alike, which in four bits can make a smaller one.
+GAIN_SHARE, LEAST_GAIN = 0.7, 0.1
+# Times the most that a few trials with other levels have changed that factor.
+GAIN_MARGIN = 2.0
 
 # A whole model, in margins. Independent errors add up as the root of their number, so this allows
 # for 64 steps that each use up their margin.
