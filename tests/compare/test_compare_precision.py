@@ -96,6 +96,12 @@ def test_a_copy_of_another_model_is_not_blamed_on_precision(style, change, value
     assert report.verdict == "diverged" and f"From the same inputs, {value} differs" in str(report)
 
 
+def test_a_repair_is_the_next_step_and_the_headline_has_no_name_of_the_quantizers(tmp_path):
+    report = tt.compare(chain(), lowered(chain(), "dynamic", tmp_path), CALLS, max_error=0.05)
+    headline, *_, last = str(report).splitlines()
+    assert headline == "DIVERGED  h2" and last.startswith("Next: Use the workaround"), report
+
+
 def test_a_copy_within_the_bound_is_saved_as_it_is(tmp_path):
     report = tt.compare(chain(), path := lowered(chain(), "dynamic", tmp_path), CALLS, max_error=9)
     assert (report.verdict, report.keep, report.workaround) == ("benign", (), None)

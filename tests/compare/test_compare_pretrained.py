@@ -54,6 +54,15 @@ def test_minilm_against_its_published_file(is_fused):
     )
 
 
+def test_a_healthy_fused_attention_gets_no_warning():
+    inputs = transformers.AutoTokenizer.from_pretrained(MINILM)(
+        ["The ferry leaves the harbour at seven.", "Is it late?"], padding=True, return_tensors="np"
+    )
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    report = tt.check(optimize_model(path, "bert", 12, 384, opt_level=0).model, dict(inputs))
+    assert report.verdict in ("match", "benign") and "slightly off" not in str(report), report
+
+
 def test_resnet_against_an_export_with_folded_norms(tmp_path):
     model, x = models.in_torch("resnet-50")[0], torch.from_numpy(models.example("resnet-50", 96))
     stages = "inner.resnet.encoder.stages"

@@ -124,10 +124,16 @@ def rounding_operations(
             return not is_whole(own)
         return not np.array_equal(measure.as_real(own), measure.as_real(precise), equal_nan=True)
 
+    def lacks_float64(op: Operation) -> bool:
+        """A product that fills all bits of float32 has rounded, whatever its float64 form says."""
+        return op.sums == "product" and _is_cut(native.get(op.outputs[0]), 4 * FLOAT32_ROUNDOFF)
+
     return frozenset(
         op
         for op in operations
-        if op.nature in ("quantizes", "saturates", "unrounded") or any(map(rounds, op.outputs))
+        if op.nature in ("quantizes", "saturates", "unrounded")
+        or any(map(rounds, op.outputs))
+        or lacks_float64(op)
     )
 
 
@@ -135,22 +141,21 @@ def cutting_operations(
     declared: Mapping[Operation, ReducedPrecision], native: Mapping[str, Value]
 ) -> frozenset[Operation]:
     """Those with numbers that their narrower type does not hold. It does hold a mask's 0 and 1."""
+    return frozenset(
+        op
+        for op, reduced in declared.items()
+        if reduced.operand_roundoff
+        and any(_is_cut(native.get(x), reduced.operand_roundoff) for x in (*op.inputs, *op.outputs))
+    )
 
-    def is_cut(value: Value, roundoff: float) -> bool:
-        pieces = measure.chunks(arrays.on_device(value)) if arrays.is_inexact(value) else ()
+
+def _is_cut(value: Value, roundoff: float) -> bool:
+    """Whether a type with that roundoff would change one of its numbers."""
+    pieces = measure.chunks(arrays.on_device(value)) if arrays.is_inexact(value) else ()
+    with np.errstate(all="ignore"):
         # Splitting a number as Veltkamp does leaves its leading bits.
         scaled = ((x, x * (roundoff * 2.0**52 + 1)) for (x,) in pieces)
         return any((np.isfinite(x) & (big - (big - x) != x)).any() for x, big in scaled)
-
-    with np.errstate(all="ignore"):
-        return frozenset(
-            op
-            for op, reduced in declared.items()
-            if reduced.operand_roundoff
-            and any(
-                is_cut(native.get(x), reduced.operand_roundoff) for x in (*op.inputs, *op.outputs)
-            )
-        )
 
 
 def is_whole(array: arrays.Array) -> bool:

@@ -19,10 +19,12 @@ def next_step(report: ReportContent) -> str | None:
     match report.verdict:
         case "fault" | "crash":
             return _after_fault(report)
+        case "diverged" if report.keep and report.workaround and report.workaround.verified:
+            return "Use the workaround, and try it on other samples."
+        case "diverged" if report.keep is not None and report.losses:
+            return "Keep the first of these in float, or allow a larger error."
         case "diverged" if report.culprit:
             return "Remove this difference and run again, since it may hide later ones."
-        case "diverged" if report.losses:
-            return "Keep the first of these in float, or allow a larger error."
         case "diverged":
             return "Open the page (--html), to see in which step the error grows."
         case "inconclusive":

@@ -44,7 +44,8 @@ def place(report: ReportContent) -> str:
     lines = evidence.lines or (evidence.counterpart.lines if evidence.counterpart else ())
     parts = [str(line) for line in lines[:1]]
     if not parts and report.culprit:
-        parts.append(listing(report.culprit.values, most=3 if evidence.models else 8))
+        # After the result of a part come the values inside it, which a converter has named.
+        parts.append(listing(report.culprit.values[: 1 if evidence.models else None], most=8))
     if evidence.module:
         # The layers of a `Sequential` are numbered, and "in 1" would read as a count.
         parts.append(f"in {'module ' * evidence.module[0].isdigit()}{evidence.module}")

@@ -17,7 +17,7 @@ _SUMMING: dict[Sums, str] = {
         ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum
         ReduceSumSquare SoftmaxCrossEntropyLoss""",
     "product": """Attention Conv ConvTranspose DeformConv Einsum Gemm GRU LinearAttention LSTM
-        MatMul RNN""",
+        GroupQueryAttention MatMul MultiHeadAttention RNN""",
     "axis": """CumProd CumSum Det DFT GridSample GroupNormalization InstanceNormalization
         LayerNormalization LogSoftmax LpNormalization LRN MeanVarianceNormalization Resize
         RMSNormalization RoiAlign Softmax STFT Upsample""",
