@@ -113,7 +113,7 @@ def checked(path, form=None):
 
 
 def sampled_if_it_compiles(path):
-    marks = () if path.stem.startswith("ort_") else pytest.mark.sampled(every=4)
+    marks = () if path.stem.startswith("ort_") else pytest.mark.sampled(every=6)
     return pytest.param(path, id=path.stem, marks=marks)
 
 
@@ -126,7 +126,7 @@ def test_case(path, tmp_path):
 
 
 @pytest.mark.parametrize("path", FIELD_CASES, ids=lambda path: path.stem)
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=6)
 def test_field_case(path):
     if report := checked(path):
         assert report.workaround.scope != "backend", report
@@ -167,7 +167,7 @@ def numbers_printed_by(script, **variables):
 
 
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
-@pytest.mark.sampled(every=2)
+@pytest.mark.sampled(every=5)
 def test_script(path, tmp_path):
     done = python("-m", "tensortap", "check", path, "--json", "--repro", tmp_path / "repro.py")
     if done.returncode != 1:

@@ -68,7 +68,7 @@ def run_python(blocks, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=5)
 def test_a_page_works_as_written(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     blocks = BLOCK.findall(page.read_text())

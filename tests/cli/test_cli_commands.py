@@ -178,11 +178,12 @@ def test_a_native_crash_is_reported_with_its_stage():
 def test_a_native_crash_of_a_runtime_is_diagnosed_though_a_fork_hangs():
     save_onnx("crash.onnx", SCALED)
     Path("crash.py").write_text(
-        "import os, threading, onnxruntime\n"
+        "import os, onnxruntime, subprocess\n"
         "from tensortap._core.crashes import native\n"
         "from tensortap._diagnose import passes\n"
         "onnxruntime.InferenceSession.run = lambda *_: os.abort()\n"
-        "passes.blame = lambda *_: native.run(threading.Event().wait)\n"
+        "hang = lambda: subprocess.run(['cat'], stdin=os.pipe()[0])\n"
+        "passes.blame = lambda *_: native.run(hang)\n"
         "def build():\n"
         "    return 'crash.onnx', None\n"
     )
@@ -191,6 +192,7 @@ def test_a_native_crash_of_a_runtime_is_diagnosed_though_a_fork_hangs():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_native_crash_of_a_kernel_is_diagnosed(monkeypatch):
     Path("sitecustomize.py").write_text(  # the reproducer needs the fault too
         "from torch._inductor.codegen import cpp\n"

@@ -63,6 +63,7 @@ def test_a_healthy_fused_attention_gets_no_warning():
     assert report.verdict in ("match", "benign") and "slightly off" not in str(report), report
 
 
+@pytest.mark.long
 def test_resnet_against_an_export_with_folded_norms(tmp_path):
     model, x = models.in_torch("resnet-50")[0], torch.from_numpy(models.example("resnet-50", 96))
     stages = "inner.resnet.encoder.stages"

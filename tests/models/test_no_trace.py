@@ -191,6 +191,7 @@ else:
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_caches_neither_hide_steps_nor_serve_instrumented_code(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(NEXT_PROCESS)

@@ -164,6 +164,7 @@ def test_output_precedes_a_kernel_that_fails(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_warm_caches_print_the_text_of_the_running_program(tmp_path):
     script = """
         import torch

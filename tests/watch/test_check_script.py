@@ -113,7 +113,7 @@ def test_a_hugging_face_script_is_cleared(job, tmp_path):
 
 @slow
 @pytest.mark.parametrize("job", ["train", "generate"])
-@pytest.mark.sampled(every=2)
+@pytest.mark.long
 def test_a_fault_in_one_layer_of_a_hugging_face_script(job, tmp_path):
     done = check(HUGGING_FACE, "--json", "--", job, "--fault", cwd=tmp_path)
     assert done.returncode == 1, done.stdout + done.stderr

@@ -110,14 +110,21 @@ class Native:
 
 
 def _hangs(child: int, ended: int) -> bool:
-    """Waits until the pipe `ended` closes, or the child has neither run nor started a process."""
+    """Waits until the pipe `ended` closes, or the child and its descendants stand still."""
     used = None
     while not select.select([ended], [], [], _MOST_IDLE_SECONDS)[0]:
-        before, used = used, _stat(str(child))[11:13]  # its processor time
-        parents = (_stat(name)[1:2] for name in os.listdir("/proc") if name.isdigit())
-        if used == before and [str(child)] not in parents:
+        before, used = used, _processor_times(str(child))
+        if used == before:
             return True
     return False
+
+
+def _processor_times(root: str) -> dict[str, list[str]]:
+    stats = {name: _stat(name) for name in os.listdir("/proc") if name.isdigit()}
+    family = [root]
+    for parent in family:
+        family += [name for name, stat in stats.items() if stat[1:2] == [parent]]
+    return {name: stats.get(name, [])[11:13] for name in family}
 
 
 def _stat(process: str) -> list[str]:

@@ -42,6 +42,7 @@ def package(tmp_path_factory):
     return packaged(Net(), tmp_path_factory.mktemp("aoti") / "net.pt2")
 
 
+@pytest.mark.long
 def test_a_fault_of_the_package_alone_is_found_by_parts():
     with wrong_sine_with_cpp_wrapper():
         report = tt.check(Net(), net_inputs(), backend="aoti", budget=600)

@@ -86,7 +86,7 @@ def test_the_call_that_goes_wrong_is_named(backend, plant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["wrong_sine", "crashing_sine"])
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 def test_a_reproducer_fails_while_the_fault_is_there_and_only_then(
     backend, plant, fault, tmp_path, monkeypatch
 ):

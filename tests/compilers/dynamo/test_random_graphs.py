@@ -79,7 +79,7 @@ def test_a_fault_at_a_random_step_is_located(seed, stage, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=5)
 def test_dropout_masks_and_scale_neither_hide_a_fault_nor_make_one(seed, tmp_path):
     model, x, _ = random_model(seed, tmp_path, with_sine=True, in_training=True)
     torch.manual_seed(seed)

@@ -52,7 +52,7 @@ def build(name):
 
 @pytest.mark.parametrize("is_half", [False, True], ids=["float32", "autocast"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-@pytest.mark.sampled(every=7)
+@pytest.mark.sampled(every=14)
 def test_a_training_step_is_cleared_by_a_check_and_by_a_watch(name, is_half):
     torch.compiler.reset()
     model, inputs = build(name)

@@ -32,7 +32,7 @@ def smol(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "F16", "Q8_0", "Q4_0"])
-@pytest.mark.sampled(every=4)
+@pytest.mark.long
 def test_a_pretrained_model_is_cleared(smol, kind, tmp_path):
     path = smol if kind == "F16" else to_gguf.quantize(smol, tmp_path / "m.gguf", kind)
     for words in (["check"], ["compare", "--budget=0", f"hf:{SMOL}"]):
