@@ -58,7 +58,7 @@ def if_within_levels(
     moves: list[tuple[float, float]] = []  # of each trial: how far, and how much of it in scale
 
     def allowance(value: Array, distance: float) -> float:
-        most, in_scale = map(max, zip(*moves, strict=True))
+        most, in_scale = max(x for x, _ in moves), max(x for _, x in moves)
         usual = (LEVEL_SHARE + scatter) * most
         if _gain(value, expected) < max(LEAST_GAIN, GAIN_SHARE * distance / (size or 1)):
             return floor + usual
