@@ -233,7 +233,10 @@ class _Auditing:
         if not (places := self._places[start:]):
             return
         told = places[: 1 + (_MOST_ALIKE if self._kind else _MOST_PLACES)]
-        first, *later = (blame(place, self._walk, self._kind) for place in told)
+        blames = (blame(place, self._walk, self._kind) for place in told)
+        first, later = next(blames), list(itertools.islice(blames, 1))
+        # One mistake in every layer is told twice, and then only listed.
+        later += blames if later and later[0].reasons != first.reasons else ()
         pair = first.place.pair
         assert pair.deviation.mismatch is not None
         theirs = f", the reference's {pair.counterpart}," * (
