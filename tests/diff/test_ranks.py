@@ -77,13 +77,13 @@ def test_one_recording_shows_parted_replicas_a_wrong_collective_and_a_missing_ra
     assert report.verdict == "inconclusive" and "only 1 of 2 ranks" in str(report)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("style", ["tp", "ddp", "fsdp"])
+@pytest.mark.sampled(every=3)
 def test_check_clears_a_job_and_names_the_line_of_a_fault(style, tmp_path):
     words = ["-m", "tensortap", "check", SCRIPT, "--repro", tmp_path / "bug.py", "--", style]
     done = on_two_ranks(*words, "compiled")
     assert done.returncode == 0 and done.stdout.count("Judged 3 calls") == 2, done.stdout
     done = on_two_ranks(*words, "compiled", "fault")
-    place = f"FAULT  {SCRIPT.name}:{marked(SCRIPT, '# culprit')}"
+    place = f"FAULT  {SCRIPT.name}:{marked(SCRIPT, 'culprit')}"
     assert place in done.stdout and "Workaround (verified)" in done.stdout, done.stdout
     assert list(tmp_path.glob("bug*.py"))

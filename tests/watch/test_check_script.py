@@ -126,7 +126,7 @@ def test_a_fault_in_one_layer_of_a_hugging_face_script(job, tmp_path):
 def test_no_collective_is_replayed():
     script = SCRIPTS / "train_ranks.py"
     done = on_two_ranks("-m", "tensortap", "check", script, "--", "ddp", "dtensor")
-    assert done.stdout.count("INCONCLUSIVE") >= 1, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count("Judged 12 calls") == 2, done.stdout
     assert "communicates with other ranks" in done.stdout
     assert "dtensor rank 0 step 5" in done.stderr and "dtensor rank 1 step 5" in done.stderr
 

@@ -51,6 +51,9 @@ def judged(compiled: Callable[..., Any], graph: CapturedGraph) -> Callable[..., 
         call = running_call.get()
         if not (call and call.is_judged and call.watched.judging) or _is_recomputation():
             return compiled(*arguments)
+        # DDP splits a graph by its buckets, and traces each piece that it has compiled.
+        if any(isinstance(x, torch._subclasses.FakeTensor) for x in arguments):
+            return compiled(*arguments)
         check = GraphCheck(call, call.watched.judging, graph, arguments)
         try:
             with check.real_run():
@@ -108,7 +111,7 @@ class GraphCheck(EagerCheck):
         if not self.has_returned:
             self.reason = reason  # which matters only if the real run has results
             self.steps.are_alone = True
-        elif reason == COMMUNICATES and self.steps.audits:
+        elif reason.startswith(COMMUNICATES) and self.steps.audits:
             self.judging.go_by_steps(self.steps.audits)
             name = self.call.watched.moment.function
             self.judging.unchecked[f"the decompositions of {name}"] = _BY_STEPS
