@@ -66,6 +66,17 @@ def test_a_padded_batch_is_cleared_with_any_cache(quantized, options):
     assert_cleared(tt.check(quantized, PADDED, options=options))
 
 
+def test_a_gelu_far_below_zero_may_underflow_and_still_be_found_wrong(tmp_path):
+    def one_channel_far_below(settings, tensors):
+        tensors["blk.0.ffn_up.bias"][7] = -9
+
+    report = tt.check(path := file_of("gpt2", tmp_path, "Q4_0", one_channel_far_below), IDS)
+    assert_cleared(report)
+    assert not report.warnings
+    with wrong_kernel("GELU", factor=1.02):
+        assert tt.check(path, IDS).culprit.ops == ("GELU",)
+
+
 def test_the_defaults_grow_to_hold_the_tokens(quantized):
     assert_cleared(tt.check(quantized, {"input_ids": np.arange(600)[None] % 320}))
 

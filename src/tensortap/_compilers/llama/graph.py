@@ -23,10 +23,11 @@ from tensortap._models.sequences import LOGITS
 
 IN_HALF, IN_BFLOAT = (in_narrower_type("", dtype) for dtype in ("float16", "bfloat16"))
 FROM_A_TABLE = ("GELU", "GELU_QUICK", "GEGLU")  # of float16, on a CPU
-_TOKENS = "inp_tokens"
 _MOVES = (*VIEWS, "CONT", "GET_ROWS", "CONCAT", "REPEAT")
 _SUMS: dict[str, Any] = dict.fromkeys((*PRODUCTS, "FLASH_ATTN_EXT"), "product")
 _SUMS |= {"NORM": "axis", "RMS_NORM": "axis", "SOFT_MAX": "axis", "SUM_ROWS": "reduction"}
+# Far below zero, their results cancel or underflow.
+_NATURES: dict[str, Any] = dict.fromkeys((*FROM_A_TABLE, "GELU_ERF", "GEGLU_ERF"), "saturates")
 _SUMS_IN_HALF = (3, 7)  # the kernels of Q4_1 and Q5_1 keep the sum of each block of the input
 
 
@@ -36,7 +37,7 @@ class GgmlGraph:
     def __init__(self, survey: Survey, is_exact: bool = False) -> None:
         self._survey, self._is_exact = survey, is_exact
         self.nodes = {node.name: node for node in survey.nodes}
-        self.inputs = {k: x.data for k, x in self.nodes.items() if x.site == _TOKENS}
+        self.inputs = {k: x.data for k, x in self.nodes.items() if x.site == "inp_tokens"}
         self.keys: dict[str, str] = {}  # that of the metadata, for each setting
         self._names = UnusedNames(self.nodes)
         self._settings: dict[tuple[str, float], str] = {}
@@ -85,7 +86,7 @@ class GgmlGraph:
             internal=node.kind == FREQUENCIES,
             module=weight or self._layer,
             sums=_SUMS.get(node.kind),
-            nature="quantizes" if quantizes and not node.is_exact else None,
+            nature="quantizes" if quantizes and not node.is_exact else _NATURES.get(node.kind),
             settings=(*(x.name for x in sources if not (x.kind or x.is_weight)), *named),
             moves=node.kind in _MOVES,
             site=re.sub(r"(node|leaf)_\d+", "", node.site),
