@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -35,6 +36,7 @@ from tensortap._core.text import listing
 from tensortap._numerics.thresholds import MASK_BELOW
 
 _FLOAT = re.compile(r"(?<![\w./])-?\d+(?:\.\d*(?:e[+-]?\d+)?|e[+-]?\d+)(?![\w./])")
+_Ops: TypeAlias = list[Operation]
 _MOST_SWAPPED = 5  # values that a part reads
 _MOST_MENDED = 12  # products in a part, which a layer has fewer of
 _LOSES_DIGITS = (
@@ -95,12 +97,30 @@ def _between_models(place: DifferingParts, walk: Walk) -> Blame:
         # Its settings get tried, so what the reference works out of positions is the least likely.
         theirs.sort(key=lambda op: op.module != place.reference.steps[-1].module)
         own = [op for op in own if not op.moves] or own
+    for explain in (_by_mistake, _by_precision, _by_swap, _by_weight, _by_constant):
+        if found := explain(place, walk, own, theirs):
+            return found
+    # Products and the like that apply the right weights are the least likely.
+    theirs.sort(key=lambda op: bool(weights_of(op, place.reference)))
+    reasons = list(_about_structure(own, theirs, place))
+    return Blame(
+        place, own or place.own.steps[::-1], theirs or place.reference.steps[::-1], reasons, False
+    )
+
+
+def _by_mistake(place: DifferingParts, walk: Walk, own: _Ops, theirs: _Ops) -> Blame | None:
+    """A mistake that the other model's format is prone to."""
     if mend := _known_mistake(place):
         reading = [
             op for op in place.own.operations if not mend.values.keys().isdisjoint(op.inputs)
         ]
         theirs.sort(key=lambda op: weights_of(op, place.reference).isdisjoint(mend.names))
         return Blame(place, reading or own, theirs, [mend.sentence], constants=mend.names)
+    return None
+
+
+def _by_precision(place: DifferingParts, walk: Walk, own: _Ops, theirs: _Ops) -> Blame | None:
+    """A part that its levels do not explain, or one that float64 cures."""
     if walk.pairs.is_on_levels(place.own):
         theirs.sort(key=lambda op: op.sums != "product")
         return Blame(place, own or place.own.steps[::-1], theirs, [NOT_PRECISION])
@@ -110,11 +130,21 @@ def _between_models(place: DifferingParts, walk: Walk) -> Blame:
         op, reason = lost
         twins = [x for x in place.reference.operations if op.lines and x.lines[:1] == op.lines[:1]]
         return Blame(place, [op], twins[-1:] or theirs, [reason])
+    return None
+
+
+def _by_swap(place: DifferingParts, walk: Walk, own: _Ops, theirs: _Ops) -> Blame | None:
+    """Two values that are read in each other's place."""
     if swapped := next(_swapped(place, walk), None):
         names, weights = swapped
         reasons = [f"The other model has {' and '.join(names)} swapped."]
         reasons += [f"They come from its {' and '.join(weights)}."] * (len(weights) == 2)
         return Blame(place, own, theirs, reasons)
+    return None
+
+
+def _by_weight(place: DifferingParts, walk: Walk, own: _Ops, theirs: _Ops) -> Blame | None:
+    """A weight of the reference that the other model lacks."""
     lacking = lacking_weights(place)
     reading = [op for op in theirs if weights_of(op, place.reference) & lacking.keys()]
     if is_folded(place, reading):
@@ -134,6 +164,11 @@ def _between_models(place: DifferingParts, walk: Walk) -> Blame:
             largest, [x for names in later for x in sorted(names)], lacking, place
         )
         return Blame(place, own, _first(culprit, theirs), [reason])
+    return None
+
+
+def _by_constant(place: DifferingParts, walk: Walk, own: _Ops, theirs: _Ops) -> Blame | None:
+    """The one number in which the two parts differ."""
     ours, others = _numbers(place.reference), _numbers(place.own)
     only_ours, only_others = _without(ours, others), _without(others, ours)
     if len(ours) == len(others) and not (only_ours and only_others):  # a plain one may differ too
@@ -144,12 +179,7 @@ def _between_models(place: DifferingParts, walk: Walk) -> Blame:
             reasons = [f"A constant differs: it is {other:.6g}, and {number:.6g} in the reference."]
             reasons += () if own_culprit.lines else _about_sizes(number, other, place.reference)
             return Blame(place, _first(own_culprit, own), _first(culprit, theirs), reasons)
-    # Products and the like that apply the right weights are the least likely.
-    theirs.sort(key=lambda op: bool(weights_of(op, place.reference)))
-    reasons = list(_about_structure(own, theirs, place))
-    return Blame(
-        place, own or place.own.steps[::-1], theirs or place.reference.steps[::-1], reasons, False
-    )
+    return None
 
 
 def _known_mistake(place: DifferingParts) -> Mend | None:

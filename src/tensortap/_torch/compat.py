@@ -117,6 +117,7 @@ _NAMED = {
         " is_functorch_wrapped_tensor is_batchedtensor get_unwrapped maybe_get_level maybe_get_bdim"
     ),
     "outside_transforms": "_functorch.pyfunctorch:temporarily_clear_interpreter_stack",
+    "FakeTensor": "_subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "_subclasses.fake_tensor:FakeTensorMode",
     "DispatchMode": "utils._python_dispatch:TorchDispatchMode",
     "tree_leaves": "utils._pytree:tree_leaves",

@@ -25,6 +25,7 @@ from tensortap._nonfinite import kinds, shared
 from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
+from tensortap._torch import compat
 from tensortap._watch.judging import JudgedKernels, Judging
 from tensortap._watch.torch_compile import derivatives
 from tensortap._watch.torch_compile.boundary import Gradients
@@ -52,7 +53,7 @@ def judged(compiled: Callable[..., Any], graph: CapturedGraph) -> Callable[..., 
         if not (call and call.is_judged and call.watched.judging) or _is_recomputation():
             return compiled(*arguments)
         # DDP splits a graph by its buckets, and traces each piece that it has compiled.
-        if any(isinstance(x, torch._subclasses.FakeTensor) for x in arguments):
+        if any(isinstance(x, compat.FakeTensor) for x in arguments):
             return compiled(*arguments)
         check = GraphCheck(call, call.watched.judging, graph, arguments)
         try:
