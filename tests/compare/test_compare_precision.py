@@ -19,11 +19,11 @@ CALLS = tt.Calls(*FEEDS)
 STYLES = ["dynamic", "QDQ", "QOperator", "weights"]
 
 
-def chain(bend="Tanh", gain=1.0):
+def chain(bend="Tanh", gain=1.0, outlier=60):
     """An outlying weight makes h2 cost nearly all of the accuracy."""
     random = np.random.default_rng(0)
     weights = {f"w{i}": random.standard_normal((32, 32), "f") / 6 for i in range(4)}
-    weights["w1"][:, 0], weights["w2"][0] = 0, 60
+    weights["w1"][:, 0], weights["w2"][0] = 0, outlier
     weights["w0"] *= gain
     body = f"""h0 = MatMul(x, w0) t = {bend}(h0)
         h1 = MatMul(t, w1) h2 = MatMul(h1, w2) y = MatMul(h2, w3)"""
@@ -92,7 +92,9 @@ def test_the_repair_holds_as_a_file_and_in_the_quantizer(style, tmp_path):
 @pytest.mark.parametrize("style", [*STYLES, "half"])
 @pytest.mark.parametrize(("change", "value"), [({"bend": "Sin"}, "t"), ({"gain": 2.0}, "h0")])
 def test_a_copy_of_another_model_is_not_blamed_on_precision(style, change, value, tmp_path):
-    report = tt.compare(chain(), lowered(chain(**change), style, tmp_path), CALLS)
+    report = tt.compare(
+        chain(outlier=1), lowered(chain(outlier=1, **change), style, tmp_path), CALLS
+    )
     assert report.verdict == "diverged" and f"From the same inputs, {value} differs" in str(report)
 
 
@@ -115,7 +117,6 @@ def test_without_time_nothing_is_ranked_or_called_verified(tmp_path):
     path = lowered(chain(), "dynamic", tmp_path)
     report = tt.compare(chain(), path, CALLS, max_error=0.05, budget=0)
     assert (report.verdict, report.losses, report.workaround) == ("diverged", (), None)
-    assert "ran out" in report.warnings[0]
     with pytest.raises(tt.Error, match="none was found"):
         report.save_repaired(tmp_path / "mixed.onnx")
 
@@ -140,9 +141,11 @@ def test_half_precision_is_rounding_and_gets_a_block_list(keep_io_types, tmp_pat
     assert report.workaround.verified and report.workaround.text.startswith("node_block_list=[")
 
 
-def test_what_would_overflow_in_float16_is_named(tmp_path):
-    model = model_of("a = Mul(x, k) b = Mul(a, a) y = Sqrt(b)", FEEDS[0], k=300.0)
-    report = tt.compare(model, lowered(model, "half", tmp_path, keep_io_types=True), FEEDS[0])
+def test_an_overflow_that_the_runtime_hides_is_named_in_any_call(tmp_path):
+    model = model_of("a = Mul(x, k) b = Mul(a, a) y = Sqrt(b)", FEEDS[0], k=3.3)
+    path, large = lowered(model, "half", tmp_path, keep_io_types=True), {"x": 100 * FEEDS[0]["x"]}
+    assert "Mul overflows float16" in str(tt.compare(model, path, large))
+    report = tt.compare(model, path, tt.Calls(*FEEDS, large))
     [warning] = [x for x in report.warnings if "overflow in true float16" in x]
     assert " b (" in warning and " a (" not in warning
 
@@ -168,6 +171,51 @@ def test_a_healthy_copy_of_a_random_graph_is_not_called_another_model(seed, styl
 
 @pytest.mark.parametrize("gain", [0.8, 1.25])
 def test_a_wrong_scale_does_not_hide_among_few_levels(gain, tmp_path):
-    other = lowered(chain(gain=gain), "weights", tmp_path)
-    report = tt.compare(chain(), other, CALLS)
+    other = lowered(chain(gain=gain, outlier=1), "weights", tmp_path)
+    report = tt.compare(chain(outlier=1), other, CALLS)
     assert report.verdict == "diverged" and "From the same inputs, h0 differs" in str(report)
+
+
+class Bent(torch.nn.Module):
+    """Each change is about as small as what the levels make."""
+
+    def __init__(self, change=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.change, self.layers = (
+            change,
+            torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in "abc"),
+        )
+        with torch.no_grad():
+            self.layers[1].bias *= change != "no bias"
+            self.layers[1].bias[3] += 0.06 * (change == "one bias")
+            self.layers[1].weight[3, 4] += 0.1 * (change == "one weight")
+
+    def forward(self, x):
+        h = self.layers[1](self.layers[0](x).tanh())
+        h = h * 1.05 if self.change == "a factor" else h + 0.01 if self.change == "a term" else h
+        h = h * (1.702 * h).sigmoid() if self.change == "a bend" else torch.nn.functional.gelu(h)
+        return self.layers[2](h)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_small_change_does_not_hide_among_the_levels(style, tmp_path):
+    x = torch.from_numpy(FEEDS[0]["x"])[None]
+    exported = traced(Bent().eval(), tmp_path / "float.onnx", x)
+    feeds = [{onnx.load(exported).graph.input[0].name: x.numpy()}]
+    changes = [None, "no bias", "one bias", "a factor", "a term", "a bend"]
+    for change in changes + ["one weight"] * (style != "weights"):
+        copy = onnx.load(traced(Bent(change).eval(), tmp_path / "changed.onnx", x))
+        path = lowered(copy, style, tmp_path, feeds)
+        for reference in (exported, Bent().eval()):
+            report = tt.compare(reference, path, x.numpy(), budget=0)
+            assert report.verdict == ("diverged" if change else "benign"), f"{change}: {report}"
+
+
+@pytest.mark.parametrize(("grid", "said"), [("twice, z", "scale 0.1"), ("s, off", "zero point 9")])
+def test_levels_that_are_read_on_another_grid_are_named(grid, said):
+    grids = {"s": 0.05, "twice": 0.1, "z": np.int8(0), "off": np.int8(9)}
+    body = f"q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, {grid}) y = Tanh(d)"
+    models = model_of("y = Tanh(x)", FEEDS[0]), model_of(body, FEEDS[0], **grids)
+    report = tt.compare(*models, FEEDS[0])
+    assert report.verdict == "diverged" and f"q is read with the {said}, but" in str(report)

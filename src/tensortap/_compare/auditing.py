@@ -239,12 +239,13 @@ class _Auditing:
         later += blames if later and later[0].reasons != first.reasons else ()
         pair = first.place.pair
         assert pair.deviation.mismatch is not None
+        # The user knows a value of a graph by the name that it had before it was quantized.
+        is_renamed = self._own.levels and not any(op.lines for op in first.reference)
+        name = pair.counterpart if is_renamed else pair.name
         theirs = f", the reference's {pair.counterpart}," * (
-            pair.counterpart != pair.name and not self._kind
+            pair.counterpart != name and not self._kind
         )
-        differs = (
-            f"From the same inputs, {pair.name}{theirs} differs {pair.deviation.mismatch.text}."
-        )
+        differs = f"From the same inputs, {name}{theirs} differs {pair.deviation.mismatch.text}."
         others = list(dict.fromkeys(f"Also differs {_brief(x)}" for x in later))
         if rest := [
             Blame(x, x.own.steps[::-1], x.reference.steps[::-1], ())
@@ -258,10 +259,11 @@ class _Auditing:
         if self._walk.pairs.selector.is_used and own and isinstance(site := own[0].site, Line):
             # The user's own lines only make the two calls.
             found = dataclasses.replace(found, lines=tuple(dict.fromkeys([site, *found.lines])))
+        values = (name, *found.values) if is_renamed else (*found.values, name)
         yield dataclasses.replace(
             found,
             module=first.module,
-            values=tuple(dict.fromkeys([*found.values, pair.name, *first.constants])),
+            values=tuple(dict.fromkeys([*values, *first.constants])),
             row=next(
                 (at for at, x in enumerate(rows) if x.wrong and x.step.name == pair.name), None
             ),
@@ -304,5 +306,4 @@ def _brief(found: Blame) -> str:
         (f" ({op.lines[0]})" for op in (*found.own[:1], *found.reference[:1]) if op.lines), ""
     )
     place = f"in {found.module}" if found.module else f"at {found.place.pair.name}"
-    reason = found.reasons[0] if found.reasons else ""
-    return f"{place}{line}{f': {reason[:1].lower()}{reason[1:]}' if reason else '.'}"
+    return " ".join([f"{place}{line}.", *found.reasons[:1]])

@@ -123,7 +123,9 @@ def _by_precision(place: DifferingParts, walk: Walk, own: _Ops, theirs: _Ops) ->
     """A part that its levels do not explain, or one that float64 cures."""
     if walk.pairs.is_on_levels(place.own):
         theirs.sort(key=lambda op: op.sums != "product")
-        return Blame(place, own or place.own.steps[::-1], theirs, [NOT_PRECISION])
+        computing = [op for op in own if op.sums or op not in place.own.flow.levels]
+        computing.sort(key=lambda op: op.sums != "product")
+        return Blame(place, computing or place.own.steps[::-1], theirs, [NOT_PRECISION])
     if place.is_cured_by({}, in_float64):
         if not (lost := walk.pairs.run.lost_in(place.own.operations)):
             return Blame(place, own, theirs, [_LOSES_DIGITS])

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tensortap._compare import inputs, package, padding, tokens
 from tensortap._compare.auditing import Parts, parts_of
 from tensortap._compare.back_end import BackEnd, DoesNotRun
 from tensortap._compare.lowered.choice import mix_for
+from tensortap._compare.lowered.compared import Compared
 from tensortap._compare.lowered.ranking import Ranking
-from tensortap._core import lazy, progress, registry
+from tensortap._core import lazy, progress
 from tensortap._core.errors import Error
 from tensortap._core.findings import Drift
 from tensortap._core.precision import FLOAT32_ROUNDOFF, ON_LEVELS
-from tensortap._core.results import Results
 from tensortap._core.subject import Call
 from tensortap._core.text import counted, listing
 from tensortap._diagnose import verdict
@@ -27,17 +26,15 @@ from tensortap._diagnose.checker import checked_budget, rank
 from tensortap._diagnose.reporting import report_on
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.matching import LARGEST_ERROR, Matched
-from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, LARGE_ERROR, most_rounding
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, most_rounding
 from tensortap._pipeline import choice
 from tensortap._report import about
 from tensortap._report.content import CLEARED, evidence_of, saying, with_about, with_evidence
 from tensortap._report.report import CompileError, Report
 
-_Run: TypeAlias = Callable[[], Results]
 _REFERENCE = "the reference"
 _AS_WRITTEN = "As written, the other model computes what the reference does."
 _RUNS_AS_WRITTEN = "The other model runs as written."
-_NEXT_STEP = "If that is too much for your task, keep this place in float32 and compare again."
 _ADAPT = "If that is meant, wrap the reference in a function that returns what both have."
 
 
@@ -86,7 +83,7 @@ class _Comparer(contextlib.ExitStack):
         super().__init__()
         self._back_end, self._options = BackEnd(other, backend, options), options
         self._is_eager = self._back_end.is_eager
-        self._is_on_runtime = backend in (None, "onnxruntime")
+        self._backend = backend
         self._max_error, self._budget = max_error, budget
         progress.announce("loading the models")
         self._reference, self._other = (
@@ -95,18 +92,11 @@ class _Comparer(contextlib.ExitStack):
         )
         self.callback(self._back_end.close)
         self._errors: list[float] = []  # of each call that was made
+        self._kept: Sequence[Matched] = ()
 
     def report(self, calls: Sequence[Call]) -> Report:
         reference, other = self._reference, self._other
-        lowered = choice.registration_of(other.model).lowered
-        if lowered and type(reference) is type(other) and other.has_lowered(reference):
-            options = (self._options or {}) if self._is_on_runtime else {}
-            opened = registry.load(lowered)(
-                reference, other, options, self._max_error, self._budget
-            )
-            report = self._on_lowered(calls, self.enter_context(opened))
-        else:
-            report = self._on_each(calls)
+        report = self._on_each(calls)
         error = max(self._errors, default=None)
         evidence = evidence_of(report)
         if evidence.counterpart and not other.parameters.is_python:  # its nodes are its code
@@ -131,29 +121,43 @@ class _Comparer(contextlib.ExitStack):
     def _on_each(self, calls: Sequence[Call]) -> Report:
         worst: _Judged | None = None
         reference, other = self._reference, self._other
-        run_other = other.results if self._is_eager else self._compiled_results
-        for index, call in enumerate(calls):
-            try:
-                matched = self._make(index, call, reference.results, run_other)
-            except DoesNotRun:
-                if (report := self._on_failure()).culprit is None:
-                    raise
-                return _in_call(report, index, len(calls))
-            if index + 1 == len(calls) and not other.parameters.is_python:
-                self._back_end.close()  # so that its copy of the weights makes room for the walk
-            comparison = matched.comparison(_REFERENCE, reference.results)
-            if worst and not (comparison.differing or matched.lacking):
-                continue
-            parts = parts_of(reference, other, matched, comparison)
-            judged = _Judged(self._on_call(matched, comparison, parts), index, matched, parts)
-            worst = max(filter(None, [worst, judged]), key=lambda x: rank(x.report))
-            if judged.report.verdict == "fault" or parts.audit.divergence:
-                break
+        try:
+            for index, matched in self._to_judge(calls):
+                if len(self._errors) == len(calls) and not other.parameters.is_python:
+                    self._back_end.close()  # its copy of the weights makes room for the walk
+                comparison = matched.comparison(_REFERENCE, reference.results)
+                if worst and not (comparison.differing or matched.lacking):
+                    continue
+                parts = parts_of(reference, other, matched, comparison)
+                judged = _Judged(self._on_call(matched, comparison, parts), index, matched, parts)
+                worst = max(filter(None, [worst, judged]), key=lambda x: rank(x.report))
+                if judged.report.verdict == "fault" or parts.audit.divergence:
+                    break
+        except DoesNotRun:
+            if (report := self._on_failure()).culprit is None:
+                raise
+            return _in_call(report, len(self._errors), len(calls))
         assert worst is not None
         report = self._ranked(worst, calls)
-        if report.cause and worst.matched.error >= LARGE_ERROR and not report.losses:
-            report = saying(report, *[_NEXT_STEP] * bool(evidence_of(report).code))
-        return _in_call(self._in_tokens(report, worst.matched), worst.call, len(calls))
+        if report.verdict != "match":
+            report = saying(report, *tokens.sentences(worst.matched, reference))
+        return _in_call(report, worst.call, len(calls))
+
+    def _to_judge(self, calls: Sequence[Call]) -> Iterator[tuple[int, Matched]]:
+        """The calls whose steps are due, each while it is the current one.
+
+        A lowered file differs on every sample, and has no state, so only its worst is due.
+        """
+        made = (self._make(index, call) for index, call in enumerate(calls))
+        reference, other = self._reference, self._other
+        has_state = reference.parameters.is_python or other.parameters.is_python
+        if has_state or other.narrowness <= reference.narrowness:
+            yield from enumerate(made)
+            return
+        self._kept = self.enter_context(lazy.on_disk(made))
+        index = self._errors.index(max(self._errors))
+        inputs.give(calls[index], reference, other)
+        yield index, self._kept[index]
 
     def _on_call(self, matched: Matched, comparison: Comparison, parts: Parts) -> Report:
         most = math.inf if ON_LEVELS in parts.audit.reduced else most_rounding(FLOAT32_ROUNDOFF)
@@ -172,10 +176,9 @@ class _Comparer(contextlib.ExitStack):
         report, matched, parts = worst.report, worst.matched, worst.parts
         if report.verdict in ("match", "fault") or not self._budget:
             return report
-        sides = self._reference, self._other
-        if parts.originals and len(calls) > 1:
-            inputs.give(calls[worst.call], *sides)
-        with mix_for(sides, self._is_eager, calls, matched, parts) as mix:
+        sides, setup = (self._reference, self._other), (self._backend, self._options or {})
+        compared = Compared(*sides, *setup, calls, self._kept, worst.call, matched, parts)
+        with mix_for(compared) as mix:
             if mix is None:
                 return report
             ranking = Ranking(mix, self._max_error, self._budget)
@@ -187,10 +190,6 @@ class _Comparer(contextlib.ExitStack):
                 report = self._on_call(matched, matched.comparison(_REFERENCE), parts)
         return ranking.completed(report)
 
-    def _in_tokens(self, report: Report, matched: Matched) -> Report:
-        is_told = report.verdict != "match"
-        return saying(report, *tokens.sentences(matched, self._reference) if is_told else ())
-
     def _on_failure(self) -> Report:
         """The report on a call that the back end fails on: the model's fault, or its own."""
         nothing = Matched({}, {}, {})
@@ -198,30 +197,6 @@ class _Comparer(contextlib.ExitStack):
         parts = parts_of(self._reference, self._other, nothing, comparison)
         is_due = parts.coverage.checked == parts.coverage.steps > 0
         return self._decided(nothing, comparison, parts, _RUNS_AS_WRITTEN * is_due)
-
-    def _on_lowered(self, calls: Sequence[Call], lowered: Any) -> Report:
-        reference, other = self._reference, self._other
-        expected, actual = (functools.partial(lowered.results, x) for x in (reference, other))
-
-        def make() -> Iterator[tuple[Matched, Call, Call]]:
-            for index, call in enumerate(calls):
-                run = actual if self._is_on_runtime else self._compiled_results
-                yield self._make(index, call, expected, run), reference.call, other.call
-
-        with lazy.on_disk(make()) as made:
-            worst, *given = made[index := self._errors.index(max(self._errors))]
-            for side, call in zip((reference, other), given, strict=True):
-                side.turn_to(call)
-            comparison = worst.comparison(_REFERENCE)
-            parts = lowered.parts(
-                lazy.Mapped(lambda x: (x[0], x[1].kwargs), made), worst, comparison
-            )
-        written = max((drift.error for drift in parts.audit.drifts), default=math.inf)
-        sentence = f"As written, the other model differs by a relative {written:.2g}."
-        is_due = bool(comparison.differing and worst.error > AS_GOOD_AS_REFERENCE * written)
-        report = self._decided(worst, comparison, parts, sentence * is_due)
-        report = lowered.completed(dataclasses.replace(report, error=worst.error))
-        return _in_call(self._in_tokens(report, worst), index, len(calls))
 
     def _decided(
         self, matched: Matched, comparison: Comparison, parts: Parts, as_written: str
@@ -244,21 +219,20 @@ class _Comparer(contextlib.ExitStack):
         decision = verdict.decide(comparison, [audit], gaps=gaps, max_error=self._max_error)
         return report_on(decision, [audit], parts.scope, coverage=parts.coverage)
 
-    def _make(self, index: int, call: Call, run_reference: _Run, run_other: _Run) -> Matched:
+    def _make(self, index: int, call: Call) -> Matched:
         reference, other = self._reference, self._other
         progress.announce(f"running both models{f', call {index}' if index else ''}")
         for side in (reference, other) if index else ():
             if side is reference or self._is_eager:
                 side.carry_out()
         inputs.give(call, reference, other)
-        if not (matched := Matched.of(run_reference(), run_other())).names:
+        expected = reference.results()
+        actual = other.results() if self._is_eager else self._back_end.results(other)
+        if not (matched := Matched.of(expected, actual)).names:
             raise matched.refusal()
         matched = padding.left_out(matched, reference)
         self._errors.append(matched.error)
         return matched
-
-    def _compiled_results(self) -> Results:
-        return self._back_end.results(self._other)
 
     def _on_back_end(self, as_written: str) -> Report:
         try:

@@ -1,15 +1,18 @@
 """Whether quantization explains how a part differs.
 
-The yardstick is the part itself: how far its result moves when each of its quantized numbers
-moves by one level. Rounding moves a number by half a level at most.
+The part runs without rounding its activations, so that only its weights' levels are left. The
+yardstick is how far its result moves when each of those moves by one level. Rounding moves a number
+by half a level at most.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,9 +25,9 @@ from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Value
 from tensortap._core.replay import Runner
 from tensortap._numerics import measure
-from tensortap._numerics.allowance import Deviation
 from tensortap._numerics.matching import conformed
 from tensortap._numerics.thresholds import (
+    EXPLAINED_SHARE,
     GAIN_MARGIN,
     GAIN_SHARE,
     LEAST_GAIN,
@@ -36,77 +39,122 @@ NOT_PRECISION = (
     "Lower precision does not explain that: a weight, a constant or an operation differs."
 )
 _TRIALS = 4
+_UNROUNDED_DITHER = 2.0**-12  # of a level: float32 holds a zero point and a fraction that well
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A part on some inputs, and what the reference makes of them."""
+
+    run: Callable[[Runner], Array]
+    expected: Array
 
 
 def if_within_levels(
-    run: Callable[[Runner], Array],
+    real: Probe,
+    on_zeros: Callable[[], Probe],
     levels: Mapping[Operation, OnLevels],
-    actual: Array,
-    expected: Array,
     coarsest: float,
-    level: float = 0.0,
-) -> Deviation | None:
-    """The deviation of `actual`, if levels explain it. `run` computes it again with a runner.
+) -> float | None:
+    """The relative error that the levels explain, if they explain the part's own.
 
-    `level` is the distance between two levels of the result itself, if it has any.
+    `coarsest` is the largest roundoff in the part.
     """
-    if actual.shape != expected.shape:
-        return None
-    size, error = measure.magnitude(expected, expected.dtype)[0], _distance(actual, expected)
-    floor = part_rounding(max(coarsest, FLOAT32_ROUNDOFF)) * size + level
-    scatter = 2 / math.sqrt(max(actual.shape, default=1))  # of a mean over few numbers
-    moves: list[tuple[float, float]] = []  # of each trial: how far, and how much of it in scale
-
-    def allowance(value: Array, distance: float) -> float:
-        most, in_scale = max(x for x, _ in moves), max(x for _, x in moves)
-        usual = (LEVEL_SHARE + scatter) * most
-        if _gain(value, expected) < max(LEAST_GAIN, GAIN_SHARE * distance / (size or 1)):
-            return floor + usual
-        # Rounding has no direction, but that it shrinks a value by the square of its error.
-        return floor + min(usual, GAIN_MARGIN * in_scale * size + (LEVEL_SHARE * most) ** 2 / size)
-
-    def tests() -> Iterator[tuple[float, float]]:
-        """An error and its allowance. Each takes one more run."""
-        yield error, floor
-        before = run(natively)
-        for trial in range(_TRIALS):
-            moved = run(_dithering(levels, Dither(trial)))
-            moves.append((_distance(moved, before), _gain(moved, before)))
-            yield error, allowance(actual, error)
-        # What is clipped at the end of a range may be any number of levels off.
+    rounding = part_rounding(max(coarsest, FLOAT32_ROUNDOFF))
+    for way in _ways(levels):
         with contextlib.suppress(OperationFailed):  # a kernel may take nothing but levels
-            distance = _distance(unrounded := run(_unrounded(levels)), expected)
-            yield distance, allowance(unrounded, distance)
+            value = conformed(real.run(way), real.expected)
+            way.has_run = True
+            allowed = _allowance(real, way, value, rounding)
+            if allowed is not None and not _has_offset(real, on_zeros, way, value, rounding):
+                return allowed
+    return None
 
-    allowed = next((most for found, most in tests() if found <= most < math.inf), None)
-    if allowed is None:
-        return None
-    return Deviation(error / (size or 1), max(allowed, error) / (size or 1))
 
+@dataclass
+class _Way:
+    """A runner of a quantized part. It notes whether a fixed range would have clipped a value."""
 
-def _dithering(levels: Mapping[Operation, OnLevels], dither: Dither) -> Runner:
-    def run(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-        inputs = [dither.flipped(x) if is_half(x) else x for x in inputs]
-        if declared := levels.get(op):
-            op = dataclasses.replace(op, evaluate=lambda x, _: declared.dithered(x, dither))
+    levels: Mapping[Operation, OnLevels]
+    rounds: bool = False
+    rectifies: bool = False
+    dither: Dither | None = None
+    has_run: bool = False
+    has_clipped: bool = False
+
+    def __call__(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        declared, dither = self.levels.get(op), self.dither
+        inputs = [dither.flipped(x) if dither and is_half(x) else x for x in inputs]
+
+        def run(evaluate: Callable[[], Sequence[Value]]) -> Sequence[Value]:
+            return natively(dataclasses.replace(op, evaluate=lambda *_: evaluate()), inputs)
+
+        if declared and declared.unrounded and not self.rounds:
+            [exact] = run(functools.partial(declared.unrounded, inputs, self.rectifies))
+            if dither:
+                return [dither.moved(exact, _UNROUNDED_DITHER)]
+            self.has_clipped |= _distance(natively(op, inputs)[0], exact)[1] > 1
+            return [exact]
+        if declared and dither:
+            return run(functools.partial(declared.dithered, inputs, dither))
         return natively(op, inputs)
 
-    return run
+
+def _ways(levels: Mapping[Operation, OnLevels]) -> Iterator[_Way]:
+    """A range may stand for a ReLU or a Clip of the reference, or it may be too narrow."""
+    yield (unrounded := _Way(levels))
+    if unrounded.has_clipped or not unrounded.has_run:
+        yield from (_Way(levels, rectifies=True), _Way(levels, rounds=True))
 
 
-def _unrounded(levels: Mapping[Operation, OnLevels]) -> Runner:
-    def run(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
-        if op in levels and (unrounded := levels[op].unrounded):
-            op = dataclasses.replace(op, evaluate=lambda x, _: unrounded(x))
-        return natively(op, inputs)
+def _allowance(probe: Probe, way: _Way, value: Array, rounding: float) -> float | None:
+    """The relative error that is allowed, from the fewest trials that cover that of `value`."""
+    expected = probe.expected
+    size, largest = measure.magnitude(expected, expected.dtype)
+    error, worst = _distance(value, expected)
+    if error <= rounding * size:
+        return rounding
+    scatter = 2 / math.sqrt(max(value.shape, default=1))  # of a mean over few numbers
+    is_scaled = _gain(value, expected) >= max(LEAST_GAIN, GAIN_SHARE * error / (size or 1))
+    most = np.zeros(3)
+    for trial in range(_TRIALS):
+        moved = probe.run(dataclasses.replace(way, dither=Dither(trial)))
+        most = np.maximum(most, [*_distance(moved, value), _gain(moved, value)])
+        move, largest_move, in_scale = most.tolist()
+        allowed = (LEVEL_SHARE + scatter) * move
+        if is_scaled and size:
+            # Rounding has no direction, but that it shrinks a value by the square of its error.
+            allowed = min(allowed, GAIN_MARGIN * in_scale * size + (LEVEL_SHARE * move) ** 2 / size)
+        allowed += rounding * size
+        has_outlier = worst > (1 + scatter) * largest_move + rounding * largest
+        if error <= allowed < math.inf and not has_outlier:
+            return allowed / (size or 1)
+    return None
 
-    return run
+
+def _has_offset(
+    real: Probe, on_zeros: Callable[[], Probe], way: _Way, value: Array, rounding: float
+) -> bool:
+    """On zeros, no weight has an effect, and a wrong bias cannot hide among their levels."""
+    if not (error := _distance(value, real.expected)[0]):
+        return False
+    try:
+        zeros = on_zeros()
+        bias = conformed(zeros.run(way), zeros.expected)
+    except OperationFailed:
+        return False
+    if not bias.shape == zeros.expected.shape == value.shape or value.dtype.kind == "b":
+        return False
+    with np.errstate(all="ignore"):
+        left = _distance(value - (bias - zeros.expected), real.expected)[0]
+    # One that a quantizer has put there to make up for its rounding does not add to the error.
+    return left < (1 - EXPLAINED_SHARE) * error and _allowance(zeros, way, bias, rounding) is None
 
 
-def _distance(actual: Array, expected: Array) -> float:
+def _distance(actual: Array, expected: Array) -> tuple[float, float]:
     if actual.shape != expected.shape:
-        return math.inf
-    return measure.distance(conformed(actual, expected), expected, expected.dtype)[0]
+        return math.inf, math.inf
+    return measure.distance(conformed(actual, expected), expected, expected.dtype)
 
 
 def _gain(actual: Array, expected: Array) -> float:

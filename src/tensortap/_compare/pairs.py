@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import ChainMap
@@ -13,7 +14,7 @@ import numpy as np
 
 from tensortap._compare import layouts
 from tensortap._compare.layouts import Fingerprint, Layout, is_numbers
-from tensortap._compare.levels import if_within_levels
+from tensortap._compare.levels import Probe, if_within_levels
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import Precisions, at_a_glance, if_rounding
 from tensortap._compare.selections import Selection, Selector
@@ -172,9 +173,11 @@ class Pairs(Mapping[str, Value]):
         error = measure.relative_error(value, expected)
         is_alike = (value.shape, value.dtype) == (expected.shape, expected.dtype)
         if found.is_wrong and is_alike and self.is_on_levels(own):
-            again = lambda run: pair.layout.shared(own.run(run=run))  # noqa: E731
-            within = if_within_levels(again, self.flow.levels, value, expected, coarsest)
-            return replace(pair, deviation=within or found)
+            real = Probe(lambda run: pair.layout.shared(own.run(run=run)), expected)
+            on_zeros = functools.cache(lambda: self.on_zeros(pair, assumed))
+            if allowed := if_within_levels(real, on_zeros, self.flow.levels, coarsest):
+                found = Deviation(error, max(error, allowed))
+            return replace(pair, deviation=found)
         # In a search, a value from far ahead may be near by chance, and is dear to judge.
         is_short = sum(op.sums == "product" for op in reference.steps) <= _MOST_PRODUCTS
         is_near = error <= max(NEAR, _NEAR_ROUNDINGS * coarsest) and is_short
@@ -187,6 +190,12 @@ class Pairs(Mapping[str, Value]):
             judged = reference.operations, inputs, pair.counterpart, actual
             found = if_rounding(*judged, coarsest, self.store.computes, exact) or found
         return replace(pair, deviation=found)
+
+    def on_zeros(self, pair: Pair, assumed: Pair | None = None) -> Probe:
+        """The two parts, with zeros for all floating values that they read."""
+        own, reference = self.parts(pair, assumed)
+        expected = pair.layout.apply(reference.on_zeros())
+        return Probe(lambda run: pair.layout.shared(own.on_zeros(run)), expected)
 
     def parts(self, pair: Pair, assumed: Pair | None = None) -> tuple[Part, Part]:
         """What leads to a pair in the other model, and in the reference."""

@@ -49,6 +49,6 @@ class Part:
         given = {**{name: self.values[name] for name in self.reads}, **(replaced or {})}
         return dict(stream(Source(self.operations), [self.output], given, run))[self.output]
 
-    def on_zeros(self) -> Value:
+    def on_zeros(self, run: Runner = natively) -> Value:
         reads = ((name, self.values[name]) for name in self.reads)
-        return self.run({name: np.zeros_like(x) for name, x in reads if arrays.is_inexact(x)})
+        return self.run({k: np.zeros_like(x) for k, x in reads if arrays.is_inexact(x)}, run)

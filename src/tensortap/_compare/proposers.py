@@ -13,6 +13,7 @@ from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.pairs import NEAR, Pair, Pairs, is_telling
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
+from tensortap._core.dataflow import OperationFailed, natively
 from tensortap._core.graph import Operation
 from tensortap._numerics import measure
 from tensortap._numerics.matching import conformed
@@ -20,7 +21,7 @@ from tensortap._numerics.thresholds import HALF_ROUNDOFF
 
 _FEWEST_ON_LEVELS = 4  # elements, since one number is near another by chance
 _MOST_ON_LEVELS = 3  # partners that are measured in full
-_AS_NEAR = 1.5  # times a pair's error, within which another might be the true one
+AS_NEAR = 1.5  # times a pair's error, within which another might be the true one
 
 
 class Proposers:
@@ -32,7 +33,10 @@ class Proposers:
     def pair_for(
         self, name: str, value: Array, found: Fingerprint, assumed: Pair | None = None
     ) -> Pair | None:
-        """The pair in which a value is right but for its precision, if there is one."""
+        """The pair in which a value is right but for its precision, if there is one.
+
+        A quantized value that is wrong gets its pair too, so that no longer part hides it.
+        """
         pairs = self._pairs
         pairs.coarsest = max(pairs.coarsest, measure.roundoff(value.dtype))
         if pairs.flow.levels and pairs.is_on_levels(pairs.own_part(name, assumed)):
@@ -95,9 +99,7 @@ class Proposers:
                 nearest.setdefault(store.origins[pair.counterpart], pair)
         errors = {pair: self._error(value, pair) for pair in nearest.values()}
         least = min(errors.values(), default=math.inf)
-        rivals = sorted(
-            (x for x in errors if errors[x] <= _AS_NEAR * least), key=errors.__getitem__
-        )
+        rivals = sorted((x for x in errors if errors[x] <= AS_NEAR * least), key=errors.__getitem__)
         for pair in rivals:
             if (pair := pairs.judged(pair, value, assumed)).deviation.is_wrong:
                 continue
@@ -106,7 +108,8 @@ class Proposers:
                 return pair
             if len(rivals) == 1 and not self._has_later_rival(pair, value, least):
                 return pair
-        return None
+        wrong = (x for x in rivals[:1] if not assumed and self._is_borne_out(x))
+        return next((pairs.judged(x, value) for x in wrong), None)
 
     def _error(self, value: Array, pair: Pair) -> float:
         expected = pair.layout.apply(self._store[pair.counterpart])
@@ -124,7 +127,7 @@ class Proposers:
         return False
 
     def _has_later_rival(self, pair: Pair, value: Array, error: float) -> bool:
-        """Whether a next operation, other than a conversion, comes about as near."""
+        """Whether a next operation, other than a conversion, comes nearer."""
         pairs, producers = self._pairs, self._pairs.flow.source.producers
         counterpart, seen = self._store[pair.counterpart], {pair.name: Fingerprint.of(value)}
         for name, later in pairs.trial(self._tail(producers[pair.name]), None):
@@ -133,9 +136,19 @@ class Proposers:
             seen[name], op = Fingerprint.of(later), producers[name]
             is_moved = any(x in seen and seen[x].is_twin(seen[name]) for x in op.inputs)
             rival = replace(pair, layout=layouts.nearest(counterpart, later)[1])
-            if (
-                not (is_moved or op in pairs.flow.levels)
-                and self._error(later, rival) <= _AS_NEAR * error
-            ):
-                return True
+            if is_moved or op in pairs.flow.levels:
+                continue
+            if (other := self._error(later, rival)) <= AS_NEAR * error:
+                ours, theirs = map(self._error_on_zeros, (pair, replace(rival, name=name)))
+                if (theirs, other) < (ours, error):
+                    return True
         return False
+
+    def _error_on_zeros(self, pair: Pair) -> float:
+        """There, the levels of a weight hide no bias."""
+        try:
+            probe = self._pairs.on_zeros(pair)
+            value = conformed(probe.run(natively), probe.expected)
+        except OperationFailed:
+            return math.inf
+        return measure.relative_error(value, probe.expected, math.inf)

@@ -23,7 +23,7 @@ from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.pairs import Pair, Pairs, UpTo, is_telling
 from tensortap._compare.parts import Part
 from tensortap._compare.precision import CURED, is_cured
-from tensortap._compare.proposers import Proposers
+from tensortap._compare.proposers import AS_NEAR, Proposers
 from tensortap._compare.selections import Selection
 from tensortap._compare.store import Store
 from tensortap._core import arrays
@@ -32,11 +32,9 @@ from tensortap._core.dataflow import Dataflow, OperationFailed, in_float64, nati
 from tensortap._core.graph import Operation
 from tensortap._core.records import Value
 from tensortap._core.replay import Runner
-from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation
 from tensortap._numerics.matching import conformed
 from tensortap._numerics.picture import picture
-from tensortap._numerics.thresholds import LARGE_ERROR
 
 _TAIL = 8  # operations after an anchor, within which its result should meet the reference's
 _MOST_ASSUMED = 16  # pairs that are tried for one anchor
@@ -128,14 +126,17 @@ class Walk:
         except OperationFailed as failure:
             self.failures.append(failure.with_traceback(None))
             return None
+        anchor = self._spotter.anchor(op, inputs)
+        if anchor and (back := self._resynchronize(anchor)) is not None:
+            return back
         for name, value in zip(op.outputs, outputs, strict=True):
             if name not in pairs.paired and self._is_read(name):
-                self._take(op, name, value)
-        anchor = self._spotter.anchor(op, inputs)
-        if anchor is None or (op.outputs[0] in pairs.paired and not self._flow.levels):
-            return None
-        reads = self._unquantized(anchor) if self._flow.levels else anchor.reads
-        return None if self._is_right(reads) else self._resynchronize(anchor, reads)
+                pair = self._take(op, name, value)
+                if pair and pair.deviation.is_wrong:
+                    return self._settle(pair)
+                if pair:
+                    self._add(replace(pair, picture=picture(pair.layout.shared(value))))
+        return None
 
     def _unquantized(self, anchor: Anchor) -> str:
         """The floating value that an anchor reads as levels, before its module has scaled it."""
@@ -151,16 +152,16 @@ class Walk:
             name = read
         return name
 
-    def _take(self, op: Operation, name: str, value: Value) -> None:
+    def _take(self, op: Operation, name: str, value: Value) -> Pair | None:
+        """Note a value, and propose its pair."""
         self.pairs.live[name], self.origins[name] = value, name
         if not is_numbers(value):
-            return
+            return None
         self.fingerprints[name] = found = Fingerprint.of(value)
         reads = (x for x in op.inputs if x in self.fingerprints)
         twin = next((x for x in reads if self.fingerprints[x].is_twin(found)), name)
         self.origins[name] = twin if twin in self.pairs.paired else self.origins[twin]
-        if not self._is_right(name) and (pair := self._proposers.pair_for(name, value, found)):
-            self._add(replace(pair, picture=picture(pair.layout.shared(value))))
+        return None if self._is_right(name) else self._proposers.pair_for(name, value, found)
 
     def _is_right(self, name: str) -> bool:
         return name in self.pairs.paired or self.origins.get(name) in self.pairs.paired
@@ -175,38 +176,32 @@ class Walk:
             else Fingerprint.of(self.pairs[pair.name])
         )
 
-    def _resynchronize(self, anchor: Anchor, reads: str) -> int | None:
+    def _resynchronize(self, anchor: Anchor) -> int | None:
+        """Pair what an anchor reads, if that has no partner yet."""
+        reads = self._unquantized(anchor) if self._flow.levels else anchor.reads
+        if self._is_right(reads):
+            return None
         pairs, tail, source = self.pairs, self._tail(anchor.operation), self._flow.source
-        origin, made = self.origins.get(reads, reads), anchor.operation.outputs[0]
-        # If it goes on to a pair, what it reads has no partner, but is right.
-        right = pairs.pairs.get(made) or self._first_pair_after(tail, tail, None)
-        if right and not self._may_hide(right, origin):
+        origin, ends = self.origins.get(reads, reads), [anchor.operation, *tail]
+        # If it goes on to a pair, what it reads has no partner, but is right. Levels may hide more.
+        right = self._first_pair_after(ends, ends, None)
+        if right and not pairs.is_on_levels(pairs.own_part(right.name)):
             return None
         known = UpTo(self.positions, self.positions.get(origin, -1))
         views = () if reads in known else source.behind([reads], known)
-        ends = [anchor.operation, *tail]
         behind = source.behind([op.outputs[0] for op in ends], known)
         way = [op for op in behind if op.outputs[0] in self.positions]
         names, landed = dict.fromkeys([origin, *(op.outputs[0] for op in views)]), []
         for guess in pairs.guesses(names, self._candidates(anchor))[:_MOST_ASSUMED]:
-            if right and not self._is_near(guess):
-                continue
-            if landing := self._first_pair_after(way, ends, guess):
+            landing = self._first_pair_after(way, ends, guess)
+            if landing and not (
+                right and landing.deviation.error > AS_NEAR * right.deviation.error
+            ):
                 # An operation on rows also takes them in a wrong order, and then yields them in it.
                 if pairs.is_usual(landing):
                     return self._settle(guess)
                 landed.append(guess)
         return self._settle(landed[0]) if landed else None
-
-    def _may_hide(self, pair: Pair, read: str) -> bool:
-        """Whether a pair is judged by levels, and a value before it must be right to the digit."""
-        behind = self._flow.source.behind([pair.name], self.pairs.paired)
-        is_on_levels = any(op in self._flow.levels for op in behind)
-        return is_on_levels and not self.pairs.is_on_levels(self.pairs.own_part(read))
-
-    def _is_near(self, pair: Pair) -> bool:
-        value, expected = self.pairs.value(pair.name), self.pairs.expected(pair)
-        return measure.relative_error(value, expected) < LARGE_ERROR
 
     def _candidates(self, anchor: Anchor) -> list[str]:
         """The values that its counterpart may read, likeliest first."""
@@ -250,7 +245,7 @@ class Walk:
                 pair = is_telling(value, found) and self._proposers.pair_for(
                     name, value, found, assumed
                 )
-                if pair and origins[pair.counterpart] != start:
+                if pair and not pair.deviation.is_wrong and origins[pair.counterpart] != start:
                     return pair
         return None
 

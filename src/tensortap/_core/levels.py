@@ -36,8 +36,9 @@ class OnLevels:
     """Other ways to run such an operation, which show how much its levels explain."""
 
     dithered: Callable[[Sequence[Value], Dither], Sequence[Value]]
-    # For one that clips a value to a fixed range: the same without rounding or clipping.
-    unrounded: Callable[[Sequence[Value]], Sequence[Value]] | None = None
+    # For one that rounds a value to a fixed range: its levels with their fractions, and unclipped.
+    # With the flag, a range that starts at 0 still clips there, as the ReLU that it may stand for.
+    unrounded: Callable[[Sequence[Value], bool], Sequence[Value]] | None = None
 
 
 class RoundedWeight(Protocol):

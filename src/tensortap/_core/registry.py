@@ -31,8 +31,7 @@ class FormatRegistration:
     runs_itself: bool = False  # so under `compare` it needs no back end
     input_specs: str | None = None  # gives the `InputSpec`s that a model declares
     data_files: str | None = None  # gives the other files that a model's file needs
-    lowered: str | None = None  # reports on a copy of lower precision in the same format
-    mix: str | None = None  # gives the `Mix` of a model and such a copy, which the walk has judged
+    mix: str | None = None  # gives the `Mix` of a model and its lowered copy in the same format
     tokenizer: str | None = None  # gives the tokens of some texts, if the model holds a tokenizer
 
 
@@ -52,7 +51,7 @@ FORMATS = {
         ("ModelProto",),
         input_specs="tensortap._models.onnx.inputs:input_specs",
         data_files="tensortap._models.onnx.inputs:data_files",
-        lowered="tensortap._compare.lowered.auditing:Lowered",
+        mix="tensortap._compare.lowered.switching:mix_of",
     ),
     "IR": FormatRegistration(
         "tensortap._compilers.openvino.ir.side:IrSide",

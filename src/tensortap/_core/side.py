@@ -102,10 +102,6 @@ class Side(ABC):
         results = {name: x for name, x in found.items() if name not in cached}
         return Outcome(results, cached, {} if any(x is None for x in cache.values()) else cache)
 
-    def has_lowered(self, reference: Side) -> bool:
-        """Whether it is a copy of lower precision that its format's `lowered` can report on."""
-        return self.narrowness > reference.narrowness
-
     def rewind(self) -> None:  # noqa: B027
         """Undo the effects that were kept."""
 

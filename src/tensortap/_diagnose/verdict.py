@@ -204,7 +204,7 @@ def _benign(comparison: Comparison, kernels: Sequence[Audit], earlier: Sequence[
     cause = growths[0].cause if growths else "rounding"
     shown = growths[:1]
     if any(ON_LEVELS in audit.reduced for audit in kernels):
-        cause = "quantization"
+        cause, shown = "quantization", []  # it grows at every level, and a ranking says more
     elif explain.is_unstable(comparison, worst):
         shown = growths[:_MOST_AMPLIFIERS]
     elif comparison.reference.shares_draws:  # beside which the rest is not what a user sees

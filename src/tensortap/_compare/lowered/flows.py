@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tensortap._compare.lowered.compared import Compared
 from tensortap._compare.lowered.ranking import Mix, Place, Repair, listed
 from tensortap._compare.pairs import Pair
 from tensortap._compare.parts import Part
@@ -95,6 +96,13 @@ class Places:
         # A line may run in every layer.
         place = Place(name, module if is_module or not op.lines else None, op)
         return self._by_name.setdefault(name, place)
+
+
+def mix_of(compared: Compared) -> contextlib.AbstractContextManager[Mix | None]:
+    walk = compared.parts.walk
+    if walk and walk.pairs.flow.levels and not (walk.places or walk.failures):
+        return QuantizedParts(walk, compared.matched)
+    return contextlib.nullcontext()
 
 
 class QuantizedParts(FlowMix):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,15 +30,11 @@ def switches_of(sites: Sequence[Segment]) -> dict[Segment, str]:
 
 
 class Mixer:
-    """A builder of ONNX models with chosen segments lowered, and the rest in float.
+    """A builder of ONNX models with chosen segments lowered, and the rest in float."""
 
-    `dtypes` has that of each value's first form, and `reference_dtypes` its own.
-    """
-
-    def __init__(
-        self, segments: Segments, dtypes: Mapping[str, Any], reference_dtypes: Mapping[str, Any]
-    ) -> None:
-        self._segments, self._dtypes, self._reference_dtypes = segments, dtypes, reference_dtypes
+    def __init__(self, segments: Segments) -> None:
+        self._segments = segments
+        self._dtypes, self._reference_dtypes = segments.dtypes, segments.reference_dtypes
         reference, other = segments.reference, segments.other
         self._taken = {
             *reference.source.producers,

@@ -8,16 +8,17 @@ import dataclasses
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from tensortap._compare import widening
+from tensortap._compare import padding, widening
 from tensortap._compare.auditing import restricted
 from tensortap._compare.layouts import Fingerprint, is_numbers
 from tensortap._compare.lowered import in_float32
+from tensortap._compare.lowered.compared import Compared
 from tensortap._compare.lowered.flows import FlowMix, Places, Switchable
 from tensortap._compare.lowered.ranking import Mix, Place, Repair, listed
 from tensortap._compare.precision import SHRUNK
@@ -47,21 +48,27 @@ in_float32 = InFloat32({names}{models})
 
 
 class Copies:
-    """A model, its copy, and the calls of both. `turn_to` makes a call the current one."""
+    """A model, its copy, and the calls of both, each made from the models' first state."""
 
-    def __init__(
-        self,
-        reference: TorchSide,
-        other: TorchSide,
-        calls: Sequence[Matched],
-        turn_to: Callable[[int], None],
-    ) -> None:
-        self.reference, self.other, self.calls, self.turn_to = reference, other, calls, turn_to
+    def __init__(self, compared: Compared) -> None:
+        reference, other = compared.reference, compared.other
+        assert isinstance(reference, TorchSide)
+        assert isinstance(other, TorchSide)
+        self.reference, self.other, self.turn_to = reference, other, compared.turn_to
+        for side in (other, reference):
+            side.rewind()
+        count = len(compared.calls)
+        self.calls = [compared.matched] if count == 1 else list(map(self._made, range(count)))
         # The copy may be wrapped, as in a module that turns autocast on.
         inside = other.root.named_modules() if other.root is not None else ()
         twins = (x for x in inside if type(x[1]) is type(reference.root))
         found: tuple[str, Any] = next(twins, ("", None))
         self.path, self.model = found
+
+    def _made(self, call: int) -> Matched:
+        self.turn_to(call)
+        matched = Matched.of(self.reference.results(), self.other.results())
+        return padding.left_out(matched, self.reference)
 
     def error(self, call: int) -> float:
         """That of the copy as it is now."""
@@ -99,13 +106,16 @@ class Copies:
 
 
 @contextlib.contextmanager
-def mix_of(*given: Any) -> Iterator[Mix | None]:
-    """Takes what `Copies` does. None unless precision is what the two models differ in."""
-    copies = Copies(*given)
+def mix_of(compared: Compared) -> Iterator[Mix | None]:
+    """None unless the copy runs in eager, and precision is what the two models differ in."""
+    if compared.backend:
+        yield None
+        return
+    copies = Copies(compared)
     with contextlib.ExitStack() as stack:
         stack.callback(copies.other.rewind)
         mix: Mix | None = None
-        if copies.other.narrowness.quantized > copies.reference.narrowness.quantized:
+        if compared.is_quantized:
             mix = _QuantizedModules(copies) if copies.model is not None else None
         elif copies.model is not None or copies.reference.root is copies.other.root is None:
             mix = stack.enter_context(_HalfOperations(copies))

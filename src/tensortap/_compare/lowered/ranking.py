@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +39,7 @@ class Place:
         if (op := self.operation) is None:
             return found
         lines = (op.site,) if isinstance(op.site, Line) else op.lines
+        found = found if lines else dataclasses.replace(found, values=op.outputs)
         return dataclasses.replace(found, ops=(op.kind,), code=(op.code(),), lines=lines)
 
 
@@ -67,6 +68,10 @@ class Mix(ABC):
     @abstractmethod
     def repairs(self, kept: Sequence[Place]) -> Iterator[Repair]:
         """Ways to keep these in float, the simplest first, each tried on all calls."""
+
+    def completed(self, report: Report) -> Report:
+        """With what else it has to say."""
+        return report
 
 
 def listed(names: Sequence[str]) -> str:
@@ -171,16 +176,18 @@ class Ranking:
             kept.append(min(left, key=left.__getitem__))
         return kept
 
-    def completed(self, report: Report, effects: Mapping[Place, float] | None = None) -> Report:
-        """With the losses and the repair. `effects` has those to show, by default all."""
-        mix, shown = self._mix, self.effects if effects is None else effects
-        losses = tuple(Loss(place.name, place.module, x) for place, x in shown.items())
+    def completed(self, report: Report) -> Report:
+        """With the losses and the repair."""
+        mix, repair = self._mix, self._repair
+        losses = tuple(Loss(place.name, place.module, x) for place, x in self.effects.items())
+        keep = tuple(place.name for place in repair.kept) if repair else None
         warnings = (*self._lateness(), *report.warnings)
-        report = dataclasses.replace(report, losses=losses, warnings=warnings)
-        if (repair := self._repair) is None:
+        report = mix.completed(
+            dataclasses.replace(report, losses=losses, keep=keep, warnings=warnings)
+        )
+        if repair is None:
             return report
         is_met = repair.error <= (self._bound or 0)
-        report = dataclasses.replace(report, keep=tuple(place.name for place in repair.kept))
         report = with_evidence(report, save_repaired=repair.save if is_met else None)
         if not repair.kept:
             return report

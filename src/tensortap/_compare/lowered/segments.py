@@ -1,4 +1,4 @@
-"""Cutting a model and its lowered copy into segments that compute the same values.
+"""Cutting an ONNX model and its lowered copy into segments that can take each other's place.
 
 Quantizers keep the names of values, or add to them. They change the form in which a value is
 held, and put conversions between the forms.
@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx
 
-from tensortap._core.dataflow import Dataflow
+from tensortap._core import arrays
+from tensortap._core.dataflow import Dataflow, natively, stream
 from tensortap._core.graph import Operation, outside_inputs
+from tensortap._core.records import Value
 from tensortap._models.onnx import nodes, traits
 from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.onnx.nodes import Node
@@ -46,12 +49,6 @@ class Segment:
     reference: tuple[Operation, ...]
     own: tuple[Operation, ...]
     is_lowered: bool = False
-    is_quantized: bool = False
-    error: float = 0.0  # its own, on the reference's inputs
-    # How it differs, where precision does not explain that, and the other's operation to blame.
-    reasons: list[str] = field(default_factory=list)
-    suspect: Operation | None = None
-    overflows: bool = False  # by the specification, which a runtime on a CPU may not follow
 
     @property
     def main(self) -> Operation:
@@ -77,6 +74,10 @@ class Segments:
         self.entries = {cut.first for cut in self.by_name.values()}
         self.entries |= {cut.grid[1].output[0] for cut in self.by_name.values() if cut.grid}
         self.all = list(self._segments())
+        self.dtypes, self.reference_dtypes = _dtypes(own), _dtypes(theirs)
+        for segment in self.all:
+            segment.is_lowered = self._is_quantized(segment) or self._is_half(segment)
+        self._share_out_grids()
 
     def _cuts(self) -> Iterator[Cut]:
         theirs, own = self.theirs, self.own
@@ -117,15 +118,13 @@ class Segments:
 
     def parameters(self, name: str) -> tuple[str, ...]:
         """The scale and the zero point of a quantized value, as a reader is given them."""
-        return next((grid for _, grid in self.grids_read(name)), ())
-
-    def grids_read(self, name: str) -> Iterator[tuple[Node, tuple[str, ...]]]:
         for node in self.readers[name]:
             is_reader = node.op_type.startswith(("QLinear", "QGemm", "DequantizeLinear"))
             if is_reader and name in node.input:
                 after = list(node.input)[list(node.input).index(name) + 1 :][:2]
                 if after and self.own.variables.isdisjoint(after):
-                    yield node, tuple(filter(None, after))
+                    return tuple(filter(None, after))
+        return ()
 
     def _grid(self, name: str) -> tuple[Node, ...]:
         chain = []
@@ -151,11 +150,15 @@ class Segments:
         names = (op.outputs[0] for op in segment.own if op.inputs)
         return [self.other.producers[x] for x in names if x in self.entries or x not in self.cuts]
 
-    def is_quantized(self, segment: Segment, floats: Set[str]) -> bool:
-        """`floats` has those of its values that are floating."""
+    def _is_half(self, segment: Segment) -> bool:
+        dtypes = (self.dtypes.get(x) for op in segment.own for x in (*op.inputs, *op.outputs))
+        is_float = any(_is_float(self.reference_dtypes[cut.name]) for cut in segment.cuts)
+        return is_float and any(str(x) in ("float16", "bfloat16") for x in dtypes)
+
+    def _is_quantized(self, segment: Segment) -> bool:
         if any(map(traits.is_quantized, self.core(segment))):
             return True
-        reads = [x for x in self.reads(segment) if not floats.isdisjoint(x.forms)]
+        reads = [x for x in self.reads(segment) if _is_float(self.reference_dtypes[x.name])]
         if any(self.parameters(cut.first) for cut in segment.cuts):
             return True
         gets_levels = bool(reads) and all(cut.grid for cut in reads)
@@ -166,7 +169,7 @@ class Segments:
             dict.fromkeys(self.cuts[x] for x in outside_inputs(segment.own) if x in self.cuts)
         )
 
-    def share_out_grids(self) -> None:
+    def _share_out_grids(self) -> None:
         """A grid is there for the lowered segments beside it, and else for its neighbours."""
         beside = defaultdict(list)
         for segment in self.all:
@@ -181,6 +184,22 @@ class Segments:
         value = segment.main.outputs[0]
         node = self.reference.producers.get(value)
         return str(node.name if node is not None and node.name else value)
+
+
+def _dtypes(flow: Dataflow) -> dict[str, Any]:
+    found = {name: getattr(x, "dtype", None) for name, x in flow.inputs.items()}
+
+    def run(op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
+        outputs = natively(op, inputs)
+        found.update(zip(op.outputs, (getattr(x, "dtype", None) for x in outputs), strict=True))
+        return outputs
+
+    dict(stream(flow.source, flow.results.values(), flow.inputs, run))
+    return found
+
+
+def _is_float(dtype: Any) -> bool:
+    return dtype is not None and arrays.float_info(dtype) is not None
 
 
 def _stems(name: str) -> Iterator[str]:

@@ -4,40 +4,43 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from tensortap._compare import inputs, padding
 from tensortap._compare.back_end import BackEnd
+from tensortap._compare.lowered.compared import Compared
 from tensortap._compare.lowered.flows import FlowMix, Switchable
-from tensortap._compare.lowered.ranking import Place, Repair
-from tensortap._compare.originals import Original, restored
+from tensortap._compare.lowered.ranking import Mix, Place, Repair
+from tensortap._compare.originals import restored
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.graph import Operation
 from tensortap._core.observer import LazyValues
-from tensortap._core.side import Side
-from tensortap._core.subject import Call
 from tensortap._core.temporary import Folder
 from tensortap._numerics.matching import Matched
 from tensortap._pipeline import choice
 
 
+def mix_of(compared: Compared) -> contextlib.AbstractContextManager[Mix | None]:
+    parts = compared.parts
+    is_right = parts.walk and not (parts.walk.failures or parts.audit.divergence)
+    if parts.originals and compared.is_quantized and is_right:
+        return QuantizedWeights(compared)
+    return contextlib.nullcontext()
+
+
 class QuantizedWeights(FlowMix):
     """The other model on the reference's weights. A lowered place runs as it really does.
 
-    It ranks on the sides' current call, which `matched` is of, and verifies on all `calls`.
+    It ranks on the worst call, and verifies on all.
     """
 
     noun = "weight"
 
-    def __init__(
-        self,
-        sides: tuple[Side, Side],
-        originals: Mapping[str, Original],
-        matched: Matched,
-        calls: Sequence[Call],
-    ) -> None:
-        self._sides, self._originals, self._all_calls = sides, originals, calls
-        flow = restored(sides[1].dataflow(), originals)
+    def __init__(self, compared: Compared) -> None:
+        self._compared, matched = compared, compared.matched
+        self._originals = originals = compared.parts.originals
+        compared.turn_to(compared.worst)
+        flow = restored(compared.other.dataflow(), originals)
         assert flow.as_run is not None
         self._rounded, self._names = flow.rounded, defaultdict[Place, list[str]](list)
         lowered = defaultdict[Place, dict[Operation, Operation]](dict)
@@ -58,14 +61,14 @@ class QuantizedWeights(FlowMix):
         if not kept:
             yield Repair(kept, self.errors[0])
             return
-        reference, other = self._sides
+        reference, other = self._compared.reference, self._compared.other
         names = [name for place in kept for name in self._names[place]]
         weights = LazyValues(names, lambda x: self._originals[x].in_place_of(self._rounded[x]))
         with Folder() as folder:
             path, text = other.save_with(weights, folder)
             copy, errors = choice.open_side(path, other.options), []
             with contextlib.closing(BackEnd(path, None, other.options)) as back_end:
-                for call in self._all_calls:
+                for call in self._compared.calls:
                     inputs.give(call, reference, copy)
                     matched = Matched.of(reference.results(), back_end.results(copy))
                     errors.append(padding.left_out(matched, reference).error)

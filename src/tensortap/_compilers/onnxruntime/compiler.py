@@ -76,13 +76,20 @@ class _Sessions(Executable):
     """What does not depend on whether the kernels can be seen."""
 
     compiler: OrtCompiler
+    is_dear = False  # to make a session for
 
     def __init__(self, compiler: OrtCompiler, model: OnnxModel) -> None:
         self.compiler, self._options = compiler, compiler.options
         self.model, self._graph = model, model.graph
+        self._kept: sessions.Session | None = None
+        self._keeps = self.is_dear and not traits.draws(self._graph.nodes)
 
     def plain(self, feed: Feed) -> Outputs:
-        return dict(zip(self._graph.output_names, self._session().run(feed), strict=True))
+        """A first call frees its weights. Only a new session draws the same numbers again."""
+        session = self._kept or self._session()
+        self._kept = session if self._keeps else None
+        self._keeps = not traits.draws(self._graph.nodes)
+        return dict(zip(self._graph.output_names, session.run(feed), strict=True))
 
     def _session(self) -> sessions.Session:
         session, options = plain_session(self._graph, self._options), self._options
@@ -129,17 +136,11 @@ class _Sessions(Executable):
 class _Partitioned(_Sessions, ClosedExecutable):
     """A model of which a provider compiles parts. Each is one step."""
 
+    is_dear = True  # an engine may take minutes to build
+
     @property
     def graph(self) -> ClosedGraph:
         return self._graph
-
-    @functools.cached_property
-    def _kept(self) -> sessions.Session:
-        return super()._session()
-
-    def _session(self) -> sessions.Session:
-        """An engine may take minutes to build. Only a new session draws the same numbers again."""
-        return super()._session() if traits.draws(self._graph.nodes) else self._kept
 
     def steps(self) -> Sequence[Sequence[str]]:
         return partitions.steps(self._graph, self._options)
@@ -190,5 +191,6 @@ class _Executable(_Sessions):
         return dataclasses.replace(finding, suspects=tuple(suspects) or finding.suspects)
 
     def close(self) -> None:
+        self._kept = None
         if optimized := vars(self).pop("_optimized", None):
             optimized.close()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx
 
-from tensortap._compilers.onnxruntime.optimized import plain_session
 from tensortap._compilers.onnxruntime.options import UNOPTIMIZED, Options
 from tensortap._compilers.onnxruntime.sessions import Session
 from tensortap._core.arrays import Array
@@ -52,13 +51,9 @@ class MixedRunner:
             tensor.external_data.add(key=key, value=str(value))
         return tensor
 
-    def plain(self, model: OnnxGraph | Proto, optimized: bool = True) -> Callable[[Feed], Outputs]:
+    def plain(self, model: Proto) -> Callable[[Feed], Outputs]:
         """A session as a user would make it, as a function."""
-        options = self._options if optimized else Options.of({"optimization_level": "disable"})
-        if isinstance(model, OnnxGraph):
-            session = plain_session(model, options)
-        else:
-            session = Session(model, options, folder=self._folder.path)
+        session = Session(model, self._options, folder=self._folder.path)
         return lambda feed: dict(zip(session.output_types, session.run(feed), strict=True))
 
     def in_stages(self, model: Proto) -> Stages:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 from onnx.helper import make_node
 
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
+from tensortap._core.dataflow import Mend
 from tensortap._core.graph import Operation
 from tensortap._core.levels import Dither, OnLevels, are_levels
 from tensortap._core.records import Value
@@ -20,6 +21,7 @@ from tensortap._models.onnx.nodes import Node
 from tensortap._models.onnx.operators import quantized
 
 _LOWEST_BITS = {2: 0x55, 4: 0x11}  # of each number that is packed into a byte
+_CONVERSIONS = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}
 _IN_FLOATS = {
     *("Add", "AveragePool", "Concat", "Conv", "Gemm", "GlobalAveragePool", "LeakyRelu"),
     *("MatMul", "Mul", "Sigmoid", "Softmax", "Where"),
@@ -28,16 +30,29 @@ _IN_FLOATS = {
 
 def levels_of(graph: OnnxGraph, variables: Container[str]) -> dict[Operation, OnLevels]:
     """For the nodes that are quantized, or that look a quantized weight up."""
-    found = {}
+    found, kept = {}, _needed_as_levels(graph)
     for op in graph.source.operations:
         if (node := graph.producers.get(op.outputs[0])) is None:
             continue
         if node.op_type == "QuantizeLinear":
-            unrounded = functools.partial(_unrounded, node)
+            unrounded = functools.partial(_unrounded, node) if op.outputs[0] not in kept else None
             found[op] = OnLevels(functools.partial(_with_moved_result, op), unrounded)
+        elif node.op_type == "DequantizeLinear":
+            is_stored = op.inputs[0] not in variables
+            found[op] = OnLevels(functools.partial(_with_moved_levels, op, node, is_stored))
         elif traits.is_quantized(node) or _reads_levels(op, graph, variables):
             found[op] = OnLevels(functools.partial(_with_moved_inputs, op, node, variables))
     return found
+
+
+def _needed_as_levels(graph: OnnxGraph) -> set[str]:
+    """The values that lead to a quantized kernel without being converted or computed with."""
+    needed = set[str]()
+    for node in reversed(graph.nodes):
+        is_between = not (traits.sums(node) or needed.isdisjoint(node.output))
+        if node.op_type not in _CONVERSIONS and (traits.is_quantized(node) or is_between):
+            needed.update(node.input)
+    return needed
 
 
 def _reads_levels(op: Operation, graph: OnnxGraph, variables: Container[str]) -> bool:
@@ -50,13 +65,26 @@ def _with_moved_result(op: Operation, inputs: Sequence[Value], dither: Dither) -
     return [dither.flipped(x) for x in op.evaluate(inputs, False)]
 
 
-def _unrounded(node: Node, inputs: Sequence[Value]) -> list[Value]:
+def _with_moved_levels(
+    op: Operation, node: Node, is_stored: bool, inputs: Sequence[Value], dither: Dither
+) -> list[Value]:
+    """Those of a weight, or of a bias in int32. Zeros alone are exact, and their scale is 1."""
+    [plain], (levels, scale, *zero) = op.evaluate(inputs, False), inputs
+    if not is_stored:
+        return [plain]
+    [moved] = op.evaluate([dither.flipped(levels), scale, *zero], False)
+    axes = list(range(plain.ndim))
+    if scale.ndim == 1 and scale.size > 1:
+        del axes[nodes.attributes(node).get("axis", 1) if plain.ndim > 1 else 0]
+    return [np.where(plain.any(tuple(axes), keepdims=True), moved, plain)]
+
+
+def _unrounded(node: Node, inputs: Sequence[Value], rectifies: bool) -> list[Value]:
     value, scale, *zero = inputs
     settings = {k: x for k, x in nodes.attributes(node).items() if k in ("axis", "block_size")}
     scaled = quantized.dequantize_linear(value, 1 / scale.astype(np.float32), **settings)
     shift = (-x.astype(np.float32) for x in zero)
-    # A range that starts at 0 stands for a ReLU too.
-    if all(x.dtype.kind in "iu" and (x == np.iinfo(x.dtype).min).all() for x in zero):
+    if rectifies and all(x.dtype.kind in "iu" and (x == np.iinfo(x.dtype).min).all() for x in zero):
         scaled = np.maximum(scaled, 0)
     return [quantized.dequantize_linear(scaled, np.ones((), np.float32), *shift, **settings)]
 
@@ -78,6 +106,24 @@ def _with_moved_inputs(
         return dither.flipped(value, _LOWEST_BITS.get(nodes.attributes(node).get("bits", 8), 1))
 
     return op.evaluate([moved(at, x) if x.size else x for at, x in enumerate(inputs)], False)
+
+
+def other_grids(
+    graph: OnnxGraph, part: Sequence[Operation], read: Callable[[str], Value], _: object
+) -> Iterator[Mend]:
+    """The `mistakes`: levels that are read with another scale or zero point than they have."""
+    for op in (x for x in part if x.kind == "DequantizeLinear"):
+        maker = graph.producers.get(op.inputs[0])
+        grids = (
+            op.inputs[1:],
+            maker.input[1:] if maker and maker.op_type == "QuantizeLinear" else (),
+        )
+        for word, *names in zip(("scale", "zero point"), *grids, strict=False):
+            ours, theirs = map(read, names)
+            if not np.array_equal(ours, theirs):
+                how = f"{ours.flat[0]:.6g}, but it was quantized with {theirs.flat[0]:.6g}"
+                said = f"{op.inputs[0]} is read with the {word} {how}."
+                yield Mend(said, {names[0]: theirs}, names[:1])
 
 
 def spelled_out(graph: OnnxGraph) -> OnnxGraph:
@@ -111,8 +157,7 @@ def _in_floats(node: Node) -> Iterator[Node]:
         yield make_node("DequantizeLinear", read, plain[-1:], axis=0 if is_transposed else -1)
     if bias:
         yield make_node("Mul", [inputs[1], inputs[4]], [scale := next(names)])
-        yield make_node("Cast", [bias], [whole := next(names)], to=1)
-        yield make_node("Mul", [whole, scale], [bias := next(names)])
+        yield make_node("DequantizeLinear", [bias, scale], [bias := next(names)], axis=-1)
     settings |= {"beta": settings["alpha"]} if kind == "Gemm" and "alpha" in settings else {}
     yield make_node(kind, [*plain, *filter(None, [bias])], [computed], node.name, **settings)
     if grid[0]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import onnx
@@ -38,13 +39,6 @@ class OnnxSide(Side):
         quantized = sum(map(traits.is_quantized, nodes.walk(graph.nodes)))
         self.narrowness = Narrowness(quantized, sum(kind in _HALVES for kind in types))
 
-    def has_lowered(self, reference: Side) -> bool:
-        """Not inside a branch, where nodes cannot be mixed."""
-        nested = (
-            x for node in self.graph.nodes if node.op_type == "If" for x in nodes.walk([node])
-        )
-        return super().has_lowered(reference) and not any(map(traits.is_quantized, nested))
-
     def draws(self) -> bool:
         return any(op.nature == "random" for op in self.graph.source.operations)
 
@@ -74,4 +68,6 @@ class OnnxSide(Side):
         flow = Dataflow(source, self.feed, {name: name for name in graph.output_names})
         if not self.narrowness.quantized:
             return flow
-        return dataclasses.replace(flow, levels=levels.levels_of(graph, flow.variables))
+        mistakes = functools.partial(levels.other_grids, graph)
+        declared = levels.levels_of(graph, flow.variables)
+        return dataclasses.replace(flow, levels=declared, mistakes=mistakes)

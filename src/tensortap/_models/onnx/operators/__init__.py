@@ -37,6 +37,7 @@ _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "MatMul": dense.mat_mul,
     "MatMulInteger": quantized.mat_mul_integer,
     "MaxPool": windows.max_pool,
+    "Pow": dense.power,
     "QLinearConv": quantized.q_linear_conv,
     "QLinearMatMul": quantized.q_linear_mat_mul,
     "QuantizeLinear": quantized.quantize_linear,

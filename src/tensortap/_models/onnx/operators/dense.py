@@ -49,6 +49,12 @@ def arithmetic(function: np.ufunc, a: Array, b: Array, **early: Any) -> Any:
     return function(a, b) if is_plain else NotImplemented
 
 
+def power(x: Array, exponent: Array, **early: Any) -> Any:
+    """NumPy takes a hundred times as long for a cube, as in a GELU, as for three products."""
+    is_cube = not early and x.dtype.kind == "f" and exponent.shape == () and exponent == 3
+    return (np.square(x, dtype=np.float64) * x).astype(x.dtype) if is_cube else NotImplemented
+
+
 def gelu(x: Array, *, approximate: str = "none") -> Any:
     if approximate == "tanh":
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
