@@ -50,6 +50,11 @@ class Probe:
     expected: Array
 
 
+def unrounded(levels: Mapping[Operation, OnLevels]) -> Runner:
+    """A runner that neither rounds nor clips an activation."""
+    return _Way(levels)
+
+
 def if_within_levels(
     real: Probe,
     on_zeros: Callable[[], Probe],
@@ -66,7 +71,8 @@ def if_within_levels(
             value = conformed(real.run(way), real.expected)
             way.has_run = True
             allowed = _allowance(real, way, value, rounding)
-            if allowed is not None and not _has_offset(real, on_zeros, way, value, rounding):
+            is_allowed = allowed is not None and allowed < math.inf
+            if is_allowed and not _has_offset(real, on_zeros, way, value, rounding):
                 return allowed
     return None
 
@@ -102,13 +108,16 @@ class _Way:
 
 def _ways(levels: Mapping[Operation, OnLevels]) -> Iterator[_Way]:
     """A range may stand for a ReLU or a Clip of the reference, or it may be too narrow."""
-    yield (unrounded := _Way(levels))
-    if unrounded.has_clipped or not unrounded.has_run:
+    yield (first := _Way(levels))
+    if first.has_clipped or not first.has_run:
         yield from (_Way(levels, rectifies=True), _Way(levels, rounds=True))
 
 
 def _allowance(probe: Probe, way: _Way, value: Array, rounding: float) -> float | None:
-    """The relative error that is allowed, from the fewest trials that cover that of `value`."""
+    """The relative error that is allowed, from the fewest trials that cover that of `value`.
+
+    It is infinite if every trial makes a NaN, as at the root of a variance of 0.
+    """
     expected = probe.expected
     size, largest = measure.magnitude(expected, expected.dtype)
     error, worst = _distance(value, expected)
@@ -116,10 +125,13 @@ def _allowance(probe: Probe, way: _Way, value: Array, rounding: float) -> float 
         return rounding
     scatter = 2 / math.sqrt(max(value.shape, default=1))  # of a mean over few numbers
     is_scaled = _gain(value, expected) >= max(LEAST_GAIN, GAIN_SHARE * error / (size or 1))
-    most = np.zeros(3)
+    most, has_moved = np.zeros(3), False
     for trial in range(_TRIALS):
         moved = probe.run(dataclasses.replace(way, dither=Dither(trial)))
-        most = np.maximum(most, [*_distance(moved, value), _gain(moved, value)])
+        if math.isinf((distances := _distance(moved, value))[0]):
+            continue
+        most = np.maximum(most, [*distances, _gain(moved, value)])
+        has_moved = True
         move, largest_move, in_scale = most.tolist()
         allowed = (LEVEL_SHARE + scatter) * move
         if is_scaled and size:
@@ -127,9 +139,9 @@ def _allowance(probe: Probe, way: _Way, value: Array, rounding: float) -> float 
             allowed = min(allowed, GAIN_MARGIN * in_scale * size + (LEVEL_SHARE * move) ** 2 / size)
         allowed += rounding * size
         has_outlier = worst > (1 + scatter) * largest_move + rounding * largest
-        if error <= allowed < math.inf and not has_outlier:
+        if error <= allowed and not has_outlier:
             return allowed / (size or 1)
-    return None
+    return None if has_moved else math.inf
 
 
 def _has_offset(

@@ -10,10 +10,11 @@ import numpy as np
 
 from tensortap._compare import layouts
 from tensortap._compare.layouts import Fingerprint, is_numbers
+from tensortap._compare.levels import unrounded
 from tensortap._compare.pairs import NEAR, Pair, Pairs, is_telling
 from tensortap._core import arrays
 from tensortap._core.arrays import Array
-from tensortap._core.dataflow import OperationFailed, natively
+from tensortap._core.dataflow import OperationFailed
 from tensortap._core.graph import Operation
 from tensortap._numerics import measure
 from tensortap._numerics.matching import conformed
@@ -140,7 +141,7 @@ class Proposers:
                 continue
             if (other := self._error(later, rival)) <= AS_NEAR * error:
                 ours, theirs = map(self._error_on_zeros, (pair, replace(rival, name=name)))
-                if (theirs, other) < (ours, error):
+                if ours == math.inf or (theirs, other) < (ours, error):
                     return True
         return False
 
@@ -148,7 +149,7 @@ class Proposers:
         """There, the levels of a weight hide no bias."""
         try:
             probe = self._pairs.on_zeros(pair)
-            value = conformed(probe.run(natively), probe.expected)
+            value = conformed(probe.run(unrounded(self._pairs.flow.levels)), probe.expected)
         except OperationFailed:
             return math.inf
         return measure.relative_error(value, probe.expected, math.inf)
