@@ -161,13 +161,16 @@ def test_a_tangent_of_forward_mode_is_a_result():
 
 def test_a_second_derivative_is_never_cleared_unseen():
     for backend in ("eager", "aot_eager"):
+        has_run = False
         with checking(budget=0) as checker, contextlib.suppress(RuntimeError):
             x = leaf()
             output = torch.compile(lambda x: x.exp() * x.exp(), backend=backend)(x)
             (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
             (slope.square().sum() + output.sum()).backward()
-            assert backend == "eager"
-        assert backend != "eager" or checker.report().verdict == "inconclusive"
+            has_run = True
+        # AOTAutograd refuses, and in torch 2.11 it drops the term instead.
+        expected = "inconclusive" if backend == "eager" else "fault"
+        assert checker.report().verdict == expected if has_run else backend != "eager"
 
 
 def test_a_hook_that_the_capture_loses():

@@ -138,8 +138,10 @@ def test_a_subclass_reaches_the_reference_as_it_is():
 
     plain = torch.compile(lambda x: torch.sin(x).as_subclass(torch.Tensor), backend="eager")
     with checking() as checker:
-        plain(torch.ones(2).as_subclass(Halved))
-    assert (checker.report().verdict, checker.report().unchecked) == ("match", ())
+        result = plain(torch.ones(2).as_subclass(Halved))
+    is_right = torch.equal(result, torch.ones(2).sin() / 2)  # torch 2.11 halves it twice
+    assert checker.report().verdict == ("match" if is_right else "fault")
+    assert checker.report().unchecked == ()
 
 
 def test_a_call_in_inference_mode_that_changes_its_buffers_is_cleared():

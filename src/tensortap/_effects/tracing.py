@@ -59,7 +59,9 @@ class Follower:
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Context variables that the function sets are as before once it has ended."""
         before = sys.gettrace()
-        sys._getframe().f_trace_opcodes = True  # or Python 3.12 reports none in any frame
+        # Python 3.12 reports no instruction until some frame has asked for them. It crashes if one
+        # runs without a trace function while another thread has one, so this frame never runs.
+        (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
         with paused(False):
             sys.settrace(self._on_call)
             try:
@@ -102,6 +104,8 @@ class Follower:
         try:
             if event == "opcode":
                 self.executing(frame)
+            elif event == "return":  # a generator may go on after the run
+                frame.f_trace_opcodes = False
         except BaseException:
             frame.f_trace = _Dropped(self, frame)  # type: ignore[assignment]
             raise

@@ -70,11 +70,20 @@ def test_a_live_fault_is_located(name, value, tmp_path):
         run_in_openvino(model, feed), onnx.reference.ReferenceEvaluator(model).run(None, feed)
     ):
         pytest.skip("this release does not have the bug")
-    report = check(model, feed, options={"config": IN_FLOAT32})
-    assert value in report.culprit.values and len(report.culprit.values) <= 5, report
-    assert (report.workaround.scope, report.workaround.verified) == ("operation", True), report
-    report.save_repro(tmp_path / "repro.py")
-    assert exit_status(tmp_path / "repro.py") == 1
+    # OpenVINO writes past a buffer in some fragments of the first, and the command survives that.
+    words = (
+        "--backend",
+        "openvino",
+        "--option",
+        f"config={IN_FLOAT32}",
+        "--repro",
+        tmp_path / "r.py",
+    )
+    report = in_own_process("check", f"{CASES / name}.py:build", *words, "--json").json
+    values, workaround = report["culprit"]["values"], report["workaround"]
+    assert value in values and len(values) <= 5, report
+    assert (workaround["scope"], workaround["verified"]) == ("operation", True), report
+    assert exit_status(tmp_path / "r.py") == 1
 
 
 def test_the_report_says_that_outputs_were_added():

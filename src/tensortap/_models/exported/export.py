@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import itertools
 import linecache
@@ -94,8 +95,12 @@ def decomposed(program: Any, table: Any = None) -> Any:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn about their own use of deprecated code, which no user can act on."""
-    with warnings.catch_warnings():
+    """The exporters warn about their own use of deprecated code, which no user can act on.
+
+    Before torch 2.13, one that fails also leaves a hook on every module's buffers.
+    """
+    hooks = compat.patched(torch.nn.modules.module, "_global_buffer_registration_hooks", copy.copy)
+    with warnings.catch_warnings(), hooks:
         warnings.simplefilter("ignore", FutureWarning)
         warnings.simplefilter("ignore", DeprecationWarning)
         yield
