@@ -14,7 +14,7 @@ from tensortap._cli.inputs import files, fitting
 from tensortap._cli.model import parse_option
 from tensortap._cli.sizes import parse_shapes, parse_size
 from tensortap._core.inputs import InputSpec
-from tensortap._observe.select import Candidate, Selection
+from tensortap._observe.select import Candidate, Patterns
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
@@ -66,7 +66,7 @@ def test_options(text):
 def test_patterns(pattern):
     candidate = Candidate("h", "block.3", (tt.Line("/a/h.py", 3),))
     with contextlib.suppress(tt.Error):
-        selection = Selection(pattern)
+        selection = Patterns(pattern)
         selection.require_match([candidate])
         assert selection.matches(candidate)
 

@@ -14,7 +14,7 @@ from tensortap._core.errors import Error
 from tensortap._core.records import Event
 from tensortap._core.subject import Subject
 from tensortap._numerics.picture import picture
-from tensortap._observe.select import Selection
+from tensortap._observe.select import Patterns
 from tensortap._observe.statistics import statistics
 from tensortap._observe.stream import Stream
 from tensortap._observe.timing import Timing
@@ -60,7 +60,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def trace(arguments: argparse.Namespace) -> int:
-    selection = Selection(arguments.select) if arguments.select else None
+    selection = Patterns(arguments.select) if arguments.select else None
     if arguments.record:
         require_unused(arguments.record)
     require_writable(arguments.html, inputs=model.files_of(arguments), recording=arguments.record)
@@ -97,7 +97,7 @@ class _Tracer:
         self._with_pictures = with_pictures
         self._writer: Writer | None = None
 
-    def run(self, selection: Selection | None, include_fused: bool, folder: Path | None) -> None:
+    def run(self, selection: Patterns | None, include_fused: bool, folder: Path | None) -> None:
         stream = Stream(
             self._take,
             lambda gap: self.notes.append(str(gap)),

@@ -41,7 +41,7 @@ _HIDES_LEVELS = "The other model is quantized, and its layers hide their weights
 
 
 @dataclass(frozen=True)
-class Parts:
+class PairedParts:
     """The judged parts of two models, and a sentence on how much they cover."""
 
     audit: Audit
@@ -53,9 +53,9 @@ class Parts:
     originals: Mapping[str, Original] = field(default_factory=dict)  # of its rounded weights
 
 
-def unpaired(reason: str) -> Parts:
+def unpaired(reason: str) -> PairedParts:
     warning = f"Only the results were compared. {reason}"
-    return Parts(Audit(blind_spots=[reason], warnings=[warning]))
+    return PairedParts(Audit(blind_spots=[reason], warnings=[warning]))
 
 
 def restricted(matched: Matched, theirs: Dataflow, own: Dataflow) -> tuple[Dataflow, Dataflow]:
@@ -87,7 +87,7 @@ def _without_padding(flow: Dataflow, names: Iterable[str], matched: Matched) -> 
     return dataclasses.replace(flow, source=Source(operations), results=results)
 
 
-def parts_of(reference: Side, other: Side, matched: Matched, comparison: Comparison) -> Parts:
+def parts_of(reference: Side, other: Side, matched: Matched, comparison: Comparison) -> PairedParts:
     """Nothing is `matched` where the other model has failed on its back end."""
     if drawing := [side.title for side in (reference, other) if side.draws()]:
         return unpaired(f"{drawing[0]} {DRAWS}")
@@ -109,7 +109,7 @@ def _without_rounding(
     own: Dataflow,
     matched: Matched,
     comparison: Comparison,
-) -> Parts:
+) -> PairedParts:
     """For a model that rounds on purpose. It is walked without that, on the reference's weights."""
     originals, (reference, other) = originals_of(own, theirs), sides
 
@@ -142,7 +142,7 @@ def parts_of_flows(
     comparison: Comparison,
     rows: Mapping[str, Selection] | None = None,
     kind: str | None = None,
-) -> Parts:
+) -> PairedParts:
     """`rows` has those that `matched` was cut to, by the results' names, under that variation."""
     steps, results = len(own.steps), []
     if matched.names:
@@ -163,7 +163,9 @@ def parts_of_flows(
     scope = f"{checked:,} of {counted(steps, 'operation')} checked, in {parts} paired"
     drifts = zip(theirs.results, (auditing.drifts.get(x.name) for x in results), strict=False)
     written = {name: drift.error for name, drift in drifts if drift}
-    return Parts(audit, Coverage(steps, checked), (f"{scope} and judged alone.",), walk, written)
+    return PairedParts(
+        audit, Coverage(steps, checked), (f"{scope} and judged alone.",), walk, written
+    )
 
 
 class _Auditing:

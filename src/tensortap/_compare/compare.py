@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensortap._compare import inputs, package, padding, tokens
-from tensortap._compare.auditing import Parts, parts_of
+from tensortap._compare.auditing import PairedParts, parts_of
 from tensortap._compare.back_end import BackEnd, DoesNotRun
 from tensortap._compare.lowered.choice import mix_for
 from tensortap._compare.lowered.compared import Compared
@@ -65,7 +65,7 @@ class _Judged(NamedTuple):
     report: Report
     call: int
     matched: Matched
-    parts: Parts
+    parts: PairedParts
 
 
 class _Comparer(contextlib.ExitStack):
@@ -159,7 +159,7 @@ class _Comparer(contextlib.ExitStack):
         inputs.give(calls[index], reference, other)
         yield index, self._kept[index]
 
-    def _on_call(self, matched: Matched, comparison: Comparison, parts: Parts) -> Report:
+    def _on_call(self, matched: Matched, comparison: Comparison, parts: PairedParts) -> Report:
         most = math.inf if ON_LEVELS in parts.audit.reduced else most_rounding(FLOAT32_ROUNDOFF)
         # The back end is checked unless the model as it is written loses about as much.
         is_due = not self._is_eager and any(
@@ -199,7 +199,7 @@ class _Comparer(contextlib.ExitStack):
         return self._decided(nothing, comparison, parts, _RUNS_AS_WRITTEN * is_due)
 
     def _decided(
-        self, matched: Matched, comparison: Comparison, parts: Parts, as_written: str
+        self, matched: Matched, comparison: Comparison, parts: PairedParts, as_written: str
     ) -> Report:
         """Given the sentence `as_written`, the back end is checked unless a part has diverged."""
         audit, gaps = parts.audit, list[str]()

@@ -15,10 +15,8 @@ from tensortap._numerics import measure, results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.difference import Difference
-from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE
+from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, LIKE_ERROR, UNSHOWN_SHARE
 
-_SAME_SHARE = 0.1  # of a result's difference, which the stand-in need not show
-_LIKE_SIZE = 3.0  # the most that one program's rounding error is of another's
 _TOO_COARSE = (
     "The program errs far more than its stand-in. In a half type, one step cannot tell whether "
     "that is rounding. Check it in float32."
@@ -79,7 +77,7 @@ def shows_all(observed: Results, comparison: Comparison) -> bool:
         if not all(map(arrays.is_array, values)):
             return _shows(name, observed, comparison)
         seen, real = (measure.relative_error(x, values[2]) for x in values[:2])
-        return real <= _LIKE_SIZE * seen
+        return real <= LIKE_ERROR * seen
 
     observed = comparison.comparable(observed)
     return all(shows(found.name) for found in comparison.far)
@@ -89,7 +87,7 @@ def _shows(name: str, observed: Results, comparison: Comparison) -> bool:
     seen, real, right = (x.get(name) for x in (observed, comparison.actual, comparison.expected))
     if not all(map(arrays.is_array, (seen, real, right))):
         return seen is real or (results.has_fact(seen, real) and results.agree(seen, real))
-    return measure.relative_error(seen, real) <= _SAME_SHARE * measure.relative_error(real, right)
+    return measure.relative_error(seen, real) <= UNSHOWN_SHARE * measure.relative_error(real, right)
 
 
 def _rounds_alike(
@@ -106,7 +104,7 @@ def _rounds_alike(
     pairs = zip(*(measure.distance(x, right, right.dtype) for x in (seen, real)), strict=True)
     # A stand-in that errs by more may still clear the program, but its faults are its own.
     return all(
-        error <= _LIKE_SIZE * shown < math.inf and not (is_blamed and shown > _LIKE_SIZE * error)
+        error <= LIKE_ERROR * shown < math.inf and not (is_blamed and shown > LIKE_ERROR * error)
         for shown, error in pairs
     )
 
@@ -114,4 +112,4 @@ def _rounds_alike(
 def _errs_far_more(found: Difference, observed: Results, comparison: Comparison) -> bool:
     roundoff = comparison.roundoff(found)
     shown = comparison.measured(found.name, observed.get(found.name)).error
-    return roundoff > FLOAT32_ROUNDOFF and found.error > _LIKE_SIZE * max(shown, roundoff)
+    return roundoff > FLOAT32_ROUNDOFF and found.error > LIKE_ERROR * max(shown, roundoff)

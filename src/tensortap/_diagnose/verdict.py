@@ -24,12 +24,15 @@ from tensortap._core.progress import announce
 from tensortap._diagnose import explain
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.difference import Difference
-from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, EXPLAINED_SHARE
+from tensortap._numerics.thresholds import (
+    AS_GOOD_AS_REFERENCE,
+    EXPLAINED_SHARE,
+    MOST_AFTER_CURE,
+    SPRINGING_GROWTH,
+)
 from tensortap._report.content import Verdict
 
 _MOST_AMPLIFIERS = 3
-_SPRINGS = 32.0  # the factor by which a difference grows where it springs from a step
-_MOST_AFTER_CURE = 32.0  # times the reference's distance from float64, for an error cut tenfold
 
 # Judges the stages before the kernels, earliest first, by the results of these names.
 EarlierStages = Callable[[tuple[str, ...]], Iterable[Audit]]
@@ -161,7 +164,7 @@ def is_cure(fixed: Comparison, faulty: Comparison | None) -> bool:
         return not fixed.is_empty
     before = max((x.error for x in faulty.differences), default=0.0) if faulty else math.inf
     is_better = max(x.error for x in fixed.differences) < before / 10
-    return all(map(fixed.is_allowed, fixed.beyond(_MOST_AFTER_CURE))) and is_better
+    return all(map(fixed.is_allowed, fixed.beyond(MOST_AFTER_CURE))) and is_better
 
 
 def _explained(
@@ -270,6 +273,6 @@ def _growths(found: Difference, audits: Sequence[Audit]) -> list[tuple[Audit, Gr
 def _small_source(found: Difference, audits: Sequence[Audit]) -> Finding | None:
     """A slightly wrong step is the culprit only where the difference is seen to spring from it."""
     for audit, growth in _growths(found, audits)[:1]:
-        if growth.fed_by and growth.cause == "rounding" and growth.factor > _SPRINGS:
+        if growth.fed_by and growth.cause == "rounding" and growth.factor > SPRINGING_GROWTH:
             return audit.findings[growth.fed_by[0]]
     return None

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 from tensortap._core.records import anatomy_of
 from tensortap._diff.difference import RecordedDifference, by_statistics
 from tensortap._diff.flow import Flow
-from tensortap._diff.revision import Weight
+from tensortap._diff.revision import Significance
 from tensortap._numerics.thresholds import margin_for
 
 _Key: TypeAlias = Callable[[Flow, int], Hashable | None]
@@ -76,7 +76,7 @@ def _line(flow: Flow, position: int) -> Hashable | None:
 def _renamed_line(flow: Flow, position: int) -> Hashable | None:
     event = flow.events[position]
     change = flow.revised.get(event.lines[0]) if event.lines else None
-    if change is None or change.weight is not Weight.RENAMED:
+    if change is None or change.weight is not Significance.RENAMED:
         return None
     return change, event.step.ops[-1:], event.statistics.shape
 

@@ -18,6 +18,8 @@ from tensortap._recording.tensors import known_dtype
 
 @dataclass(frozen=True)
 class RecordedDifference:
+    """How far a recorded value of B is from its partner in A."""
+
     error: float  # relative to `size`; infinite where the shapes or the NaNs disagree
     size: float
     same: bool  # an ordinary test would pass

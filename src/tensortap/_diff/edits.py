@@ -11,7 +11,7 @@ from tensortap._core.text import counted, listing
 from tensortap._diff.alignment import AlignedPair
 from tensortap._diff.divergence import CallComparison
 from tensortap._diff.flow import Flow
-from tensortap._diff.revision import Change, Weight
+from tensortap._diff.revision import LineChange, Significance
 
 _CALL = re.compile(r"(\w+)\(")
 _NUMBER = re.compile(r"(?<![\w./@'\"])-?[0-9][0-9.e+-]*(?![\w/])")
@@ -31,7 +31,7 @@ class Explanation:
 def find_edit(comparison: CallComparison, pair: AlignedPair) -> Explanation:
     """The likeliest explanation. A new name comes last, since it hardly ever is one."""
     in_a, in_b = comparison.regions(pair)
-    if edit := _edited_line(comparison, pair, in_a, in_b, Weight.MOVED):
+    if edit := _edited_line(comparison, pair, in_a, in_b, Significance.MOVED):
         return edit
     edit = _changed_constant(comparison.a, in_a, comparison.b, in_b)
     earlier = comparison.b.changes(comparison.regions(pair, by_value=True)[1])
@@ -45,12 +45,16 @@ def find_edit(comparison: CallComparison, pair: AlignedPair) -> Explanation:
     edit = edit or _swapped_names(comparison, pair)
     if elsewhere := _edits_elsewhere(comparison, pair):
         return _with(elsewhere, edit or _without_edit(comparison, pair, True), comparison.b)
-    edit = edit or _edited_line(comparison, pair, in_a, in_b, Weight.RENAMED)
+    edit = edit or _edited_line(comparison, pair, in_a, in_b, Significance.RENAMED)
     return edit or _without_edit(comparison, pair, False)
 
 
 def _edited_line(
-    comparison: CallComparison, pair: AlignedPair, in_a: list[int], in_b: list[int], least: Weight
+    comparison: CallComparison,
+    pair: AlignedPair,
+    in_a: list[int],
+    in_b: list[int],
+    least: Significance,
 ) -> Explanation | None:
     """An edit of a line that ran between the last values that agree and the first that do not."""
     a, b = comparison.a, comparison.b
@@ -66,9 +70,11 @@ def _edited_line(
     )
 
 
-def _said(change: Change, a: Flow) -> str:
+def _said(change: LineChange, a: Flow) -> str:
     if change.a is None:
-        return f"{change.b} {'was moved' if change.weight is Weight.MOVED else 'is new'} in B."
+        return (
+            f"{change.b} {'was moved' if change.weight is Significance.MOVED else 'is new'} in B."
+        )
     if change.b is None:
         return f"B lacks {change.a} of A, which reads: {a.part.source(change.a)}"
     return f"{change.b} was changed. In A it is {change.a}: {a.part.source(change.a)}"
@@ -78,7 +84,7 @@ def _swapped_names(comparison: CallComparison, pair: AlignedPair) -> Explanation
     """As in `k, q = split(x)`: the same values are computed, and the next line reads others."""
     a, b = comparison.a, comparison.b
     for _, change in b.changes(sorted(b.parents[pair.b])):
-        if change.weight is Weight.MOVED and change.a and change.b:
+        if change.weight is Significance.MOVED and change.a and change.b:
             return Explanation(pair.b, (change.b,), _said(change, a))
     return None
 
@@ -93,7 +99,9 @@ def _edits_elsewhere(comparison: CallComparison, pair: AlignedPair) -> list[Line
     lines = [
         line
         for line, change in b.revised.items()
-        if change.b == line and change.weight is Weight.REWRITTEN and line not in own_operations
+        if change.b == line
+        and change.weight is Significance.REWRITTEN
+        and line not in own_operations
     ]
     return sorted(lines, key=lambda x: -len(words.intersection(_WORD.findall(b.part.source(x)))))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 
 from tensortap._core.records import Line, Step, anatomy_of
-from tensortap._diff.revision import Change, Weight, code_of
+from tensortap._diff.revision import LineChange, Significance, code_of
 from tensortap._observe.statistics import Statistics
 from tensortap._recording.part import RankFolder, RecordedEvent
 
@@ -24,7 +24,7 @@ def _without_echoes(part: RankFolder, call: int) -> Iterator[RecordedEvent]:
 class Flow:
     """The values of one call and what each was computed from, by their position in `events`."""
 
-    def __init__(self, part: RankFolder, call: int, revised: Mapping[Line, Change]) -> None:
+    def __init__(self, part: RankFolder, call: int, revised: Mapping[Line, LineChange]) -> None:
         self.part = part
         self.call = call
         self.revised = revised  # its lines that differ from the other recording's
@@ -103,8 +103,8 @@ class Flow:
         return (code_of(self.part.source(lines[0])) or None) if lines else None
 
     def changes(
-        self, positions: Iterable[int], least: Weight = Weight.MOVED
-    ) -> list[tuple[int, Change]]:
+        self, positions: Iterable[int], least: Significance = Significance.MOVED
+    ) -> list[tuple[int, LineChange]]:
         """The edits of the lines that compute these values."""
         return [
             (position, change)

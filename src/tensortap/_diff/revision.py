@@ -24,7 +24,7 @@ _LONGEST_TEXT = 400
 _DEEPEST = 8
 
 
-class Weight(enum.IntEnum):
+class Significance(enum.IntEnum):
     """How likely an edit is to change what is computed."""
 
     RENAMED = 0
@@ -33,10 +33,12 @@ class Weight(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Change:
+class LineChange:
+    """A line of source that differs between the two recordings."""
+
     a: Line | None  # None for a line that B adds
     b: Line | None
-    weight: Weight
+    weight: Significance
 
 
 class _Row(NamedTuple):
@@ -55,8 +57,8 @@ class Revision:
         self._own_name = self._bound_a ^ self._bound_b
         forms_a, forms_b = ([_without(self._own_name, x) for x in rows] for rows in (old, new))
         self._counts_a, self._counts_b = Counter(forms_a), Counter(forms_b)
-        self.in_a: dict[Line, Change] = {}
-        self.in_b: dict[Line, Change] = {}
+        self.in_a: dict[Line, LineChange] = {}
+        self.in_b: dict[Line, LineChange] = {}
         for kind, i, j, k, m in difflib.SequenceMatcher(None, forms_a, forms_b).get_opcodes():
             same = kind == "equal"
             pairs = zip(old[i:j], new[k:m], strict=True) if same else self._pair(old[i:j], new[k:m])
@@ -85,27 +87,29 @@ class Revision:
     def _note(self, old: _Row | None, new: _Row | None) -> None:
         if old and new and old.tokens == new.tokens:
             return
-        change = Change(old.line if old else None, new.line if new else None, self._weigh(old, new))
+        change = LineChange(
+            old.line if old else None, new.line if new else None, self._weigh(old, new)
+        )
         for row, changes in [(old, self.in_a), (new, self.in_b)]:
             # A call that spans several lines is known by its first.
-            opening = row.inside if row and change.weight > Weight.RENAMED else ()
+            opening = row.inside if row and change.weight > Significance.RENAMED else ()
             for line in (row.line, *opening) if row else ():
                 if line not in changes or changes[line].weight < change.weight:
                     changes[line] = change
 
-    def _weigh(self, old: _Row | None, new: _Row | None) -> Weight:
+    def _weigh(self, old: _Row | None, new: _Row | None) -> Significance:
         if old is None or new is None:
             forms = [_without(self._own_name, row) for row in (old, new) if row]
             is_elsewhere = self._counts_a[forms[0]] == self._counts_b[forms[0]]
-            return Weight.MOVED if is_elsewhere else Weight.REWRITTEN
+            return Significance.MOVED if is_elsewhere else Significance.REWRITTEN
         if _without(self._any_name, old) != _without(self._any_name, new):
-            return Weight.REWRITTEN
+            return Significance.REWRITTEN
         # Where both versions have both names, the line reads or sets something else now.
         swapped = any(
             x != y and x in self._bound_b and y in self._bound_a
             for x, y in zip(old.tokens, new.tokens, strict=True)
         )
-        return Weight.MOVED if swapped else Weight.RENAMED
+        return Significance.MOVED if swapped else Significance.RENAMED
 
 
 def _without(names: set[str], row: _Row) -> _Tokens:

@@ -20,7 +20,7 @@ from tensortap._core.records import Line
 from tensortap._effects import instructions, natives, places, process, stack, tracing
 from tensortap._effects.instructions import Instruction
 from tensortap._effects.natives import NativeCall
-from tensortap._effects.places import Place
+from tensortap._effects.places import Location
 
 _CACHED = type(functools.cache(print))
 _LOGGING = logging.Logger.handle.__code__
@@ -34,7 +34,7 @@ class Effect(BaseException):
     """
 
 
-class Guard(tracing.Follower):
+class Guard(tracing.InstructionTracer):
     """The guard of a run that the program around it must not notice.
 
     `before` has what the run overwrote in objects that it did not make, for the caller to restore.
@@ -44,7 +44,7 @@ class Guard(tracing.Follower):
 
     def __init__(self, may_write: bool) -> None:
         super().__init__()
-        self.before: dict[Place, Any] = {}
+        self.before: dict[Location, Any] = {}
         self.codes: dict[CodeType, dict[str, Any]] = {}  # that ran, each with its globals
         self.may_write = may_write
         self._made: set[int] = set()  # an id that is used again is that of a new object too
@@ -199,7 +199,7 @@ class Guard(tracing.Follower):
         if is_mapped or not self.is_own(owner):
             self._save(None if is_mapped else places.contents(owner), f"a {type(owner).__name__}")
 
-    def _save(self, place: Place | None, what: str = "") -> None:
+    def _save(self, place: Location | None, what: str = "") -> None:
         if place in self.before:
             return
         if place is None:

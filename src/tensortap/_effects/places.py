@@ -21,7 +21,7 @@ CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, bytea
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """One attribute or variable of `owner`, or without a `name` all that it contains."""
 
     owner: Any = field(compare=False)
@@ -34,10 +34,10 @@ class Place:
         object.__setattr__(self, "address", id(self.owner))
 
 
-State: TypeAlias = Mapping[Place, Any]
+State: TypeAlias = Mapping[Location, Any]
 
 
-def state_of(places: Iterable[Place]) -> dict[Place, Any]:
+def state_of(places: Iterable[Location]) -> dict[Location, Any]:
     return {place: place.read() for place in places}
 
 
@@ -59,7 +59,7 @@ def revisited(state: State) -> Iterator[None]:
             restore(now)
 
 
-def variable(namespace: dict[str, Any], name: str, owner: Any = None) -> Place:
+def variable(namespace: dict[str, Any], name: str, owner: Any = None) -> Location:
     def write(value: Any) -> None:
         if value is UNSET:
             namespace.pop(name, None)
@@ -67,10 +67,10 @@ def variable(namespace: dict[str, Any], name: str, owner: Any = None) -> Place:
             namespace[name] = value
 
     holder = namespace if owner is None else owner
-    return Place(holder, name, partial(namespace.get, name, UNSET), write)
+    return Location(holder, name, partial(namespace.get, name, UNSET), write)
 
 
-def attribute(owner: Any, name: str) -> Place | None:
+def attribute(owner: Any, name: str) -> Location | None:
     """None where native code would take the value, and do with it what it likes."""
     if isinstance(owner, type):
         accessors = lambda: vars(owner)[name], type.__setattr__, type.__delattr__
@@ -86,7 +86,7 @@ def attribute(owner: Any, name: str) -> Place | None:
 
 def _by_accessors(
     owner: Any, name: str, get: Callable[[], Any], put: Callable[..., None], delete: Any
-) -> Place:
+) -> Location:
     def read() -> Any:
         try:
             return get()
@@ -99,16 +99,16 @@ def _by_accessors(
         elif read() is not UNSET:
             delete(owner, name)
 
-    return Place(owner, name, read, write)
+    return Location(owner, name, read, write)
 
 
-def contents(owner: Any) -> Place | None:
+def contents(owner: Any) -> Location | None:
     """A subclass's own methods are passed over, since they may do more than they are asked."""
     if isinstance(owner, np.ndarray):
-        return Place(owner, None, owner.copy, partial(np.copyto, owner))
+        return Location(owner, None, owner.copy, partial(np.copyto, owner))
     if isinstance(owner, random.Random):
         methods = random.Random.getstate, random.Random.setstate
-        return Place(owner, None, partial(methods[0], owner), partial(methods[1], owner))
+        return Location(owner, None, partial(methods[0], owner), partial(methods[1], owner))
     kind: Any = next((kind for kind in CONTAINERS if isinstance(owner, kind)), None)
     if kind is None:
         return None
@@ -122,5 +122,5 @@ def contents(owner: Any) -> Place | None:
             (kind.update if kind is set else kind.extend)(owner, saved)
 
     if isinstance(owner, dict):
-        return Place(owner, None, lambda: dict(kind.items(owner)), write)
-    return Place(owner, None, lambda: list(kind.__iter__(owner)), write)
+        return Location(owner, None, lambda: dict(kind.items(owner)), write)
+    return Location(owner, None, lambda: list(kind.__iter__(owner)), write)

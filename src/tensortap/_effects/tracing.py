@@ -38,8 +38,8 @@ def model_frames() -> Iterator[tuple[FrameType, int]]:
         yield frame, number
 
 
-class Follower:
-    """The follower of one thread. This base class does nothing at what it sees."""
+class InstructionTracer:
+    """The tracer of one thread. This base class does nothing at what it sees."""
 
     # The modules that are not followed, since they keep nothing but caches of their own.
     trusted: tuple[str, ...] = ("tensortap.", "copyreg", "logging", "typing")
@@ -132,7 +132,7 @@ class _Dropped:
     This takes the function's place just before, and brings it back when it is dropped instead.
     """
 
-    def __init__(self, tracer: Follower, frame: FrameType) -> None:
+    def __init__(self, tracer: InstructionTracer, frame: FrameType) -> None:
         self._tracer, self._frame = tracer, frame
 
     def __del__(self) -> None:

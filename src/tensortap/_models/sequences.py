@@ -27,7 +27,9 @@ NAMES = (IDS, MASK, POSITIONS, CACHE)
 NO_TOKEN = -1
 
 
-class Tokens(NamedTuple):
+class TokenCalls(NamedTuple):
+    """The tokens of the calls that a sequence model has had."""
+
     calls: Array  # with the axes call, sequence and token; the last call is the current one
     length: int  # of its sequences, with their padding
 
@@ -57,7 +59,7 @@ def input_specs(model: object) -> list[InputSpec]:
     return [InputSpec(name, np.dtype(np.int64), shape, name != IDS) for name in NAMES[:3]]
 
 
-def tokens_of(call: Call) -> Tokens:
+def tokens_of(call: Call) -> TokenCalls:
     named = {NAMES[at]: x for at, x in bind(call, NAMES, range(1, len(NAMES))).items()}
     given = {x.name: x.conform(_wide(named[x.name])) for x in input_specs(None) if x.name in named}
     ids = given[IDS]
@@ -74,11 +76,11 @@ def tokens_of(call: Call) -> Tokens:
     positions = given.get(POSITIONS, counted)
     if positions.shape[1] != ids.shape[1] or ((positions != counted) & real).any():
         raise Error(f"This model counts each sequence's tokens from 0. Leave out the {POSITIONS}.")
-    return Tokens(tokens, ids.shape[1])
+    return TokenCalls(tokens, ids.shape[1])
 
 
 class SequenceModel(Model):
-    """Such a decoder with its example inputs. Its feed has their `Tokens`."""
+    """Such a decoder with its example inputs. Its feed has their `TokenCalls`."""
 
     def turn_to(self, call: Call) -> bool:
         self.call, self.feed = call, self.feed_of(call)

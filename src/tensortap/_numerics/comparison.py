@@ -18,14 +18,17 @@ from tensortap._core.results import Fact, Reference, Results
 from tensortap._core.text import listing
 from tensortap._numerics import measure, results
 from tensortap._numerics.difference import Difference, difference
-from tensortap._numerics.thresholds import AS_GOOD_AS_REFERENCE, margin_for, most_rounding
+from tensortap._numerics.thresholds import (
+    AS_GOOD_AS_REFERENCE,
+    GROWTH_BETWEEN_CALLS,
+    ILL_CONDITIONED,
+    JITTER_SHARE,
+    margin_for,
+    most_rounding,
+)
 from tensortap._numerics.usual import Usual
 
-# Two runs that round differently are further apart than either is from float64.
-_JITTER_SHARE = 0.5
 _JITTER_TRIALS = 3  # where a few sums decide the error, one trial may move little by chance
-_ILL_CONDITIONED = 1e-2  # the most that jitter vouches for, on inputs that magnify rounding
-_MOST_GROWTH = 8.0  # of a difference that float64 has cleared, in a later call
 _SAME_PATH = 0.25  # a relative error
 _REPEATS = 3  # a coin may fall the same way twice
 
@@ -84,7 +87,7 @@ class Comparison:
             for near in itertools.filterfalse(self.is_far, found):
                 room = margin_for(self.roundoff(near)) / near.excess if near.excess else math.inf
                 if self._usual:
-                    times = min(room, _MOST_GROWTH)
+                    times = min(room, GROWTH_BETWEEN_CALLS)
                     self._allow(self._usual, near.name, self.actual.get(near.name), times)
         return sorted(found, key=lambda x: (not self.is_far(x), -x.error))
 
@@ -101,17 +104,17 @@ class Comparison:
             roundoff = self.roundoff(Difference(name))
             # A step in a half type errs by about as much as a whole model may.
             stepwise = min(self._stepwise, most_rounding(FLOAT32_ROUNDOFF))
-            least = _JITTER_SHARE * margin_for(roundoff) * roundoff + _MOST_GROWTH * stepwise
+            least = JITTER_SHARE * margin_for(roundoff) * roundoff + GROWTH_BETWEEN_CALLS * stepwise
             return not any(x.covers(name, *self._pair(name), least) for x in (usual, this_call))
 
-        this_call = Usual(_ILL_CONDITIONED)  # which says nothing of the next call's inputs
+        this_call = Usual(ILL_CONDITIONED)  # which says nothing of the next call's inputs
         unknown = list(filter(is_unknown, self.differing))
         for trial in range(_JITTER_TRIALS):
             if not (unknown and all(arrays.is_inexact(self.actual.get(name)) for name in unknown)):
                 break
             jittered = self.comparable(self.reference.jittered(trial))
             for name in jittered:
-                times = _JITTER_SHARE * margin_for(self.roundoff(Difference(name)))
+                times = JITTER_SHARE * margin_for(self.roundoff(Difference(name)))
                 for each in [usual, *[this_call] * (name in unknown)]:
                     self._allow(each, name, jittered[name], times)
             del jittered
@@ -130,7 +133,7 @@ class Comparison:
     def _as_usual(self, name: str) -> Difference:
         """An error beyond all rounding is that of a result which is really zero."""
         error, roundoff = self._errors[name], self.roundoff(Difference(name))
-        is_noise = error > max(margin_for(roundoff) * most_rounding(roundoff), _ILL_CONDITIONED)
+        is_noise = error > max(margin_for(roundoff) * most_rounding(roundoff), ILL_CONDITIONED)
         return Difference(name, 0.0 if is_noise else error, 0.0)
 
     @functools.cached_property

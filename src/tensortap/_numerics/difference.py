@@ -19,10 +19,8 @@ from tensortap._numerics.allowance import ordinary
 from tensortap._numerics.bands import Band, bands_of, split
 from tensortap._numerics.binades import in_one_pass
 from tensortap._numerics.measure import Norms
-from tensortap._numerics.thresholds import FULL_MARGIN, most_rounding
+from tensortap._numerics.thresholds import CANCELLED, CANCELLED_MARGIN, FULL_MARGIN, most_rounding
 
-_NOISE = 8.0  # times what float64 leaves of a value: it is then zero but for rounding
-_NOISE_LEEWAY = 4.0  # two ways to round the same terms leave more or less of them
 _OUTLIER = 0.05  # the error of one element, beside the largest in its band, that is not a tie
 _NEARER, _MUCH_NEARER = 1.1, 2.0  # times
 
@@ -130,11 +128,11 @@ class _Measured:
 
     @property
     def is_noise(self) -> bool:
-        return self.own.length > _NOISE * self.size.length
+        return self.own.length > CANCELLED * self.size.length
 
     @property
     def error(self) -> float:
-        if self.is_noise and self.to_exact.length <= _NOISE * self.own.length:
+        if self.is_noise and self.to_exact.length <= CANCELLED * self.own.length:
             return 0.0
         distance, size = self.to_native.length, self.native_size.length
         return distance / size if distance < size else float(distance > 0)
@@ -153,7 +151,7 @@ class _Measured:
             return 0.0
         size, own = self.size.both, self.own.both
         if self.is_noise and may_cancel:
-            return float((self.to_exact.both / (_NOISE_LEEWAY * own)).max())
+            return float((self.to_exact.both / (CANCELLED_MARGIN * own)).max())
         roundoff = measure.roundoff(dtype)
         if own[0] > most_rounding(roundoff) * size[0]:  # it has been through a coarser dtype
             roundoff = max(roundoff, coarsest)

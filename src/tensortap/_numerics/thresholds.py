@@ -33,6 +33,31 @@ AS_GOOD_AS_REFERENCE = 2.0
 # move it by. It is small, since the steps are followed in a second run, in which ties fall
 # otherwise, and since one of several wrong parts may make little of the whole.
 EXPLAINED_SHARE = 0.02
+# Times that a difference grows at a slightly wrong step, from which that step is its source. An
+# honest step of float32 may add as many roundings to an error of one.
+SPRINGING_GROWTH = 32.0
+# Times the reference's distance from float64 that a workaround may leave under a reduced precision,
+# if it has cut the error tenfold. That is the margin of float32, so the result is no longer far.
+MOST_AFTER_CURE = 32.0
+# A result is zero but for cancellation if the reference's error is this many times its size in
+# float64. Two ways to round the same terms leave up to the margin times as much of them.
+CANCELLED, CANCELLED_MARGIN = 8.0, 4.0
+
+# A live run, in margins of what jitter has moved a result by. Two runs that round differently are
+# further apart than either is from float64.
+JITTER_SHARE = 0.5
+# The most that jitter vouches for, on inputs that magnify rounding. The gradients of a pretrained
+# language model reach 4e-4, and real faults are rarely as small.
+ILL_CONDITIONED = 1e-2
+# Times a difference that float64 has cleared, in a later call. Batches differ in conditioning.
+GROWTH_BETWEEN_CALLS = 8.0
+
+# Times the error of an observed run, up to which its steps account for that of the real one. Two
+# programs that round in other places err alike only in size.
+LIKE_ERROR = 3.0
+# Of a result's difference, what a stand-in need not show element by element. Its own rounding
+# differs, and a second fault of that size would show once the first is gone.
+UNSHOWN_SHARE = 0.1
 
 # Times that a difference grows in one recorded step. A layer that normalizes or cancels may do the
 # larger. The smaller is all that an edited line is granted, and the most that is known to be

@@ -28,7 +28,7 @@ class Candidate:
     lines: tuple[Line, ...]
 
 
-class Selection:
+class Patterns:
     """Patterns: globs on the name or the module path, or source lines such as `model.py:42`."""
 
     def __init__(self, select: str | Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from tensortap._core.replay import Replay, replay
 from tensortap._core.text import printable
 from tensortap._observe.live import LiveValues
 from tensortap._observe.numbering import Labels, Numbering
-from tensortap._observe.select import Candidate, Selection, candidate
+from tensortap._observe.select import Candidate, Patterns, candidate
 
 
 class Stream(Observer):
@@ -152,6 +152,8 @@ class _StreamTap(Tap):
 
 
 class Subscription:
+    """A user's callbacks, and the values that they ask for."""
+
     def __init__(
         self,
         callback: Callable[[str, Value], object] | None,
@@ -163,7 +165,7 @@ class Subscription:
         for name, function in [("callback", callback), ("on_event", on_event)]:
             if function is not None and not callable(function):
                 raise Error(f"{name} must be a function, not {type(function).__name__}.")
-        self.selection = None if select is None else Selection(select)
+        self.selection = None if select is None else Patterns(select)
         self._callback = callback
         self._on_event = on_event
         self._include_fused = include_fused

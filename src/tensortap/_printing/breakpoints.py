@@ -12,7 +12,7 @@ from tensortap._core.errors import Error
 from tensortap._printing import frames, output, regions, stops, structure
 from tensortap._printing.capture import Capture, Uncapturable
 from tensortap._printing.emit import emit
-from tensortap._printing.recipe import Call, Literal, Recipe
+from tensortap._printing.recipe import Application, Literal, Recipe
 from tensortap._printing.session import session_of
 from tensortap._torch import compat
 
@@ -46,10 +46,15 @@ def trace_breakpoint(tx: Any, callee: Any, args: list[Any], kwargs: dict[str, An
         )
         raise
     capture = Capture(tx, shows_fields=True)
-    variables = Call(lambda *each: each, tuple(_variables(capture, frame) for frame in shown))
+    variables = Application(
+        lambda *each: each, tuple(_variables(capture, frame) for frame in shown)
+    )
     given = tuple(_value(capture, each) for each in args)
     named = {name: _value(capture, each) for name, each in kwargs.items()}
-    emit(capture, Call(stops.stop, (Literal(callers), variables, Literal(function), *given), named))
+    emit(
+        capture,
+        Application(stops.stop, (Literal(callers), variables, Literal(function), *given), named),
+    )
     return output.none()
 
 
@@ -92,7 +97,9 @@ def _variables(capture: Capture, frame: Any) -> Recipe:
             variable = effects.load_cell(variable)
         if not issubclass(type(variable), compat.NullVariable | compat.DeletedVariable):
             found[name] = _value(capture, variable)
-    return Call(dict, (), {name: found[name] for name in found if _USERS_NAME.fullmatch(name)})
+    return Application(
+        dict, (), {name: found[name] for name in found if _USERS_NAME.fullmatch(name)}
+    )
 
 
 def _arguments(frame: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 from tensortap._printing import history, rebuild, regions, structure
 from tensortap._printing.deferred import promise_of
 from tensortap._printing.leaves import Leaf, NumberLeaf, ObjectLeaf, TensorLeaf, guard_identity
-from tensortap._printing.recipe import Call, Input, Literal, Recipe
+from tensortap._printing.recipe import Application, Literal, Recipe, Unknown
 from tensortap._printing.session import Place
 from tensortap._printing.survey import has_own_text, shows_only_address, survey
 from tensortap._torch import compat
@@ -31,15 +31,17 @@ class Capture:
     def __init__(self, tx: Any, shows_fields: bool = False) -> None:
         self.tx = tx
         self.shows_fields = shows_fields  # as a debugger does, and not only an object's text
-        self.leaves: dict[Input, Leaf] = {}
+        self.leaves: dict[Unknown, Leaf] = {}
         self.bets: set[Place] = set()
         self.runs_user_code = False
         self.has_objects = False
         self._enclosing: list[Any] = []
 
-    def call(self, function: Callable[..., Any], args: Iterable[Any], kwargs: Any = ()) -> Call:
+    def call(
+        self, function: Callable[..., Any], args: Iterable[Any], kwargs: Any = ()
+    ) -> Application:
         recipes = tuple(self.value(each) for each in args)
-        return Call(function, recipes, {name: self.value(kwargs[name]) for name in kwargs})
+        return Application(function, recipes, {name: self.value(kwargs[name]) for name in kwargs})
 
     def value(self, variable: Any) -> Recipe:
         if promise := promise_of(variable):
@@ -60,8 +62,8 @@ class Capture:
         finally:
             self._enclosing.pop()
 
-    def leaf(self, leaf: Leaf) -> Input:
-        part = Input()
+    def leaf(self, leaf: Leaf) -> Unknown:
+        part = Unknown()
         self.leaves[part] = leaf
         return part
 
@@ -69,7 +71,7 @@ class Capture:
         if isinstance(variable, compat.ConstantVariable):
             return Literal(variable.as_python_constant())
         if isinstance(variable, compat.SymbolVariable):
-            return Call(rebuild.number, (self.leaf(NumberLeaf(variable)),))
+            return Application(rebuild.number, (self.leaf(NumberLeaf(variable)),))
         if isinstance(variable, compat.TensorVariable):
             return self._tensor(variable)
         is_object = isinstance(variable, compat.ObjectVariable)
@@ -116,26 +118,28 @@ class Capture:
         data = self.leaf(TensorLeaf(variable))
         fake = structure.fake_value(variable)
         if isinstance(variable, compat.BoxedNumberVariable):
-            return Call(rebuild.number, (data,))
+            return Application(rebuild.number, (data,))
         if isinstance(variable, compat.ArrayVariable):
             # Dynamo keeps NumPy's scalars as arrays; only `Tensor.numpy()` makes a true 0-d one.
             is_scalar = fake.dim() == 0 and variable.as_proxy().node.target != "view_as"
-            return Call(rebuild.array, (data, Literal(is_scalar)))
+            return Application(rebuild.array, (data, Literal(is_scalar)))
         kind = structure.tensor_type(variable)
         if kind not in (torch.Tensor, torch.nn.Parameter) or fake.layout != torch.strided:
             raise Uncapturable(f"a tensor of type {kind.__name__} and layout {fake.layout}")
         if regions.is_computed_without_grad(variable):
-            return Call(rebuild.tensor, (data, Literal(False), Literal(None), Literal(False)))
+            return Application(
+                rebuild.tensor, (data, Literal(False), Literal(None), Literal(False))
+            )
         return self._dressed(data, fake, variable)
 
-    def _dressed(self, data: Input, fake: Any, variable: Any) -> Recipe:
+    def _dressed(self, data: Unknown, fake: Any, variable: Any) -> Recipe:
         """Add what the graph strips from a tensor, but its text shows."""
         functorch = compat.functorch
         if functorch.is_functorch_wrapped_tensor(fake):
             dim = functorch.maybe_get_bdim(fake) if functorch.is_batchedtensor(fake) else None
             inner = self._dressed(data, functorch.get_unwrapped(fake), variable)
             level = functorch.maybe_get_level(fake)
-            return Call(rebuild.Transformed, (inner, Literal(level), Literal(dim)))
+            return Application(rebuild.Transformed, (inner, Literal(level), Literal(dim)))
         name = history.grad_fn_name(self.tx, variable.as_proxy().node, fake)
         grad_fn: Recipe = Literal(name)
         if name is not None and variable.source is not None:
@@ -143,9 +147,11 @@ class Capture:
             real = compat.value_at(variable.source, self.tx)
             if real._version == fake._version:
                 lent = self.leaf(ObjectLeaf(variable.source, real))
-                grad_fn = Call(rebuild.grad_fn_name, (lent,))
+                grad_fn = Application(rebuild.grad_fn_name, (lent,))
         is_parameter = Literal(variable.python_type() is torch.nn.Parameter)
-        return Call(rebuild.tensor, (data, Literal(fake.requires_grad), grad_fn, is_parameter))
+        return Application(
+            rebuild.tensor, (data, Literal(fake.requires_grad), grad_fn, is_parameter)
+        )
 
     def _container(self, variable: Any) -> Recipe | None:
         if isinstance(variable, compat.DictViewVariable):
@@ -170,10 +176,10 @@ class Capture:
     def _mapping(self, kind: type, variable: Any) -> Recipe:
         structure.guard_keys(self.tx, variable)
         pairs = zip(structure.keys(variable), variable.items.values(), strict=True)
-        items = Call(_pack, tuple(self.call(_pack, pair) for pair in pairs))
+        items = Application(_pack, tuple(self.call(_pack, pair) for pair in pairs))
         if kind is collections.defaultdict:
-            return Call(kind, (self.value(variable.default_factory), items))
-        return Call(kind, (items,))
+            return Application(kind, (self.value(variable.default_factory), items))
+        return Application(kind, (items,))
 
     def _contents(self, variable: Any) -> Recipe:
         """The items of an object that subclasses a container, in a plain one."""
@@ -186,7 +192,7 @@ class Capture:
         return self.call(_pack, structure.keys(items) if is_set else items.items)
 
     def _collection(self, kind: Callable[..., Any], items: Iterable[Any]) -> Recipe:
-        return Call(kind, (self.call(_pack, items),))
+        return Application(kind, (self.call(_pack, items),))
 
     def _object(self, variable: Any) -> Recipe:
         """A copy of a user's object, on which its own `__repr__` can run."""
@@ -196,7 +202,7 @@ class Capture:
             return Literal(variable.value)
         contents = self._contents(variable)
         if kind is collections.defaultdict:
-            return Call(kind, (self.value(variable.default_factory), contents))
+            return Application(kind, (self.value(variable.default_factory), contents))
         base = rebuild.builtin_base(kind)
         is_struct = issubclass(base, tuple)
         if hasattr(kind, "__del__") or not (base in _REBUILDABLE or is_struct):
@@ -204,7 +210,7 @@ class Capture:
         if has_own_text(kind):
             self._note_user_code()
         fields = self._fields(variable)
-        return Call(rebuild.instance, (Literal(kind), contents, self.call(dict, (), fields)))
+        return Application(rebuild.instance, (Literal(kind), contents, self.call(dict, (), fields)))
 
     def _fields(self, variable: Any) -> dict[str, Any]:
         fields = {}

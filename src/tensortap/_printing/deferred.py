@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from tensortap._printing.leaves import Leaf, ObjectLeaf, guard_identity, guarded_constant
-from tensortap._printing.recipe import Input, Recipe, evaluate
+from tensortap._printing.recipe import Recipe, Unknown, evaluate
 from tensortap._printing.session import Place, session_of
 from tensortap._torch import compat
 
@@ -19,7 +19,7 @@ class Promise:
     """A recipe, with what fills it and what we know of its result."""
 
     recipe: Recipe
-    leaves: dict[Input, Leaf]
+    leaves: dict[Unknown, Leaf]
     kind: type
     bets: frozenset[Place]
     runs_user_code: bool
@@ -122,7 +122,7 @@ for _name in filter(_LOOKS_AT_VALUE.fullmatch, dir(compat.Variable)):
         setattr(Deferred, _name, Deferred.refuse)
 
 
-def _render(recipe: Recipe, inputs: tuple[Input, ...], *values: Any) -> Any:
+def _render(recipe: Recipe, inputs: tuple[Unknown, ...], *values: Any) -> Any:
     return evaluate(recipe, dict(zip(inputs, values, strict=True)))
 
 

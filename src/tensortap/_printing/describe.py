@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tensortap._printing.outline import MOST_PARTS, Group, Pair, Part, outline
+from tensortap._printing.outline import MOST_PARTS, Group, KeyAndValue, Member, outline
 
 _DEEPEST = 6
 _MOST_VALUES = 150
@@ -26,11 +26,11 @@ class Describer:
         """The object by which a value is recognised when it is met inside itself."""
         return value
 
-    def part(self, owner: Any, part: Part) -> Any:
+    def part(self, owner: Any, part: Member) -> Any:
         return part.value
 
     def _text(self, value: Any) -> str:
-        if type(value) is Pair:
+        if type(value) is KeyAndValue:
             return f"{self._text(value.key)}: {self._text(value.value)}"
         self._values_left -= 1
         identity, group = self.identity(value), self.outline(value)

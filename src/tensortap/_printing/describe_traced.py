@@ -12,7 +12,7 @@ from tensortap._printing import outline, structure
 from tensortap._printing.deferred import promise_of
 from tensortap._printing.describe import Describer
 from tensortap._printing.leaves import guard_identity
-from tensortap._printing.outline import Group, Pair, Part
+from tensortap._printing.outline import Group, KeyAndValue, Member
 from tensortap._torch import compat
 
 _LOCAL_OR_GLOBAL = re.compile(r"\b[LG]\['(\w+)'\]")
@@ -59,7 +59,7 @@ class TracedDescriber(Describer):
             return compat.value_at(value.source, self._tx)
         return value.value if type(value) is compat.ConstantVariable else value
 
-    def part(self, owner: Any, part: Part) -> Any:
+    def part(self, owner: Any, part: Member) -> Any:
         source = owner.source if self._guard and _is_variable(owner) else None
         if source is None or not part.path or _is_variable(part.value):
             return part.value
@@ -76,7 +76,7 @@ class TracedDescriber(Describer):
         if not value.is_realized() and not (self._guard and self._read(value)):
             real = value.peek_value()
             if type(real) is compat.FormattedSymbol:
-                return Group("str(", [Part("", real.sym_node_var)], ")")
+                return Group("str(", [Member("", real.sym_node_var)], ")")
             if type(real) in (int, float) and not self._guard:
                 return self._later(lambda: self._number_input(value, real))
             return self._real(real)
@@ -159,7 +159,7 @@ class TracedDescriber(Describer):
         elif isinstance(variable, compat.DictVariable):
             if self._guard:
                 structure.guard_keys(self._tx, variable)
-            items = list(map(Pair, structure.keys(variable), variable.items.values()))
+            items = list(map(KeyAndValue, structure.keys(variable), variable.items.values()))
         elif isinstance(variable, compat.DictViewVariable):
             keys, values = structure.keys(variable.dv_dict), variable.dv_dict.items.values()
             views = {"keys": keys, "values": values, "items": zip(keys, values, strict=True)}
@@ -170,7 +170,7 @@ class TracedDescriber(Describer):
             return None
         kind = kind or variable.python_type()
         if kind in (range, slice):
-            return Group(f"{kind.__name__}(", [Part("", each) for each in items], ")")
+            return Group(f"{kind.__name__}(", [Member("", each) for each in items], ")")
         return outline.sequence(kind, items, len(items))
 
     def _callable(self, variable: Any) -> str | Group | None:
@@ -199,7 +199,7 @@ class TracedDescriber(Describer):
 
     def _object(self, variable: Any) -> str | Group | None:
         if isinstance(variable, compat.ExceptionVariable):
-            parts = [Part("", each) for each in variable.args]
+            parts = [Member("", each) for each in variable.args]
             return Group(f"{variable.exc_type.__name__}(", parts, ")")
         if not isinstance(variable, compat.ObjectVariable):
             return None
@@ -224,7 +224,7 @@ class TracedDescriber(Describer):
             return outline.outline(known)
         if isinstance(variable, compat.FormatVariable):
             parts = [variable.format_string, *variable.sym_args, *variable.sym_kwargs.values()]
-            return Group("str.format(", [Part("", each) for each in parts], ")")
+            return Group("str.format(", [Member("", each) for each in parts], ")")
         try:
             return f"<{variable.python_type().__name__}>"
         except NotImplementedError:

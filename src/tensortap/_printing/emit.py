@@ -20,7 +20,7 @@ class _Channel:
         _install_barrier()
         self.output = tx.output
         self.handle = self.output.synthetic_graph_input(runtime.open_handle, ())
-        self.sites: list[runtime.Site | runtime.Flush] = []
+        self.sites: list[runtime.OutputCall | runtime.Flush] = []
         self.first_queued: int | None = None
         self._positions: dict[Any, int] = {}
         name = self.output.install_global_by_id("__tensortap_sites", self.sites)
@@ -39,7 +39,9 @@ class _Channel:
             self.output.pregraph_bytecode.extend(code.get_instructions())
         return self._positions[source]
 
-    def add(self, operator: Any, site: runtime.Site | runtime.Flush, tensors: list[Any]) -> None:
+    def add(
+        self, operator: Any, site: runtime.OutputCall | runtime.Flush, tensors: list[Any]
+    ) -> None:
         args = (self.handle.as_proxy(), len(self.sites), [each.as_proxy() for each in tensors])
         self.output.create_proxy("call_function", operator, args, {})
         self.sites.append(site)
@@ -63,7 +65,7 @@ def emit(capture: Capture, action: Recipe) -> None:
         operator = runtime.enqueue
         if channel.first_queued is None:
             channel.first_queued = len(channel.sites)
-    site = runtime.Site(action, conditions, tuple(tensors), objects, torch.is_grad_enabled())
+    site = runtime.OutputCall(action, conditions, tuple(tensors), objects, torch.is_grad_enabled())
     channel.add(operator, site, list(tensors.values()))
     session.printed = True
 

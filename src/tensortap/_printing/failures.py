@@ -7,7 +7,7 @@ been traced by then, the graph ends there instead: it runs, and Python raises th
 from typing import Any
 
 from tensortap._printing.frames import can_catch
-from tensortap._printing.session import Session
+from tensortap._printing.session import TracingAttempt
 from tensortap._torch import compat
 
 _OPERATOR_ERRORS = (compat.TorchRuntimeError, compat.FakeTensorError)
@@ -19,7 +19,7 @@ def is_raised_by_program(error: BaseException) -> bool:
     return isinstance(cause, compat.ObservedException) and not isinstance(cause, _OPERATOR_ERRORS)
 
 
-def allow_break_before(error: Exception, session: Session) -> None:
+def allow_break_before(error: Exception, session: TracingAttempt) -> None:
     """Trace again with graph breaks allowed, if `error` would hide output."""
     plan = session.plan
     operator_failed = isinstance(error, _OPERATOR_ERRORS)
@@ -31,13 +31,13 @@ def allow_break_before(error: Exception, session: Session) -> None:
         session.restart("output precedes an error")
 
 
-def allow_breaks(session: Session) -> None:
+def allow_breaks(session: TracingAttempt) -> None:
     session.root.one_graph = False
     # Dynamo notes where it could end a graph only once that graph holds two operators.
     session.root.is_non_empty_graph = lambda: session.printed
 
 
-def break_graph_at(error: Exception, tx: Any, session: Session) -> None:
+def break_graph_at(error: Exception, tx: Any, session: TracingAttempt) -> None:
     """On that second trace, turn the error into a graph break."""
     if not session.plan.ends_in_error or can_catch(tx):
         return

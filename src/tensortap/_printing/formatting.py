@@ -12,7 +12,7 @@ from tensortap._printing.capture import Capture, Uncapturable
 from tensortap._printing.deferred import Deferred, Postponed, Promise, is_deferred
 from tensortap._printing.frames import can_catch
 from tensortap._printing.leaves import NumberLeaf, ObjectLeaf, TensorLeaf
-from tensortap._printing.recipe import Call, Recipe, evaluate
+from tensortap._printing.recipe import Application, Recipe, evaluate
 from tensortap._printing.session import Place, place_of, session_of
 from tensortap._torch import compat
 
@@ -143,7 +143,7 @@ def _promise(capture: Capture, recipe: Recipe, kind: type) -> Promise:
     return Promise(recipe, leaves, kind, frozenset(capture.bets), capture.runs_user_code)
 
 
-def _deferred(capture: Capture, recipe: Call, kind: type) -> Deferred:
+def _deferred(capture: Capture, recipe: Application, kind: type) -> Deferred:
     session_of(capture.tx).has_deferred = True
     return Deferred(_promise(capture, recipe, kind))
 

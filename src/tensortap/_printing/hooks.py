@@ -10,7 +10,7 @@ from typing import Any
 from tensortap._printing import branches, breakpoints, calls, failures, instructions
 from tensortap._printing.deferred import retract_bets_in
 from tensortap._printing.fallback import Fallback
-from tensortap._printing.session import Session, session_of
+from tensortap._printing.session import TracingAttempt, session_of
 from tensortap._torch import compat
 
 _CONTROL_FLOW = (
@@ -59,7 +59,7 @@ def install(is_ours: Callable[[Any], bool], fallback_of: Callable[[Any], Fallbac
 
 
 def _run_root(tx: Any, run: Callable[[Any], Any], has_fallback: bool) -> Any:
-    session = tx.output.tensortap_session = Session(tx, has_fallback)
+    session = tx.output.tensortap_session = TracingAttempt(tx, has_fallback)
     if session.plan.ends_in_error:
         failures.allow_breaks(session)
     try:

@@ -12,7 +12,7 @@ from tensortap._printing import structure
 from tensortap._printing.capture import Capture
 from tensortap._printing.leaves import ObjectLeaf, guarded_constant
 from tensortap._printing.output import check_not_redirected, emit_call, none, result_is_dropped
-from tensortap._printing.recipe import Call, Literal, Recipe
+from tensortap._printing.recipe import Application, Literal, Recipe
 from tensortap._printing.session import session_of
 from tensortap._printing.survey import survey
 from tensortap._torch import compat
@@ -63,7 +63,7 @@ def trace_method(tx: Any, variable: Any, name: str, args: list[Any], kwargs: Any
         return None
     capture = Capture(tx)
     lent = capture.leaf(ObjectLeaf(variable.source, owner))
-    return _log(capture, Call(getattr, (lent, Literal(name))), name, args, kwargs)
+    return _log(capture, Application(getattr, (lent, Literal(name))), name, args, kwargs)
 
 
 def _trace_function(name: str, tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

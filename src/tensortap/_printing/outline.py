@@ -27,7 +27,7 @@ _MODULE_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
 @dataclasses.dataclass
-class Part:
+class Member:
     label: str
     value: Any
     path: tuple[str | int, ...] = ()
@@ -35,7 +35,7 @@ class Part:
 
 
 @dataclasses.dataclass
-class Pair:
+class KeyAndValue:
     key: Any
     value: Any
 
@@ -43,7 +43,7 @@ class Pair:
 @dataclasses.dataclass
 class Group:
     opening: str
-    parts: list[Part]
+    parts: list[Member]
     closing: str
     count: int = 0
     """How many parts there are, where `parts` holds only the first."""
@@ -71,7 +71,7 @@ def tensor_text(kind: type, tensor: Any, sizes: list[str]) -> str:
 def record(kind: type, fields: dict[str, Any]) -> Group:
     if issubclass(kind, torch.nn.Module):
         fields = _module_fields(fields)
-    parts = [Part(f"{name}=", value, (name,)) for name, value in fields.items()]
+    parts = [Member(f"{name}=", value, (name,)) for name, value in fields.items()]
     return Group(f"{kind.__name__}(", parts, ")")
 
 
@@ -79,9 +79,9 @@ def sequence(kind: type, items: Iterable[Any], count: int) -> Group:
     first = list(itertools.islice(items, MOST_PARTS))
     names = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", None)
     if issubclass(kind, tuple) and names:
-        parts = [Part(f"{name}=", each) for name, each in zip(names, first, strict=False)]
+        parts = [Member(f"{name}=", each) for name, each in zip(names, first, strict=False)]
         return Group(f"{kind.__name__}(", parts, ")", count)
-    parts = [Part("", each) for each in first]
+    parts = [Member("", each) for each in first]
     if kind in _BRACKETS and (count or kind is not set):
         opening, closing = _BRACKETS[kind][0], _BRACKETS[kind][1]
         return Group(opening, parts, ",)" if kind is tuple and count == 1 else closing, count)
@@ -91,15 +91,15 @@ def sequence(kind: type, items: Iterable[Any], count: int) -> Group:
 
 
 def partial(function: Any, args: Iterable[Any], keywords: dict[str, Any]) -> Group:
-    parts = [Part("", function, ("func",))]
-    parts += [Part("", each, ("args", index)) for index, each in enumerate(args)]
-    parts += [Part(f"{name}=", each) for name, each in keywords.items()]
+    parts = [Member("", function, ("func",))]
+    parts += [Member("", each, ("args", index)) for index, each in enumerate(args)]
+    parts += [Member(f"{name}=", each) for name, each in keywords.items()]
     return Group("partial(", parts, ")")
 
 
 def function(name: str, closure: dict[str, Any]) -> Group:
     parts = [
-        Part(f"{variable}=", value, ("__closure__", index, "cell_contents"))
+        Member(f"{variable}=", value, ("__closure__", index, "cell_contents"))
         for index, (variable, value) in enumerate(closure.items())
         if value is not structure.UNKNOWN
     ]
@@ -107,7 +107,7 @@ def function(name: str, closure: dict[str, Any]) -> Group:
 
 
 def method(name: str, owner: Any) -> Group:
-    return Group(f"<method {name} of ", [Part("", owner, ("__self__",))], ">")
+    return Group(f"<method {name} of ", [Member("", owner, ("__self__",))], ">")
 
 
 def _plain(value: Any, kind: type) -> str | None:
@@ -171,13 +171,15 @@ def _cell_value(cell: types.CellType) -> Any:
 def _container(value: Any, kind: type) -> Group | None:
     if issubclass(kind, dict):
         base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
-        return sequence(kind, itertools.starmap(Pair, base.items(value)), base.__len__(value))
+        return sequence(
+            kind, itertools.starmap(KeyAndValue, base.items(value)), base.__len__(value)
+        )
     if kind is slice:
         return Group(
-            "slice(", [Part("", each) for each in (value.start, value.stop, value.step)], ")"
+            "slice(", [Member("", each) for each in (value.start, value.stop, value.step)], ")"
         )
     if issubclass(kind, BaseException):
-        return Group(f"{kind.__name__}(", [Part("", each) for each in value.args], ")")
+        return Group(f"{kind.__name__}(", [Member("", each) for each in value.args], ")")
     for base in (*_SEQUENCES, type({}.keys()), type({}.values()), type({}.items())):
         if issubclass(kind, base):
             return sequence(kind, base.__iter__(value), base.__len__(value))

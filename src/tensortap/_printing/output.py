@@ -18,7 +18,7 @@ from tensortap._printing.deferred import deferred_in
 from tensortap._printing.emit import emit
 from tensortap._printing.formatting import defer_text, defer_value
 from tensortap._printing.leaves import ObjectLeaf
-from tensortap._printing.recipe import Call, Literal, Recipe
+from tensortap._printing.recipe import Application, Literal, Recipe
 from tensortap._printing.session import session_of
 from tensortap._torch import compat
 
@@ -40,10 +40,13 @@ def emit_call(
     tx = capture.tx
     try:
         positional = capture.call(lambda *values: values, args)
-        keywords = Call(dict, (), {**capture.call(dict, (), kwargs).kwargs, **ready})
+        keywords = Application(dict, (), {**capture.call(dict, (), kwargs).kwargs, **ready})
     except Uncapturable as what:
         session_of(tx).decline(f"{what} cannot be rebuilt at run time", "Print its parts instead.")
-    emit(capture, Call(call_from, (Literal(frames.callers(tx)), function, positional, keywords)))
+    emit(
+        capture,
+        Application(call_from, (Literal(frames.callers(tx)), function, positional, keywords)),
+    )
 
 
 def trace_print(tx: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -75,7 +78,9 @@ def trace_stream_method(tx: Any, stream: Any, name: str, args: list[Any], kwargs
     capture = Capture(tx)
     if name == "writelines" and args:
         args = [as_list(tx, args[0]), *args[1:]]
-    emit_call(capture, Call(getattr, (_stream(capture, stream), Literal(name))), args, kwargs)
+    emit_call(
+        capture, Application(getattr, (_stream(capture, stream), Literal(name))), args, kwargs
+    )
     if name != "write" or result_is_dropped(tx):
         return none()
     return defer_value(tx, len, args) or session_of(tx).decline(
@@ -173,7 +178,7 @@ def _chosen_stream(tx: Any, given: Any) -> Any:
 def _stream(capture: Capture, stream: Any) -> Recipe:
     tx = capture.tx
     if name := _standard_name(tx, stream):
-        return Call(getattr, (Literal(sys), Literal(name)))
+        return Application(getattr, (Literal(sys), Literal(name)))
     if stream.source is None:
         session_of(tx).decline(
             "this stream was made inside the compiled function", "Make it outside, and pass it in."

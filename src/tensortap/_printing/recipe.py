@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Input:
+class Unknown:
     """A part that is only known at run time."""
 
 
@@ -15,13 +15,13 @@ class Literal:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Call:
+class Application:
     function: Callable[..., Any]
     args: tuple["Recipe", ...] = ()
     kwargs: dict[str, "Recipe"] = dataclasses.field(default_factory=dict)
 
 
-Recipe = Input | Literal | Call
+Recipe = Unknown | Literal | Application
 
 
 def evaluate(recipe: Recipe, known: dict[Recipe, Any]) -> Any:
@@ -32,7 +32,7 @@ def evaluate(recipe: Recipe, known: dict[Recipe, Any]) -> Any:
         part = waiting[-1]
         if isinstance(part, Literal):
             known[part] = part.value
-        elif isinstance(part, Call) and part not in known:
+        elif isinstance(part, Application) and part not in known:
             missing = [each for each in (*part.args, *part.kwargs.values()) if each not in known]
             if missing:
                 waiting.extend(reversed(missing))

@@ -13,18 +13,18 @@ from typing import Any
 
 import torch
 
-from tensortap._printing.recipe import Input, Recipe, evaluate
+from tensortap._printing.recipe import Recipe, Unknown, evaluate
 from tensortap._torch import compat
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class OutputCall:
     """One output call of the traced program."""
 
     action: Recipe
     conditions: tuple[tuple[Recipe, bool], ...]
-    tensors: tuple[Input, ...]
-    objects: dict[Input, int]
+    tensors: tuple[Unknown, ...]
+    objects: dict[Unknown, int]
     grad_enabled: bool
 
     def perform(self, tensors: list[Any], lent: list[Any]) -> None:
@@ -78,7 +78,7 @@ def lend(handle: Any, value: Any) -> None:
 def _emit(handle: Any, position: int, tensors: list[Any]) -> None:
     run = _runs[int(handle)]
     site = run.sites[position]
-    if isinstance(site, Site):
+    if isinstance(site, OutputCall):
         site.perform(tensors, run.lent)
         return
     # A site runs at most once per turn of a loop, so this is the program's order.

@@ -26,7 +26,7 @@ class Plan:
     ends_in_error: bool = False
 
 
-class Session:
+class TracingAttempt:
     """One attempt at tracing a frame, and everything that it inlines."""
 
     def __init__(self, root: Any, has_fallback: bool) -> None:
@@ -70,8 +70,8 @@ class Session:
         return compat.Variable.build(self.root, question(), source)
 
 
-def session_of(tx: Any) -> Session:
-    session: Session = tx.output.tensortap_session
+def session_of(tx: Any) -> TracingAttempt:
+    session: TracingAttempt = tx.output.tensortap_session
     return session
 
 

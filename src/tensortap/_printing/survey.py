@@ -25,15 +25,17 @@ _TEXT_METHODS = ("__repr__", "__str__", "__format__")
 
 
 @dataclasses.dataclass
-class Survey:
+class Contents:
+    """What a traced value holds, as far as printing it is concerned."""
+
     current: bool = True
     runs_user_code: bool = False
 
 
-def survey(tx: Any, value: Any, read_by_user_code: bool = False) -> Survey:
+def survey(tx: Any, value: Any, read_by_user_code: bool = False) -> Contents:
     """Look at everything that `value` holds."""
     effects = tx.output.side_effects
-    found, has_buffers = Survey(), False
+    found, has_buffers = Contents(), False
     waiting, seen, kinds = [(value, False)], set(), set()
     while waiting:
         part, in_module = waiting.pop()

@@ -20,7 +20,7 @@ from tensortap._core.outline import Moment, Outline
 from tensortap._core.records import Event, Value
 from tensortap._core.text import counted
 from tensortap._observe.log import logged, logger
-from tensortap._observe.select import Catalog, Selection
+from tensortap._observe.select import Catalog, Patterns
 from tensortap._observe.stream import Subscription
 from tensortap._report.content import CLEARED, with_about, with_evidence
 from tensortap._report.report import Report
@@ -264,7 +264,7 @@ class Watch:
         return gaps
 
 
-def _unmatched(selection: Selection, graphs: Sequence[Graph]) -> list[str]:
+def _unmatched(selection: Patterns, graphs: Sequence[Graph]) -> list[str]:
     catalog = Catalog()
     for graph in graphs:
         catalog.enter(graph, {})

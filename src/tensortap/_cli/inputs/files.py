@@ -28,6 +28,8 @@ _POSITIONAL_KEY = re.compile(r"arr_[0-9]+")
 
 @dataclass(frozen=True)
 class Given:
+    """One array in an input file."""
+
     name: str | None
     content: Any  # an array, or nested lists of Python's numbers, which have no dtype
     path: Path

@@ -25,6 +25,8 @@ _OPEN_LENGTH = 2  # compilers treat 0 and 1 specially
 
 
 class Prepared(NamedTuple):
+    """A call that the command line has put together."""
+
     call: Call
     notes: tuple[str, ...] = ()  # which inputs were cast or generated
     origins: tuple[str, ...] = ()  # of each input that did not come with the model

@@ -12,7 +12,7 @@ from tensortap._compare import inputs
 from tensortap._compare.back_end import BackEnd
 from tensortap._compare.invariance import variations
 from tensortap._compare.invariance.judging import VARIATIONS, CallJudge
-from tensortap._compare.invariance.runs import Held, Runs
+from tensortap._compare.invariance.runs import Runs, SharedResults
 from tensortap._compare.invariance.variations import Case, DoesNotApply, Tokens
 from tensortap._core import decoders, progress
 from tensortap._core.errors import Error, first_line
@@ -122,7 +122,7 @@ class _Variations:
         [outcome] = self._runs.outcomes([call], True, self._side.parameters.is_python)
         return None if outcome.cache else "the model returns no cache"
 
-    def _worst(self, kind: str) -> list[Sequence[Held]]:
+    def _worst(self, kind: str) -> list[Sequence[SharedResults]]:
         if kind != "cache" or decoders.MASK not in self._named:
             return self._worst_of(self._cases(kind, True))
         with contextlib.suppress(Error):  # the next attempt fails too, unless the mask is the cause
@@ -134,9 +134,9 @@ class _Variations:
         self._notes["Decoding does not work with the mask of all tokens, so it had none."] = None
         return found
 
-    def _worst_of(self, cases: Iterator[Case]) -> list[Sequence[Held]]:
+    def _worst_of(self, cases: Iterator[Case]) -> list[Sequence[SharedResults]]:
         """For each way to vary the call: its worst results, after the first that are nearly so."""
-        worst: dict[str, Sequence[Held]] = {}
+        worst: dict[str, Sequence[SharedResults]] = {}
         for case in cases:
             found = list(self._runs.held(case))
             last = max(reversed(found), key=lambda x: x.severity)
@@ -147,7 +147,7 @@ class _Variations:
                 self._notes[f"Not compared: {name}, which is one number for the whole call."] = None
         return list(worst.values())
 
-    def _reports(self, kind: str, worst: Sequence[Sequence[Held]]) -> Iterator[Report]:
+    def _reports(self, kind: str, worst: Sequence[Sequence[SharedResults]]) -> Iterator[Report]:
         for held in (x for way in worst for x in way):
             yield (report := self._judge.report(kind, held))
             if report.verdict in ("diverged", "fault"):

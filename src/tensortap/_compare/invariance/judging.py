@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 
 from tensortap._compare import tokens, widening
-from tensortap._compare.auditing import DRAWS, Parts, parts_of_flows, unpaired
+from tensortap._compare.auditing import DRAWS, PairedParts, parts_of_flows, unpaired
 from tensortap._compare.back_end import BackEnd
 from tensortap._compare.invariance import exact
 from tensortap._compare.invariance.chain import without_calls
-from tensortap._compare.invariance.runs import Held, Runs, held_by
+from tensortap._compare.invariance.runs import Runs, SharedResults, held_by
 from tensortap._core import progress
 from tensortap._core.dataflow import Dataflow, OperationFailed
 from tensortap._core.findings import Audit, Divergence, Drift
@@ -31,14 +31,16 @@ _INDEPENDENT = "The results do not depend on how the model is called"
 
 
 class CallJudge:
+    """The judge of the varied calls of one model."""
+
     def __init__(self, side: Side, back_end: BackEnd, runs: Runs, is_exact: bool) -> None:
         self._side, self._back_end, self._runs, self._is_exact = side, back_end, runs, is_exact
 
-    def report(self, kind: str, held: Held) -> Report:
+    def report(self, kind: str, held: SharedResults) -> Report:
         name, case = VARIATIONS[kind], held.case
         is_judged = held.needs_steps(self._is_exact)
         # What any model builds up by rounding needs no steps to show it.
-        usual = Parts(Audit(drifts=[Drift(None, held.error)]))
+        usual = PairedParts(Audit(drifts=[Drift(None, held.error)]))
         parts = self._parts(kind, held) if is_judged else usual
         audit = parts.audit
         if parts.walk and not (audit.divergence or self._back_end.is_eager or self._is_exact):
@@ -66,7 +68,7 @@ class CallJudge:
         told = tokens.sentences(held.matched, self._side, first) if is_judged else []
         return saying(dataclasses.replace(report, error=held.error), *told)
 
-    def _parts(self, kind: str, held: Held) -> Parts:
+    def _parts(self, kind: str, held: SharedResults) -> PairedParts:
         self._runs.turn_to(held.case.reference)
         if self._side.draws():
             return unpaired(f"{self._side.title} {DRAWS}")
@@ -78,11 +80,13 @@ class CallJudge:
             return self._in_float32(kind, held, theirs, own) or parts
         return parts
 
-    def _walked(self, kind: str, held: Held, theirs: Dataflow, own: Dataflow) -> Parts:
+    def _walked(
+        self, kind: str, held: SharedResults, theirs: Dataflow, own: Dataflow
+    ) -> PairedParts:
         comparison = held.matched.comparison(VARIATIONS[kind])
         return parts_of_flows(theirs, own, held.matched, comparison, held.rows, kind)
 
-    def _in_float32(self, kind: str, held: Held, *flows: Dataflow) -> Parts | None:
+    def _in_float32(self, kind: str, held: SharedResults, *flows: Dataflow) -> PairedParts | None:
         """Both calls have the same weights, so a fault that a half type hides shows in float32."""
         theirs, own = map(widening.whole_in_float32, flows)
         try:
@@ -99,7 +103,7 @@ class CallJudge:
         parts.audit.divergence = dataclasses.replace(found, sentences=(*found.sentences, how))
         return parts
 
-    def _on_back_end(self, held: Held) -> Report:
+    def _on_back_end(self, held: SharedResults) -> Report:
         """That of `check`, on the worse of the two calls."""
         reports = []
         for calls in ([held.case.reference], [x.call for x in held.case.calls[: held.at + 1]]):
@@ -109,7 +113,7 @@ class CallJudge:
                 break
         return max(reports, key=rank)
 
-    def _inexact(self, parts: Parts, held: Held) -> Divergence:
+    def _inexact(self, parts: PairedParts, held: SharedResults) -> Divergence:
         names = [name for name, error in held.matched.errors.items() if error]
         said = [f"The bits of {listing(names, 3)} differ, by a relative {held.error:.2g}."]
         if not self._back_end.is_eager:

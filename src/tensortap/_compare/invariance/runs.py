@@ -25,7 +25,7 @@ from tensortap._numerics.thresholds import FULL_MARGIN, MODEL_MARGINS
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class SharedResults:
     """The results of one varied call and of its reference, cut to the rows that they share."""
 
     case: Case
@@ -64,6 +64,8 @@ class Held:
 
 
 class Runs:
+    """A maker of calls, which keeps the latest results."""
+
     def __init__(self, side: Side, back_end: BackEnd) -> None:
         self._side, self._back_end = side, back_end
         self.count = 0  # of the calls that were made
@@ -102,7 +104,7 @@ class Runs:
         self._latest = [(call, found), *[x for x in self._latest if x[0] is not call][:1]]
         return found
 
-    def held(self, case: Case) -> Iterator[Held]:
+    def held(self, case: Case) -> Iterator[SharedResults]:
         expected, calls = self.results(case.reference), [x.call for x in case.calls]
         found = (x.results for x in self.outcomes(calls, True))
         for at, actual in enumerate(found if len(calls) > 1 else [self.results(calls[0])]):
@@ -110,7 +112,7 @@ class Runs:
             if held and (held.matched.names or held.lacking or case.calls[at].is_last):
                 yield held
 
-    def dataflows(self, held: Held) -> tuple[Dataflow, Dataflow]:
+    def dataflows(self, held: SharedResults) -> tuple[Dataflow, Dataflow]:
         """The reference's, and that of all calls up to the one that is held to it."""
         side, cache = self._side, Outcome({}).cache
         flows: list[tuple[Dataflow, Results]] = []
@@ -128,7 +130,7 @@ class Runs:
         return theirs, chained(flows)
 
 
-def held_by(held: Held, theirs: Dataflow, own: Dataflow) -> Held:
+def held_by(held: SharedResults, theirs: Dataflow, own: Dataflow) -> SharedResults:
     """The same call, with the results that these flows compute."""
 
     def results(flow: Dataflow) -> Results:
@@ -139,7 +141,7 @@ def held_by(held: Held, theirs: Dataflow, own: Dataflow) -> Held:
     return _held(held.case, held.at, results(theirs), results(own))
 
 
-def _held(case: Case, at: int, expected: Results, actual: Results) -> Held:
+def _held(case: Case, at: int, expected: Results, actual: Results) -> SharedResults:
     varied: Varied = case.calls[at]
     theirs, own, rows, left_out = {}, {}, {}, {}
     for name, value in expected.items():
@@ -152,4 +154,6 @@ def _held(case: Case, at: int, expected: Results, actual: Results) -> Held:
             left_out[name] = value.ndim
         elif varied.is_last:  # it has no axis of tokens, or only the last of them
             theirs[name], own[name] = value, other
-    return Held(case, at, Matched(theirs, own, {name: name for name in theirs}), rows, left_out)
+    return SharedResults(
+        case, at, Matched(theirs, own, {name: name for name in theirs}), rows, left_out
+    )

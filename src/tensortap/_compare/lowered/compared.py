@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensortap._compare import inputs
-from tensortap._compare.auditing import Parts
+from tensortap._compare.auditing import PairedParts
 from tensortap._core.side import Side
 from tensortap._core.subject import Call
 from tensortap._numerics.matching import Matched
@@ -25,7 +25,7 @@ class Compared:
     kept: Sequence[Matched]  # of all calls, where the models have no state
     worst: int
     matched: Matched
-    parts: Parts
+    parts: PairedParts
 
     @property
     def is_quantized(self) -> bool:

@@ -161,7 +161,7 @@ class _Supplying(dispatch.TorchDispatchMode):  # type: ignore[misc]
         return op(*args, **kwargs)
 
 
-class Sites:
+class DrawingNodes:
     """The nodes of one graph that draw."""
 
     def __init__(self, graph: Graph, translation: Translation) -> None:
@@ -200,7 +200,7 @@ class Sites:
 
 
 class _Recorder(Observer, Tap):
-    def __init__(self, sites: Sites) -> None:
+    def __init__(self, sites: DrawingNodes) -> None:
         self.seeds: dict[str, torch.Tensor] = {}
         self.draws: list[Draw] = []
         self._sites = sites

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tensortap._compilers.dynamo import redirect
-from tensortap._compilers.inductor.draws import Sites
+from tensortap._compilers.inductor.draws import DrawingNodes
 from tensortap._core.graph import Graph
 from tensortap._core.observer import Observer, Tap, Together
 from tensortap._models.pytorch.draws import recording
@@ -63,7 +63,7 @@ class ObservedCall:
         self.translation = translation
         self._call = call
         self._observer = observer
-        self._sites = Sites(graph, translation)
+        self._sites = DrawingNodes(graph, translation)
 
     def __call__(self, arguments: list[Any]) -> Any:
         observer = self._observer()

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensortap._compilers.llama import file, library, runtime
 from tensortap._compilers.llama.graph import GgmlGraph
-from tensortap._compilers.llama.nodes import Survey, value_at
+from tensortap._compilers.llama.nodes import JoinedGraph, value_at
 from tensortap._compilers.llama.operators import PRODUCTS, VIEWS
 from tensortap._core.arrays import Array
 from tensortap._core.dataflow import OperationFailed, in_float64, natively, stream
@@ -23,7 +23,7 @@ from tensortap._core.model import Compiler, Executable, Feed, Model, Outputs
 from tensortap._core.observer import Observer
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call
-from tensortap._models.sequences import LOGITS, TOKENS, SequenceModel, Tokens
+from tensortap._models.sequences import LOGITS, TOKENS, SequenceModel, TokenCalls
 from tensortap._numerics.pairing import Pairing
 
 # The options that choose other kernels for an operation.
@@ -52,7 +52,7 @@ class LlamaCompiler(Compiler):
 class _Steps:
     """The kernels of one call, in the order in which the callback meets their nodes."""
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: JoinedGraph) -> None:
         self.tokens, self.ggml = survey.tokens, GgmlGraph(survey)
         pairing = Pairing(self.ggml.source)
         self.kernels = [pairing.kernel([x.name]) if x else None for x in survey.asked]
@@ -70,10 +70,10 @@ class GgufModel(SequenceModel):
         self.runtime = loaded
         self.turn_to(call)
 
-    def steps_for(self, tokens: Tokens) -> _Steps:
+    def steps_for(self, tokens: TokenCalls) -> _Steps:
         """New tokens first have a run that is guarded, so that an observed one need not be."""
         if not (self._steps and np.array_equal(tokens.calls, self._steps.tokens.calls)):
-            self._steps = _Steps(Survey(self.runtime, tokens))
+            self._steps = _Steps(JoinedGraph(self.runtime, tokens))
         return self._steps
 
     def reference(self, precise: bool = False) -> Results:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensortap._compilers.llama import file, operators
 from tensortap._compilers.llama.file import Weight
-from tensortap._compilers.llama.nodes import Survey
+from tensortap._compilers.llama.nodes import JoinedGraph
 from tensortap._compilers.llama.operators import FREQUENCIES, OPERATORS, PRODUCTS, VIEWS, Node
 from tensortap._core import arrays
 from tensortap._core.dataflow import constant
@@ -34,7 +34,7 @@ _SUMS_IN_HALF = (3, 7)  # the kernels of Q4_1 and Q5_1 keep the sum of each bloc
 class GgmlGraph:
     """If it `is_exact`, every value is float32, and every weight an array."""
 
-    def __init__(self, survey: Survey, is_exact: bool = False) -> None:
+    def __init__(self, survey: JoinedGraph, is_exact: bool = False) -> None:
         self._survey, self._is_exact = survey, is_exact
         self.nodes = {node.name: node for node in survey.nodes}
         self.inputs = {k: x.data for k, x in self.nodes.items() if x.site == "inp_tokens"}

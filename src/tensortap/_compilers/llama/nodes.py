@@ -13,7 +13,7 @@ from tensortap._compilers.llama.operators import Node
 from tensortap._compilers.llama.runtime import Runtime
 from tensortap._core.arrays import Array
 from tensortap._core.graph import UnusedNames
-from tensortap._models.sequences import Tokens
+from tensortap._models.sequences import TokenCalls
 
 _IS_COMPUTED = 16  # the flag that a branch which is not taken lacks
 _TRIED = 64  # elements of a product, which show how its kernel rounds the input
@@ -34,10 +34,10 @@ def value_at(address: int) -> Array:
     return file.numbers(np.ndarray(shape, np.uint8, data, 0, strides), tensor.type)
 
 
-class Survey:
+class JoinedGraph:
     """All graphs of a call as one, in which a node that reads the cache reads its last writer."""
 
-    def __init__(self, runtime: Runtime, tokens: Tokens) -> None:
+    def __init__(self, runtime: Runtime, tokens: TokenCalls) -> None:
         self.tokens, self._weights = tokens, runtime.weights
         self.nodes: list[Node] = []  # with the tensors that no node computes
         self.asked: list[Node | None] = []  # in the callback's order; None has no value to show

@@ -17,7 +17,7 @@ from tensortap._compilers.llama import file, library
 from tensortap._core.aborts import Aborted
 from tensortap._core.arrays import Array
 from tensortap._core.errors import Error
-from tensortap._models.sequences import Tokens
+from tensortap._models.sequences import TokenCalls
 from tensortap._observe.select import closest_first
 
 # It gets a node's address, and whether it is asked if it wants the node or told that it has run.
@@ -98,7 +98,7 @@ class Runtime:
                 raise library.logged(f"llama.cpp cannot load {self.path}")
         return llama_cpp.llama_model_get_vocab(self._model)
 
-    def guarded(self, tokens: Tokens, callback: Callback | None = None) -> Array:
+    def guarded(self, tokens: TokenCalls, callback: Callback | None = None) -> Array:
         run = functools.partial(self.logits, tokens, callback)
         try:
             return library.guarded(run, f"llama.cpp cannot run {self.path}")
@@ -108,7 +108,7 @@ class Runtime:
             hint = f"\nVectors must be stored as F32, and {odd[0]} is not." if odd else ""
             raise Error(f"{error}{hint}") from None
 
-    def logits(self, tokens: Tokens, callback: Callback | None = None) -> Array:
+    def logits(self, tokens: TokenCalls, callback: Callback | None = None) -> Array:
         """A row for each token of the last call, from an empty cache. It may end the process."""
         width = llama_cpp.llama_vocab_n_tokens(self._vocabulary())
         if tokens.calls.max() >= width:

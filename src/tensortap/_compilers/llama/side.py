@@ -10,7 +10,7 @@ from typing import Any
 
 from tensortap._compilers.llama import file, mistakes, runtime
 from tensortap._compilers.llama.graph import GgmlGraph
-from tensortap._compilers.llama.nodes import Survey
+from tensortap._compilers.llama.nodes import JoinedGraph
 from tensortap._core.arrays import Array
 from tensortap._core.dataflow import Dataflow
 from tensortap._core.side import Narrowness
@@ -29,7 +29,7 @@ class GgufSide(SequenceSide):
         together = {"kv_unified": True, "n_ubatch": self.tokens.calls[0].size}
         options = {**runtime.checked(self.options), **together}
         with contextlib.closing(runtime.Runtime(self._file, options)) as loaded:
-            survey = Survey(loaded, self.tokens)
+            survey = JoinedGraph(loaded, self.tokens)
         exact, as_run = GgmlGraph(survey, is_exact=True), GgmlGraph(survey)
         used = ((k, x) for k, x in self._weights.items() if k in exact.nodes)
         return Dataflow(

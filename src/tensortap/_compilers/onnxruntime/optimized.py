@@ -9,7 +9,7 @@ from typing import Any
 from tensortap._compilers.onnxruntime import copy_nodes, heap, kernels
 from tensortap._compilers.onnxruntime.buffer_map import BufferMap
 from tensortap._compilers.onnxruntime.options import Options
-from tensortap._compilers.onnxruntime.segments import Stretches
+from tensortap._compilers.onnxruntime.segments import PartialSessions
 from tensortap._compilers.onnxruntime.sessions import Session
 from tensortap._core.graph import Graph, Kernel
 from tensortap._core.observer import Observer
@@ -37,7 +37,7 @@ class OptimizedGraph:
         self.optimized = self._optimize()
         self.keeps_draws = True  # it draws the numbers that a plain session does
         buffer_map = BufferMap(model, self.optimized)
-        self._segments = Stretches(
+        self._segments = PartialSessions(
             self.optimized, buffer_map.blocked(), self._indices(), options, self._folder
         )
         types = {name: text for part in self._segments.all for name, text in part.types.items()}

@@ -35,7 +35,7 @@ _MOST_KEPT_BYTES = 1 << 20  # of a segment's weights
 _KERNEL_TIME = "_kernel_time"
 
 
-class Stretch:
+class PartialSession:
     """A session for consecutive nodes. `blocked` are the buffers that it yields unblocked."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Stretch:
         return {i: latest.get(_node_name(i) + _KERNEL_TIME, 0) / 1e6 for i in self.span}
 
 
-class Stretches:
+class PartialSessions:
     """Sessions that together run the nodes of `model`, whose data lies in `folder`.
 
     The runtime seeds a random node by its index in the session. `indices` has the index that the
@@ -109,11 +109,11 @@ class Stretches:
         heap.keep_freed_memory()
         cutter = _Cutter(model, blocked, indices)
 
-        def segment_of(span: range) -> Stretch:
-            return Stretch(span, *cutter.part(span), options, folder)
+        def segment_of(span: range) -> PartialSession:
+            return PartialSession(span, *cutter.part(span), options, folder)
 
         self._shortened = functools.lru_cache(1)(segment_of)
-        self.all: list[Stretch] = []
+        self.all: list[PartialSession] = []
         last_use = {}
         # The scores of an attention are the largest values, and a segment holds all of its own.
         scores = [at for at, node in enumerate(model.nodes) if node.op_type == "Softmax"]
@@ -126,7 +126,7 @@ class Stretches:
         for name in last_use.keys() - {*model.output_names}:
             last_use[name].last_use.append(name)
 
-    def through(self, position: int) -> list[Stretch]:
+    def through(self, position: int) -> list[PartialSession]:
         """Those that run the node at `position`, and none after it."""
         *before, last = (segment for segment in self.all if segment.span.start <= position)
         span = range(last.span.start, position + 1)
@@ -155,7 +155,7 @@ class _Cutter:
         self._types = {value.name: value.type for value in whole.proto.graph.input}
         self._inferred: dict[str, Proto] = {}
 
-    def learn_from(self, segment: Stretch) -> None:
+    def learn_from(self, segment: PartialSession) -> None:
         self._types.update((name, parse_type(text)) for name, text in segment.types.items())
         self._inferred.update(segment.inferred)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensortap._diff.eager.graph import Node, Value
+from tensortap._diff.eager.graph import FoldedNode, Value
 from tensortap._numerics import measure
 from tensortap._numerics.joining import Gap
 from tensortap._numerics.thresholds import (
@@ -60,7 +60,7 @@ def _traits(kinds: tuple[str, ...], is_collective: bool) -> Traits:
     return Traits(adds, sums, multiplies, exponentiates, jumps)
 
 
-def traits_of(node: Node) -> Traits:
+def traits_of(node: FoldedNode) -> Traits:
     found = _traits(node.site.ops or (node.kind,), node.is_collective)
     is_cast = node.kind == "to_copy" and not roundoff_of(node.outputs) and roundoff_of(node.inputs)
     # Adam turns a gradient that is only rounding into a full step.

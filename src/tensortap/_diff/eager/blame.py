@@ -12,10 +12,10 @@ from tensortap._core import lines
 from tensortap._core.findings import Divergence
 from tensortap._core.text import listing
 from tensortap._diff.eager import spread
-from tensortap._diff.eager.graph import CHOICE, Node, Value
-from tensortap._diff.eager.pairing import SCALAR, UNRELATED, Pairing
+from tensortap._diff.eager.graph import CHOICE, FoldedNode, Value
+from tensortap._diff.eager.pairing import SCALAR, UNRELATED, StretchPairing
 from tensortap._diff.eager.results import title_of
-from tensortap._diff.eager.run import Moment
+from tensortap._diff.eager.run import StretchIndex
 from tensortap._recording.operations import (
     ARRANGEMENT,
     EARLIER,
@@ -37,11 +37,11 @@ _FEW = 8  # elements, which may repeat by chance
 class _Cause(NamedTuple):
     kind: str
     sentences: Sequence[str]
-    nodes: Sequence[Node]  # B's, likeliest first
+    nodes: Sequence[FoldedNode]  # B's, likeliest first
     names: Sequence[str] = ()
 
 
-def blame(pairing: Pairing, result: Value) -> Divergence:
+def blame(pairing: StretchPairing, result: Value) -> Divergence:
     source, lost, first = _first_lost(pairing, result)
     cause = _Explanation(source, first, lost).cause()
     if source is pairing and (found := spread.explained(pairing, result, lost)):
@@ -70,7 +70,7 @@ def blame(pairing: Pairing, result: Value) -> Divergence:
     )
 
 
-def _without_gradient(pairing: Pairing) -> _Cause | None:
+def _without_gradient(pairing: StretchPairing) -> _Cause | None:
     """Weights that only one run trains. B's last use of one is nearest to where it is cut off."""
     theirs = {x.name for x in pairing.a.nodes.values() if x.kind == STEP}
     nodes = list(pairing.b.nodes.values())
@@ -89,7 +89,7 @@ def _without_gradient(pairing: Pairing) -> _Cause | None:
     return _Cause("code", [sentence, advice], blamed, names)
 
 
-def _when(pairing: Pairing, node: Node) -> str:
+def _when(pairing: StretchPairing, node: FoldedNode) -> str:
     a, b = (x.iteration for x in pairing.moments)
     backward = "the backward pass of " * (node.site.phase == "backward")
     return f"{backward}iteration {b}{f' (in A {a})' * (a != b)}"
@@ -106,7 +106,9 @@ def _behind(values: Iterable[Value], goes_on: Callable[[Value], bool]) -> list[V
     return found
 
 
-def _first_lost(pairing: Pairing, result: Value) -> tuple[Pairing, list[Value], Value]:
+def _first_lost(
+    pairing: StretchPairing, result: Value
+) -> tuple[StretchPairing, list[Value], Value]:
     """The stretch in which it starts, the lost values there that matter, and the first of those."""
     standings, harmless = pairing.standings, _harmless(pairing)
     behind = set(_behind([result], lambda x: standings[x].is_diluted or not standings[x].agrees))
@@ -134,9 +136,9 @@ def _is_a_part(value: Value, partner: Value) -> bool:
     return 0 < small < large and not value.node.site.module and value.node.site.phase == "forward"
 
 
-def _harmless(pairing: Pairing) -> set[Value]:
+def _harmless(pairing: StretchPairing) -> set[Value]:
     """Values that only lack a counterpart, as in a fused attention: what they lead to agrees."""
-    readers: defaultdict[Value, list[Node]] = defaultdict(list)
+    readers: defaultdict[Value, list[FoldedNode]] = defaultdict(list)
     found: set[Value] = set()
     for node in reversed(pairing.b.nodes.values()):
         for value in node.outputs:
@@ -158,7 +160,7 @@ def _harmless(pairing: Pairing) -> set[Value]:
 class _Explanation:
     """Why the `first` value differs from its partner."""
 
-    def __init__(self, pairing: Pairing, first: Value, lost: Sequence[Value]) -> None:
+    def __init__(self, pairing: StretchPairing, first: Value, lost: Sequence[Value]) -> None:
         self._pairing, self._value, self._node = pairing, first, first.node
         self._standing = pairing.standings[first]
         self._twin = pairing.twins.get(first.node, first.node)
@@ -237,7 +239,7 @@ class _Explanation:
                 return cause._replace(sentences=[*cause.sentences, then], nodes=[node, self._node])
         return None
 
-    def _of_draw(self, node: Node) -> _Cause:
+    def _of_draw(self, node: FoldedNode) -> _Cause:
         repeated = self._earlier(lambda op: op.draw == node.draws[0])
         told = f": this draw repeats that of {repeated}" if repeated else ", from another state"
         sentence = f"{node.kind} draws other random numbers than in A{told}."
@@ -249,7 +251,7 @@ class _Explanation:
         pairing = self._pairing
         for side, run, moment in zip("AB", pairing.context.runs, pairing.moments, strict=True):
             for iteration in range(moment.iteration):
-                if any(any(map(is_it, log)) for _, log in run.logs(Moment(iteration))):
+                if any(any(map(is_it, log)) for _, log in run.logs(StretchIndex(iteration))):
                     return f"step {iteration} of {side}"
         return None
 
@@ -311,11 +313,11 @@ class _Explanation:
         return _Cause("code", [sentence, *shown], [*own[:2], node, *own[2:]])
 
 
-def _kinds(nodes: Sequence[Node]) -> str:
+def _kinds(nodes: Sequence[FoldedNode]) -> str:
     return listing(list(dict.fromkeys(map(_word, nodes))), most=_MOST_OPERATIONS)
 
 
-def _word(node: Node) -> str:
+def _word(node: FoldedNode) -> str:
     return _WORDS.get(node.kind) or title_of(node)
 
 
@@ -329,7 +331,7 @@ def _shown(number: object) -> str:
     )
 
 
-def _differs(pairing: Pairing, value: Value) -> str:
+def _differs(pairing: StretchPairing, value: Value) -> str:
     """Completes "The value ...", as in "differs by a relative 0.2"."""
     found = pairing.standings[value]
     if not (found.gap and found.partner):

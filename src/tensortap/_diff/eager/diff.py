@@ -18,11 +18,11 @@ from tensortap._diagnose.reporting import report_on
 from tensortap._diff.eager import ranks
 from tensortap._diff.eager.allowance import Standing, roundoff_of, traits_of
 from tensortap._diff.eager.blame import blame
-from tensortap._diff.eager.graph import Graph, Node
-from tensortap._diff.eager.pairing import Context, Pairing
+from tensortap._diff.eager.graph import FoldedGraph, FoldedNode
+from tensortap._diff.eager.pairing import Context, StretchPairing
 from tensortap._diff.eager.partners import renamed
 from tensortap._diff.eager.results import Results, title_of
-from tensortap._diff.eager.run import Moment, Run
+from tensortap._diff.eager.run import RecordedRun, StretchIndex
 from tensortap._numerics.joining import WHOLE
 from tensortap._numerics.thresholds import UNRECOGNIZABLE, most_rounding
 from tensortap._recording.operations import STEP, Site
@@ -38,13 +38,13 @@ _ONLY_HERE = "nothing in A has these numbers, and no result needs that"
 
 
 def report(a: Recording, b: Recording, is_exact: bool) -> Report:
-    return _Diff(Run(a), Run(b), is_exact).report()
+    return _Diff(RecordedRun(a), RecordedRun(b), is_exact).report()
 
 
 class _Diff:
     """Two runs side by side. It holds their first stretch and the latest two."""
 
-    def __init__(self, a: Run, b: Run, is_exact: bool) -> None:
+    def __init__(self, a: RecordedRun, b: RecordedRun, is_exact: bool) -> None:
         self._a, self._b, self._trains = a, b, bool(a.steps or b.steps)
         theirs, own = a.surroundings, b.surroundings
         self._around = {k: (x, theirs[k]) for k, x in own.items() if theirs.get(k, x) != x}
@@ -58,7 +58,7 @@ class _Diff:
         self._unchecked: dict[Unchecked, None] = {}
         self._growth: Growth | None = None
         self._first: tuple[int, Site] | None = None  # where the bits differ
-        self._shown: Pairing | None = None
+        self._shown: StretchPairing | None = None
         self._operations = self._alone = self._results = self._offset = 0
         self._are_identical = True
         try:
@@ -68,7 +68,7 @@ class _Diff:
         except Error as error:
             self._gaps[str(error)] = None
 
-    def _moments(self) -> Iterator[tuple[Moment, Moment]]:
+    def _moments(self) -> Iterator[tuple[StretchIndex, StretchIndex]]:
         a, b, offset = self._a, self._b, self._offset
         first, last = max(-offset, 0), min(b.steps, a.steps - offset)
         if first or last < b.steps:
@@ -83,7 +83,7 @@ class _Diff:
             if counts[0] != counts[1] and not self._trains:
                 self._gaps["One run calls its modules more often than the other."] = None
             for at in range(-min(counts), 0) if self._trains else range(min(counts)):
-                yield Moment(iteration + offset, at), Moment(iteration, at)
+                yield StretchIndex(iteration + offset, at), StretchIndex(iteration, at)
 
     def _walk(self) -> None:
         context, left = self._context, _SHOWN_AFTER
@@ -96,7 +96,7 @@ class _Diff:
                 errors = dict.fromkeys(self._distances[-1].errors, 0.0)
                 self._distances += [Distance(iteration, errors)] * (iteration < self._b.steps)
                 continue
-            results = Results(pairing := Pairing(context, moments), self._trains)
+            results = Results(pairing := StretchPairing(context, moments), self._trains)
             context.earlier = [*context.earlier[:1], *context.earlier[1:][-1:], pairing]
             errors = results.distances()
             is_last = self._trains and iteration == self._b.steps
@@ -115,7 +115,7 @@ class _Diff:
                 ] = None
                 return
 
-    def _take(self, pairing: Pairing, results: Results) -> None:
+    def _take(self, pairing: StretchPairing, results: Results) -> None:
         self._results += len(results.paired)
         firsts = (x.outputs[0] for x in pairing.b.nodes.values() if not x.kind.startswith("<"))
         self._alone += sum(x.parts.count for x in firsts if not pairing.standings[x].partner)
@@ -141,7 +141,7 @@ class _Diff:
             self._shown if self._shown and noted == (self._first, self._growth) else pairing
         )
 
-    def _note(self, pairing: Pairing, node: Node, found: Standing) -> None:
+    def _note(self, pairing: StretchPairing, node: FoldedNode, found: Standing) -> None:
         """A value that differs by rounding may be the first to, or make the steepest leap."""
         if not self._first and found.gap and found.gap.layout in ("same", "copied"):
             self._first = pairing.moments[1].iteration, node.site
@@ -228,7 +228,7 @@ def _span(start: int, end: int) -> str:
     return f"iteration {start}" if end - start == 1 else f"iterations {start} to {end - 1}"
 
 
-def _damage(a: Run, b: Run) -> Iterator[str]:
+def _damage(a: RecordedRun, b: RecordedRun) -> Iterator[str]:
     for side, run in (("A", a), ("B", b)):
         yield from run.recording.damage
         cut = [str(rank) for rank, part in run.parts.items() if not part.is_whole]
@@ -237,22 +237,22 @@ def _damage(a: Run, b: Run) -> Iterator[str]:
             yield f"{side} stops before the end of its run{on}."
 
 
-def _offset(a: Run, b: Run) -> int:
+def _offset(a: RecordedRun, b: RecordedRun) -> int:
     """How many iterations A is ahead where the runs have the same weights, as after resuming."""
     if not (a.steps and b.steps):
         return 0
-    first_of_a, first_of_b = a.graph(Moment(0)), b.graph(Moment(0))
+    first_of_a, first_of_b = a.graph(StretchIndex(0)), b.graph(StretchIndex(0))
     errors = {0: _apart(first_of_a, first_of_b)}
     for offset in (*range(1, a.steps), *range(-1, -b.steps, -1)):
         if min(errors.values()) <= most_rounding(FLOAT32_ROUNDOFF) / 64:
             break
-        later = a.graph(Moment(offset)) if offset > 0 else b.graph(Moment(-offset))
+        later = a.graph(StretchIndex(offset)) if offset > 0 else b.graph(StretchIndex(-offset))
         errors[offset] = _apart(*((later, first_of_b) if offset > 0 else (first_of_a, later)))
     best = min(errors, key=errors.__getitem__)
     return best if errors[best] < errors[0] / 8 else 0
 
 
-def _apart(a: Graph, b: Graph) -> float:
+def _apart(a: FoldedGraph, b: FoldedGraph) -> float:
     """The typical error of the weights that are about to be stepped."""
     theirs, own = (
         {x.name: x.inputs[0] for x in y.nodes.values() if x.kind == STEP} for y in (a, b)
@@ -263,9 +263,9 @@ def _apart(a: Graph, b: Graph) -> float:
     return min(statistics.median_high(errors), 1.0) if errors else 1.0
 
 
-def _rows(pairing: Pairing) -> Iterator[Row]:
+def _rows(pairing: StretchPairing) -> Iterator[Row]:
     """One for each node, by its first value."""
-    names: dict[Node, str] = {}
+    names: dict[FoldedNode, str] = {}
     for index, node in enumerate(pairing.b.nodes.values()):
         site, found = node.site, pairing.standings[node.outputs[0]]
         kind = node.kind.strip("<>")

@@ -24,12 +24,12 @@ _MOST_DISTINCT = 8
 class Value:
     """An output of a node, with a part for each time that its operation ran."""
 
-    node: Node
+    node: FoldedNode
     parts: Parts
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class FoldedNode:
     """An operation, with those of other micro-batches and ranks that compute the same way."""
 
     key: int  # the same in any folding of this run with the same table
@@ -69,12 +69,12 @@ class _Origin(NamedTuple):
     output: int
 
 
-class Graph:
+class FoldedGraph:
     """The nodes in the order in which they first ran. Ranks are added one at a time."""
 
     def __init__(self, keys: dict[Hashable, int] | None = None) -> None:
         self.keys = {} if keys is None else keys
-        self.nodes: dict[int, Node] = {}
+        self.nodes: dict[int, FoldedNode] = {}
         self.ranks = 0
 
     def add(self, rank: int, log: Iterable[Logged]) -> None:
@@ -85,7 +85,7 @@ class Graph:
             read = zip(*([origins[x] for x in op.inputs] for op in members), strict=True)
             inputs, first = [self._read(x, groups, chosen) for x in read], members[0]
             if (node := self.nodes.get(key)) is None:
-                node = self.nodes[key] = Node(
+                node = self.nodes[key] = FoldedNode(
                     key, first.site, inputs, rank, first.name, first.field
                 )
                 node.is_collective = first.collective is not None
@@ -130,7 +130,7 @@ class Graph:
         if (key := self._key((CHOICE, *which))) not in self.nodes:
             made = wholes[0].node
             site = _choice_at(made.site)
-            self.nodes[key] = Node(key, site, wholes, made.rank, numbers=[{"parts": members}])
+            self.nodes[key] = FoldedNode(key, site, wholes, made.rank, numbers=[{"parts": members}])
         for x in () if key in chosen else which:
             self.nodes[key].take([groups[x.group].members[x.member].outputs[x.output]])
         chosen.add(key)

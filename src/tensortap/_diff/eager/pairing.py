@@ -15,9 +15,9 @@ from typing import Any
 
 from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._diff.eager.allowance import Standing, inherited, traits_of
-from tensortap._diff.eager.graph import Graph, Node, Value
+from tensortap._diff.eager.graph import FoldedGraph, FoldedNode, Value
 from tensortap._diff.eager.partners import Partners
-from tensortap._diff.eager.run import Moment, Run
+from tensortap._diff.eager.run import RecordedRun, StretchIndex
 from tensortap._numerics.joining import ANY, WHOLE, Gap
 from tensortap._numerics.thresholds import (
     MOST_GROWTH,
@@ -40,7 +40,7 @@ _FEW, _MOST_FOR_FEW = 8, 1e-4  # elements, which are often near by chance
 class Context:
     """What holds for two runs as a whole, or carries over from one stretch to the next."""
 
-    runs: tuple[Run, Run]
+    runs: tuple[RecordedRun, RecordedRun]
     is_exact: bool
     has_same_kernels: bool
     reduced: float  # the roundoff of matrix products, where a setting lowers it
@@ -50,23 +50,23 @@ class Context:
     round_trips: set[Site] = field(default_factory=set)
     # For each value of an iteration, the largest of its late errors. Older ones count for less.
     usual: dict[Hashable, float] = field(default_factory=dict)
-    earlier: list[Pairing] = field(default_factory=list)  # the first stretch, and the latest
+    earlier: list[StretchPairing] = field(default_factory=list)  # the first stretch, and the latest
 
     @property
     def is_regrouped(self) -> bool:
         return len(self.runs[0].parts) != len(self.runs[1].parts)
 
 
-class Pairing:
+class StretchPairing:
     """One stretch of each run, with the `standings` of B's values."""
 
-    def __init__(self, context: Context, moments: tuple[Moment, Moment]) -> None:
+    def __init__(self, context: Context, moments: tuple[StretchIndex, StretchIndex]) -> None:
         self.context, self.moments = context, moments
-        self.a: Graph = context.runs[0].graph(moments[0])
-        self.b: Graph = context.runs[1].graph(moments[1])
+        self.a: FoldedGraph = context.runs[0].graph(moments[0])
+        self.b: FoldedGraph = context.runs[1].graph(moments[1])
         self.partners = Partners(context.runs, self.a, self.b)
         self.standings: dict[Value, Standing] = {}
-        self.twins: dict[Node, Node] = {}
+        self.twins: dict[FoldedNode, FoldedNode] = {}
         self.by_digest: dict[int, Value] = {}
         for node in self.b.nodes.values():
             self._step(node)
@@ -77,7 +77,7 @@ class Pairing:
                 latest[key] = max(found.error, latest.get(key, _FADING * context.usual.get(key, 0)))
         context.usual.update(latest)
 
-    def _step(self, node: Node) -> None:
+    def _step(self, node: FoldedNode) -> None:
         standings = self.standings
         twin = self.partners.twin_of(node, lambda value: standings[value].partner)
         if twin:
@@ -186,7 +186,7 @@ class Pairing:
                     return True
         return False
 
-    def operands(self, node: Node, twin: Node) -> list[Gap] | None:
+    def operands(self, node: FoldedNode, twin: FoldedNode) -> list[Gap] | None:
         """The gaps of those of two operations, if all of them agree."""
         if len(node.inputs) != len(twin.inputs):
             return None
@@ -201,7 +201,7 @@ class Pairing:
         is_near = found.agrees and not self.context.is_exact and gap.error <= 2 * own
         return gap if gap.is_identical or is_near or (found.agrees and gap is found.gap) else None
 
-    def _change(self, node: Node, twin: Node) -> str | None:
+    def _change(self, node: FoldedNode, twin: FoldedNode) -> str | None:
         """What differs between two operations whose operands agree."""
         if node.draws != twin.draws or (node.draws and node.site.ops):
             return "random"
@@ -214,7 +214,7 @@ class Pairing:
             return "code" if changes[0][0] == ARRANGEMENT and not changes[1:] else "number"
         return "code" if changes else None
 
-    def changed_numbers(self, node: Node, twin: Node) -> Iterator[tuple[str, Any, Any]]:
+    def changed_numbers(self, node: FoldedNode, twin: FoldedNode) -> Iterator[tuple[str, Any, Any]]:
         """Each name, with B's and A's. One that Python has computed from a value may round."""
         tolerance = USUAL_GROWTH * FLOAT32_ROUNDOFF + MOST_GROWTH * max(self.context.scalars)
         tolerance *= not self.context.is_exact

@@ -8,8 +8,8 @@ import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
-from tensortap._diff.eager.graph import Graph, Node, Value
-from tensortap._diff.eager.run import Run
+from tensortap._diff.eager.graph import FoldedGraph, FoldedNode, Value
+from tensortap._diff.eager.run import RecordedRun
 from tensortap._recording.operations import ACCUMULATED, LEFT, LOSS, OUTPUT, STATE
 
 _NEAREST = 8  # values on either side, by a number that a counterpart has nearly the same of
@@ -19,14 +19,16 @@ _MOST_READERS = 32
 class Partners:
     """The nodes and values of A, by all that one of B's may have in common with them."""
 
-    def __init__(self, runs: tuple[Run, Run], a: Graph, b: Graph) -> None:
+    def __init__(
+        self, runs: tuple[RecordedRun, RecordedRun], a: FoldedGraph, b: FoldedGraph
+    ) -> None:
         self._runs, self._a = runs, a
-        self.claimed: set[Node] = set()
+        self.claimed: set[FoldedNode] = set()
         self._renamed = renamed(a, b)
         self.names_in_a = {x.name for x in a.nodes.values()}
-        self._named: defaultdict[Hashable, list[Node]] = defaultdict(list)
-        self._placed: defaultdict[Hashable, deque[Node]] = defaultdict(deque)
-        self._readers: defaultdict[tuple[Value, str], deque[Node]] = defaultdict(deque)
+        self._named: defaultdict[Hashable, list[FoldedNode]] = defaultdict(list)
+        self._placed: defaultdict[Hashable, deque[FoldedNode]] = defaultdict(deque)
+        self._readers: defaultdict[tuple[Value, str], deque[FoldedNode]] = defaultdict(deque)
         self._by_digest: defaultdict[int, list[Value]] = defaultdict(list)
         self._counts = Counter(self._name(x) for x in b.nodes.values() if x.name)
         self._seen: Counter[Hashable] = Counter()
@@ -43,10 +45,12 @@ class Partners:
     def name_in_a(self, name: str) -> str:
         return self._renamed.get(name, name)
 
-    def _name(self, node: Node) -> Hashable:
+    def _name(self, node: FoldedNode) -> Hashable:
         return node.kind, self.name_in_a(node.name or ""), node.field
 
-    def twin_of(self, node: Node, partner_of: Callable[[Value], Value | None]) -> Node | None:
+    def twin_of(
+        self, node: FoldedNode, partner_of: Callable[[Value], Value | None]
+    ) -> FoldedNode | None:
         """The same operation: by its name, by what it reads, or by its place."""
         if node.name:
             found = self._by_name(node)
@@ -54,7 +58,7 @@ class Partners:
             operands = list(map(partner_of, node.inputs))
             texts = self._runs[1].texts(node.site)
 
-            def likeness(x: Node) -> tuple[object, ...]:
+            def likeness(x: FoldedNode) -> tuple[object, ...]:
                 shared = sum(a is b for a, b in zip(x.inputs, operands, strict=False))
                 is_there = (
                     self._runs[0].texts(x.site) == texts and x.site.module == node.site.module
@@ -69,12 +73,12 @@ class Partners:
         self.claimed.update([found] if found else ())
         return found
 
-    def _free(self, nodes: deque[Node]) -> list[Node]:
+    def _free(self, nodes: deque[FoldedNode]) -> list[FoldedNode]:
         while nodes and nodes[0] in self.claimed:
             nodes.popleft()
         return list(itertools.islice(nodes, _MOST_READERS))
 
-    def _by_name(self, node: Node) -> Node | None:
+    def _by_name(self, node: FoldedNode) -> FoldedNode | None:
         key = self._name(node)
         theirs, at, count = self._named[key], self._seen[key], self._counts[key]
         self._seen[key] += 1
@@ -111,7 +115,7 @@ def _digest(value: Value) -> int:
     return value.parts.first.digest if value.parts.are_copies else value.parts.digest
 
 
-def _places(node: Node, run: Run) -> Iterator[Hashable]:
+def _places(node: FoldedNode, run: RecordedRun) -> Iterator[Hashable]:
     """Its kind and place, with less and less of the code there."""
     own, library = run.texts(node.site)
     key = node.kind, node.site.module, node.site.phase
@@ -122,7 +126,7 @@ def _places(node: Node, run: Run) -> Iterator[Hashable]:
         yield key
 
 
-def renamed(a: Graph, b: Graph) -> dict[str, str]:
+def renamed(a: FoldedGraph, b: FoldedGraph) -> dict[str, str]:
     """A's name for each weight of B's that has another: by its bits, or else by its shape."""
     theirs, own = (
         {x.name: x.outputs[0] for x in reversed(graph.nodes.values()) if _is_weight(x) and x.name}
@@ -140,5 +144,5 @@ def renamed(a: Graph, b: Graph) -> dict[str, str]:
     return found
 
 
-def _is_weight(node: Node) -> bool:
+def _is_weight(node: FoldedNode) -> bool:
     return node.kind == STATE and node.field is None

@@ -11,8 +11,8 @@ from tensortap._core.text import listing
 from tensortap._diagnose import verdict
 from tensortap._diagnose.reporting import report_on
 from tensortap._diff.eager.allowance import dtype_roundoff
-from tensortap._diff.eager.graph import Node
-from tensortap._diff.eager.run import Moment, Run, has_operations
+from tensortap._diff.eager.graph import FoldedNode
+from tensortap._diff.eager.run import RecordedRun, StretchIndex, has_operations
 from tensortap._numerics.joining import Layout, Parts
 from tensortap._numerics.thresholds import part_rounding
 from tensortap._recording.operations import LEFT, STATE, STEP, Logged
@@ -27,7 +27,7 @@ def findings_in(recording: Recording) -> list[RecordedFinding]:
     """The first of either kind. There is none in a recording of one rank, or of only some."""
     if not has_operations(recording):
         return []
-    run = Run(recording)
+    run = RecordedRun(recording)
     found = (
         next(_divergences(run), None) if 1 < len(run.parts) == run.first.manifest.ranks else None
     )
@@ -38,15 +38,15 @@ def findings_in(recording: Recording) -> list[RecordedFinding]:
     return [RecordedFinding(found.iteration or 0, found.rank or 0, report, "iteration")]
 
 
-def _divergences(run: Run) -> Iterator[Divergence]:
+def _divergences(run: RecordedRun) -> Iterator[Divergence]:
     alike: set[str] = set()
     for iteration in range(run.steps + 1):
         for stretch in range(-run.stretches_in(iteration), 0):
-            yield from wrong_collectives(run, Moment(iteration, stretch))
-        yield from _parted(run, Moment(iteration), alike)
+            yield from wrong_collectives(run, StretchIndex(iteration, stretch))
+        yield from _parted(run, StretchIndex(iteration), alike)
 
 
-def _parted(run: Run, moment: Moment, alike: set[str]) -> Iterator[Divergence]:
+def _parted(run: RecordedRun, moment: StretchIndex, alike: set[str]) -> Iterator[Divergence]:
     """`alike` has the names that the ranks have held alike so far."""
     graph = run.graph(moment)
     nodes = [x for x in graph.nodes.values() if x.name and x.field is None]
@@ -69,7 +69,11 @@ def _parted(run: Run, moment: Moment, alike: set[str]) -> Iterator[Divergence]:
 
 
 def _on_replica(
-    run: Run, moment: Moment, left: Node, others: list[str], step: Node | None
+    run: RecordedRun,
+    moment: StretchIndex,
+    left: FoldedNode,
+    others: list[str],
+    step: FoldedNode | None,
 ) -> Divergence:
     name, made = left.name or "", left.inputs[0].node
     digests = {
@@ -101,7 +105,7 @@ class _Collective:
     ranks: list[int] = field(default_factory=list)
 
 
-def wrong_collectives(run: Run, moment: Moment) -> Iterator[Divergence]:
+def wrong_collectives(run: RecordedRun, moment: StretchIndex) -> Iterator[Divergence]:
     """Those whose results are not the sum, the mean or the whole of what went into them."""
     calls: dict[object, _Collective] = {}
     for rank, log in run.logs(moment):

@@ -6,14 +6,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tensortap._diff.eager.graph import Graph, Node, Value
-from tensortap._diff.eager.pairing import SCALAR, Pairing
+from tensortap._diff.eager.graph import FoldedGraph, FoldedNode, Value
+from tensortap._diff.eager.pairing import SCALAR, StretchPairing
 from tensortap._recording.operations import ACCUMULATED, GRADIENT, LEFT, LOSS, OUTPUT, STEP
 
 _WORDS = {LOSS: "loss", GRADIENT: "gradients", ACCUMULATED: "gradients", LEFT: "weights"}
 
 
-def title_of(node: Node) -> str:
+def title_of(node: FoldedNode) -> str:
     if node.kind in (GRADIENT, ACCUMULATED):
         return f"the gradient of {node.name}"
     if node.field:
@@ -24,7 +24,7 @@ def title_of(node: Node) -> str:
 class Results:
     """Those of a pairing. Runs that `train` have an optimizer."""
 
-    def __init__(self, pairing: Pairing, trains: bool) -> None:
+    def __init__(self, pairing: StretchPairing, trains: bool) -> None:
         self._pairing = pairing
         kinds = {LOSS, GRADIENT, LEFT} if trains else {LOSS, OUTPUT, ACCUMULATED, LEFT}
         self._theirs, self.nodes = (_results(x, kinds, trains) for x in (pairing.a, pairing.b))
@@ -49,7 +49,7 @@ class Results:
         is_scaled = any(x.node.inputs[0].node.kind in ("mul", "div") for x in (value, partner))
         return is_scaled or value.parts.count != partner.parts.count
 
-    def unpaired(self) -> Iterator[tuple[str, Node, bool]]:
+    def unpaired(self) -> Iterator[tuple[str, FoldedNode, bool]]:
         """Each with the run that has it, and whether the comparison is incomplete without it."""
         standings = self._pairing.standings
         values = [*self.paired, *self.weighted]
@@ -83,7 +83,7 @@ class Results:
         return all(gap and gap.is_identical for gap in gaps)
 
 
-def _results(graph: Graph, kinds: set[str], trains: bool) -> list[Node]:
+def _results(graph: FoldedGraph, kinds: set[str], trains: bool) -> list[FoldedNode]:
     """A script without modules has the numbers that it takes from tensors, and its last value."""
     nodes = list(graph.nodes.values())
     found = [x for x in nodes if x.kind in kinds]

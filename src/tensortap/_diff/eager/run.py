@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 from tensortap._core.lines import is_users
 from tensortap._core.records import Line
-from tensortap._diff.eager.graph import Graph
+from tensortap._diff.eager.graph import FoldedGraph
 from tensortap._diff.revision import code_of
 from tensortap._recording.operations import Logged, Site, Stretch
 from tensortap._recording.part import RankFolder
 from tensortap._recording.reader import Recording, parts_of
 
 
-class Moment(NamedTuple):
+class StretchIndex(NamedTuple):
     """A stretch, by its place among those of an iteration. That counts from the last if below 0."""
 
     iteration: int
     stretch: int = -1
 
 
-class Run:
+class RecordedRun:
     """The logs of all ranks of one recording."""
 
     def __init__(self, recording: Recording) -> None:
@@ -41,29 +41,31 @@ class Run:
     def stretches_in(self, iteration: int) -> int:
         return max(len(found[iteration]) for found in self._stretches.values())
 
-    def _at(self, moment: Moment) -> Iterator[tuple[RankFolder, Stretch]]:
+    def _at(self, moment: StretchIndex) -> Iterator[tuple[RankFolder, Stretch]]:
         for rank, part in self.parts.items():
             own = self._stretches[rank][moment.iteration]
             if -len(own) <= moment.stretch < len(own):
                 yield part, own[moment.stretch]
 
-    def logs(self, moment: Moment) -> Iterator[tuple[int, list[Logged]]]:
+    def logs(self, moment: StretchIndex) -> Iterator[tuple[int, list[Logged]]]:
         return ((part.rank, part.logged(stretch)) for part, stretch in self._at(moment))
 
-    def digests(self, moment: Moment) -> list[tuple[int, int]]:
+    def digests(self, moment: StretchIndex) -> list[tuple[int, int]]:
         """For each rank, a hash of all that it logged, and the number of its records."""
         return [part.digest_of(stretch) for part, stretch in self._at(moment)]
 
-    def graph(self, moment: Moment) -> Graph:
-        graph = Graph()
+    def graph(self, moment: StretchIndex) -> FoldedGraph:
+        graph = FoldedGraph()
         for rank, log in self.logs(moment):
             graph.add(rank, log)
         return graph
 
-    def by_rank(self, moment: Moment, keys: dict[Hashable, int]) -> Iterator[tuple[int, Graph]]:
+    def by_rank(
+        self, moment: StretchIndex, keys: dict[Hashable, int]
+    ) -> Iterator[tuple[int, FoldedGraph]]:
         """The graph of each rank alone, whose nodes have the `keys` of that of all."""
         for rank, log in self.logs(moment):
-            (graph := Graph(keys)).add(rank, log)
+            (graph := FoldedGraph(keys)).add(rank, log)
             yield rank, graph
 
     def source(self, line: Line) -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from tensortap._diff.eager.graph import Node, Value
-from tensortap._diff.eager.pairing import Pairing
+from tensortap._diff.eager.graph import FoldedNode, Value
+from tensortap._diff.eager.pairing import StretchPairing
 from tensortap._diff.eager.results import title_of
 from tensortap._numerics.joining import ANY, WHOLE, Gap
 from tensortap._recording.operations import ACCUMULATED, GRADIENT
@@ -16,14 +16,14 @@ _NEAR = 0.02  # the relative error within which a factor is taken for a whole nu
 
 
 def explained(
-    pairing: Pairing, result: Value, lost: Sequence[Value]
-) -> tuple[str, list[Node]] | None:
+    pairing: StretchPairing, result: Value, lost: Sequence[Value]
+) -> tuple[str, list[FoldedNode]] | None:
     """A sentence on a wrong result in the field's words, and the nodes to blame first."""
     told = (_not_reduced(pairing, *x, lost) for x in _gradients(pairing, result, lost))
     return _same_batch(pairing, lost) or next(filter(None, told), None)
 
 
-def why(pairing: Pairing, node: Node, operands: Sequence[Gap]) -> str:
+def why(pairing: StretchPairing, node: FoldedNode, operands: Sequence[Gap]) -> str:
     """Why an operation whose operands agree, as parts of A's, gives no parts of A's result."""
     ranks, layouts = pairing.b.ranks, [x.layout for x in operands]
     if ranks > 1 and {"sum", "mean"} & {*layouts}:
@@ -35,7 +35,9 @@ def why(pairing: Pairing, node: Node, operands: Sequence[Gap]) -> str:
     return IN_PARTS
 
 
-def _same_batch(pairing: Pairing, lost: Sequence[Value]) -> tuple[str, list[Node]] | None:
+def _same_batch(
+    pairing: StretchPairing, lost: Sequence[Value]
+) -> tuple[str, list[FoldedNode]] | None:
     """The ranks have copies of a value, which together are as large as A's."""
     for value in lost if pairing.b.ranks > pairing.a.ranks else ():
         own, partner = value.parts, pairing.standings[value].partner
@@ -46,7 +48,7 @@ def _same_batch(pairing: Pairing, lost: Sequence[Value]) -> tuple[str, list[Node
 
 
 def _gradients(
-    pairing: Pairing, result: Value, lost: Sequence[Value]
+    pairing: StretchPairing, result: Value, lost: Sequence[Value]
 ) -> Iterator[tuple[str, Value, Value]]:
     """A title, B's gradient and A's: the result, and those before clipping changed their scale."""
     if result.node.kind not in (GRADIENT, ACCUMULATED):
@@ -62,8 +64,8 @@ def _gradients(
 
 
 def _not_reduced(
-    pairing: Pairing, title: str, result: Value, partner: Value, lost: Sequence[Value]
-) -> tuple[str, list[Node]] | None:
+    pairing: StretchPairing, title: str, result: Value, partner: Value, lost: Sequence[Value]
+) -> tuple[str, list[FoldedNode]] | None:
     found, node = pairing.standings[result], result.node
     gap = result.parts.gap(partner.parts, ANY, is_scaled=True, is_regrouped=True)
     if gap.error > min(found.allowance(), _NEAR):
@@ -87,13 +89,13 @@ def _not_reduced(
     return f"{title} is {gap.factor:.4g} times A's{hint}.", blamed
 
 
-def _readers(pairing: Pairing, gradient: Node) -> list[Node]:
+def _readers(pairing: StretchPairing, gradient: FoldedNode) -> list[FoldedNode]:
     """The first operation that uses the weight of a gradient."""
     nodes = pairing.b.nodes.values() if gradient.name else ()
     return [x for x in nodes if any(y.node.name == gradient.name for y in x.inputs)][:1]
 
 
-def first_rank(pairing: Pairing, value: Value) -> int:
+def first_rank(pairing: StretchPairing, value: Value) -> int:
     """The lowest on which a value is not what A has, as far as one rank alone can show that."""
     partner, (a, b) = pairing.standings[value].partner, pairing.context.runs
     if partner is None or len(b.parts) == 1:

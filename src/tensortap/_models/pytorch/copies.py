@@ -19,8 +19,8 @@ from tensortap._models.pytorch import flags, gradients, objects, traits
 from tensortap._models.pytorch.apart import Apart
 from tensortap._models.pytorch.generators import RandomState
 from tensortap._models.pytorch.originals import (
-    Original,
     Originals,
+    ProgramTensor,
     is_dense,
     memory_of,
     on_memory,
@@ -145,13 +145,13 @@ class Aliases(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, originals: Originals, memory: CopyOnWrite, trains: bool) -> None:
         super().__init__()
-        self.of: dict[Original, torch.Tensor] = {}
-        self.leaves: dict[Original, torch.Tensor] = {}  # behind those that need a gradient
+        self.of: dict[ProgramTensor, torch.Tensor] = {}
+        self.leaves: dict[ProgramTensor, torch.Tensor] = {}  # behind those that need a gradient
         self.has_fresh_memory = self.has_hooks = False
         self._originals, self._memory, self._trains = originals, memory, trains
         self._own: dict[int, weakref.ref[torch.Tensor]] = {}
 
-    def alias(self, value: Original | torch.Tensor) -> torch.Tensor:
+    def alias(self, value: ProgramTensor | torch.Tensor) -> torch.Tensor:
         with unobserved():
             if isinstance(value, torch.Tensor):
                 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
@@ -163,7 +163,7 @@ class Aliases(TorchFunctionMode):  # type: ignore[misc]
                 self.of[value] = self._note(self._new_alias(value))
             return self.of[value]
 
-    def _new_alias(self, original: Original) -> torch.Tensor:
+    def _new_alias(self, original: ProgramTensor) -> torch.Tensor:
         with (
             torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack(),
             torch.inference_mode(original.data.is_inference()),

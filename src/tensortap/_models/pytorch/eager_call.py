@@ -28,7 +28,7 @@ from tensortap._models.pytorch.draws import Draws
 from tensortap._models.pytorch.flags import Modes
 from tensortap._models.pytorch.generators import RandomState
 from tensortap._models.pytorch.jitter import Jitter
-from tensortap._models.pytorch.originals import Original, Originals, is_dense, unobserved
+from tensortap._models.pytorch.originals import Originals, ProgramTensor, is_dense, unobserved
 from tensortap._models.pytorch.precise import model_in_float64
 from tensortap._models.pytorch.reference import Around, EagerReference, sharing_draws
 from tensortap._models.pytorch.run import Run
@@ -47,12 +47,12 @@ class Derivative:
     """What a backward pass asks of a call: given the gradients of outputs, those of inputs."""
 
     given: Mapping[str, torch.Tensor]
-    wanted: Collection[Original]
+    wanted: Collection[ProgramTensor]
     keeps_graph: bool
     creates_graph: bool
 
 
-def gradient_name(original: Original) -> str:
+def gradient_name(original: ProgramTensor) -> str:
     return f"the gradient of {original.name}"
 
 
@@ -76,7 +76,7 @@ class EagerCall(ABC):
 
     @abstractmethod
     def held(self, argument: Any) -> Any:
-        """An argument as it is kept: an `Original` for a tensor that is to be given as an alias."""
+        """An argument as it is kept: a `ProgramTensor` for one that is to be given as an alias."""
 
     @abstractmethod
     def outputs_in(self, returned: Any, run: EagerRun) -> dict[str, Any]:
@@ -89,7 +89,9 @@ class EagerCall(ABC):
         return contextlib.nullcontext()
 
     def arguments(self, aliases: Aliases) -> Call:
-        return _mapped(lambda x: aliases.alias(x) if isinstance(x, Original) else x, self._call)
+        return _mapped(
+            lambda x: aliases.alias(x) if isinstance(x, ProgramTensor) else x, self._call
+        )
 
     def rehearse(self) -> EagerRun:
         """Run with eager's own random numbers, and learn what the call changes."""
@@ -233,7 +235,7 @@ class EagerRun:
     def drop_graph(self) -> None:
         self.roots = {name: root.data for name, root in self.roots.items()}
 
-    def bypassed(self) -> list[Original]:
+    def bypassed(self) -> list[ProgramTensor]:
         """The tensors that the run gave to an autograd function as they are, and not as aliases."""
         ends = {x.edge: x for x in self.aliases.of if x.edge}
         leaves = {id(x.tensor()): x for x in self.aliases.of}
@@ -267,7 +269,7 @@ class EagerRun:
         return Run(results, self.results.draws, results)
 
 
-def gradients_as_results(found: Mapping[Original, torch.Tensor | None]) -> Results:
+def gradients_as_results(found: Mapping[ProgramTensor, torch.Tensor | None]) -> Results:
     """Whether a gradient of zero is computed or left out is the compiler's choice."""
     with unobserved():
         named = {

@@ -41,7 +41,7 @@ def on_memory(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tens
     return fresh.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-class Original:
+class ProgramTensor:
     """One tensor of the program's. This holds its memory, but nothing that it is a part of."""
 
     def __init__(self, tensor: torch.Tensor, name: str) -> None:
@@ -74,17 +74,17 @@ class Originals:
     """All that the runs of one call have met. `names` has the names of some, by their ids."""
 
     def __init__(self, names: Mapping[int, str]) -> None:
-        self.all: list[Original] = []
+        self.all: list[ProgramTensor] = []
         # For each storage that the call writes to, that and a copy from before the call.
         self.saved: dict[StorageWeakRef, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self.is_past = False  # the real call has begun, so it is too late to save anything
         self._names = names
-        self._by_id: dict[int, Original] = {}
+        self._by_id: dict[int, ProgramTensor] = {}
 
-    def of(self, tensor: torch.Tensor) -> Original:
+    def of(self, tensor: torch.Tensor) -> ProgramTensor:
         if (found := self._by_id.get(id(tensor))) is None or found.tensor() is not tensor:
             name = self._names.get(id(tensor), f"tensor {len(self.all)} that it uses")
-            found = self._by_id[id(tensor)] = Original(tensor, name)
+            found = self._by_id[id(tensor)] = ProgramTensor(tensor, name)
             self.all.append(found)
         return found
 
@@ -93,10 +93,10 @@ class Originals:
         for original in self.all:
             original.settle()
 
-    def written(self) -> list[Original]:
+    def written(self) -> list[ProgramTensor]:
         return [x for x in self.all if self.saved and not x.memories().isdisjoint(self.saved)]
 
-    def overwritten(self) -> list[Original]:
+    def overwritten(self) -> list[ProgramTensor]:
         """Those that the program has changed since the call, and of which there is no copy."""
         return [x for x in self.all if x.has_changed and x.memories().isdisjoint(self.saved)]
 

@@ -35,6 +35,8 @@ def holds(node: ast.AST, line: int) -> bool:
 
 @dataclass(frozen=True)
 class Edit:
+    """Another text for one statement of a model."""
+
     line: Line  # where the statement starts
     text: str  # to paste in its place
     _codes: tuple[types.CodeType, ...]  # of its function, and of those that define that one

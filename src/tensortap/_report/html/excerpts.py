@@ -25,12 +25,12 @@ class SourceLine:
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class SourceExcerpt:
     heading: str
     lines: tuple[SourceLine, ...]
 
 
-def listings(evidence: Evidence) -> tuple[tuple[Excerpt, ...], ...]:
+def listings(evidence: Evidence) -> tuple[tuple[SourceExcerpt, ...], ...]:
     """Those of one model, or of two that stand side by side."""
     if evidence.counterpart is None:
         found = [tuple(_excerpts(evidence, "B, " if evidence.is_diff else ""))]
@@ -42,7 +42,7 @@ def listings(evidence: Evidence) -> tuple[tuple[Excerpt, ...], ...]:
     return tuple(filter(None, found))
 
 
-def _excerpts(evidence: Evidence, whose: str = "") -> Iterator[Excerpt]:
+def _excerpts(evidence: Evidence, whose: str = "") -> Iterator[SourceExcerpt]:
     """The first line with its neighbours, and the other suspects on their own."""
     places = [line for line in evidence.foremost_lines() if evidence.source(line)]
     if not places:
@@ -50,18 +50,18 @@ def _excerpts(evidence: Evidence, whose: str = "") -> Iterator[Excerpt]:
         if more := len(evidence.code) - len(lines):
             lines.append(SourceLine(None, f"# and {counted(more, 'more operation')}"))
         if lines:
-            yield Excerpt(f"{whose}operations" if whose else "Operations", tuple(lines))
+            yield SourceExcerpt(f"{whose}operations" if whose else "Operations", tuple(lines))
         return
     first = places[0]
     numbers = range(max(first.line - _CONTEXT, 1), first.line + _CONTEXT + 1)
     near = [Line(first.file, number) for number in numbers]
-    yield Excerpt(f"{whose}{first}", tuple(_marked(near, evidence)))
+    yield SourceExcerpt(f"{whose}{first}", tuple(_marked(near, evidence)))
     for line in places[1:]:
         if line not in near:
             shown = SourceLine(line.line, evidence.source(line), "related")
-            yield Excerpt(f"{whose}{line}", (shown,))
+            yield SourceExcerpt(f"{whose}{line}", (shown,))
     if others := [str(line) for line in evidence.lines if line not in (*places, *near)]:
-        yield Excerpt(f"Also {listing(others)}", ())
+        yield SourceExcerpt(f"Also {listing(others)}", ())
 
 
 def _marked(lines: list[Line], evidence: Evidence) -> Iterator[SourceLine]:

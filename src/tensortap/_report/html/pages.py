@@ -12,7 +12,7 @@ from tensortap._report import advice, text
 from tensortap._report.about import About, libraries, versions
 from tensortap._report.content import Loss, ReportContent, Workaround, evidence_of
 from tensortap._report.html.distances import Chart, chart_of
-from tensortap._report.html.excerpts import Excerpt, listings
+from tensortap._report.html.excerpts import SourceExcerpt, listings
 from tensortap._report.html.rows import Encoder, made_by
 from tensortap._report.summary import Period, Summary
 from tensortap._report.trace import TraceRow, TraceTable, sentences
@@ -28,7 +28,7 @@ class Page:
     place: str
     findings: tuple[str, ...] = ()
     scope: tuple[str, ...] = ()
-    listings: tuple[tuple[Excerpt, ...], ...] = ()  # side by side
+    listings: tuple[tuple[SourceExcerpt, ...], ...] = ()  # side by side
     losses: tuple[Loss, ...] = ()
     workaround: Workaround | None = None
     remarks: dict[str, list[str]] = field(default_factory=dict)  # under their headings

@@ -22,7 +22,7 @@ _NOWHERE = CallSite()
 _MOST_NODES = 1 << 18  # whose forward operators are remembered
 
 
-class Places:
+class CallPlaces:
     """The places of one process. `on_call` gets each outermost call of a module, and its frame."""
 
     def __init__(self, names: Names, on_call: Callable[[torch.nn.Module, FrameType], None]) -> None:

@@ -23,7 +23,7 @@ from tensortap._watch.alarm import NonFiniteError
 from tensortap._watch.eager.follower import CallbackFailed, Follower
 from tensortap._watch.eager.names import Names
 from tensortap._watch.eager.operators import Dispatched, Operator, tensors_in
-from tensortap._watch.eager.places import Places, is_inside, outermost_call
+from tensortap._watch.eager.places import CallPlaces, is_inside, outermost_call
 from tensortap._watch.watch import rank_and_ranks
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class EagerProgram:
         self.watch, self.names = watch, Names()
         self.followers: list[Follower] = []
         self.cuts = 0  # the stretches of this iteration that are over
-        self.places = Places(self.names, self._called)
+        self.places = CallPlaces(self.names, self._called)
         self.lock = threading.RLock()
         self.is_following, self._process = True, os.getpid()
         self._calls, self._root = 0, "the script"

@@ -14,9 +14,9 @@ import torch
 from tensortap._core.results import NoReference
 from tensortap._models.pytorch import gradients
 from tensortap._models.pytorch.eager_call import Derivative
-from tensortap._models.pytorch.originals import Edge, Original, unobserved
+from tensortap._models.pytorch.originals import Edge, ProgramTensor, unobserved
 
-Gradients = Mapping[Original, torch.Tensor | None]
+Gradients = Mapping[ProgramTensor, torch.Tensor | None]
 
 live: weakref.WeakSet[Boundary] = weakref.WeakSet()
 
@@ -40,7 +40,7 @@ class _Crossing:
     waiting: int  # for so many nodes
     given: dict[str, torch.Tensor] = field(default_factory=dict)
     # What the call's own nodes have handed to its outputs and to its inputs.
-    handed: dict[str | Original, torch.Tensor] = field(default_factory=dict)
+    handed: dict[str | ProgramTensor, torch.Tensor] = field(default_factory=dict)
     keeps_graph: bool = field(default_factory=torch._C._autograd._get_current_graph_task_keep_graph)
     creates_graph: bool = field(default_factory=torch.is_grad_enabled)
     inside: int = 0  # the nodes that have started and not ended
@@ -55,7 +55,7 @@ class Boundary:
 
     def __init__(
         self,
-        inputs: Iterable[Original],
+        inputs: Iterable[ProgramTensor],
         outputs: Mapping[str, torch.Tensor],
         first: int,
         listener: BoundaryListener,
@@ -68,7 +68,7 @@ class Boundary:
             exits = {(x.grad_fn, x.output_nr): name for name, x in reversed(list(outputs.items()))}
         exits = {edge: name for edge, name in exits.items() if edge[0] and edge not in entries}
         self._outputs = {name: weakref.ref(outputs[name]) for name in exits.values()}
-        self._connected: dict[Original, Any] = {}  # each with the node that takes its gradient
+        self._connected: dict[ProgramTensor, Any] = {}  # each with the node that takes its gradient
         hooked = list(self._tables(exits, entries, first))
         self._hooked, self.is_hooked = len(hooked), bool(hooked)
         for node, names, targets in hooked:
@@ -78,8 +78,8 @@ class Boundary:
         live.add(self)
 
     def _tables(
-        self, exits: Mapping[Edge, str], entries: Mapping[Edge, Original], first: int
-    ) -> Iterator[tuple[Any, dict[int, str], dict[int, str | Original]]]:
+        self, exits: Mapping[Edge, str], entries: Mapping[Edge, ProgramTensor], first: int
+    ) -> Iterator[tuple[Any, dict[int, str], dict[int, str | ProgramTensor]]]:
         """The nodes at the boundary, each with its outputs and with what it hands gradients to."""
         leaves = {id(x.tensor()): x for x in self._inputs if not x.edge}
         bases = {x.base for x in self._inputs}
@@ -91,7 +91,7 @@ class Boundary:
             is_base = id(leaf) in bases and id(leaf) not in leaves
             if is_base or (leaf is None and node._sequence_nr() < first):
                 raise NoReference("takes gradients past its inputs, to what those are views of")
-            targets: dict[int, str | Original] = {}
+            targets: dict[int, str | ProgramTensor] = {}
             for position, edge in enumerate(node.next_functions):
                 entry = entries.get(edge) or leaves.get(id(getattr(edge[0], "variable", self)))
                 if entry:
@@ -116,7 +116,7 @@ class Boundary:
                         crossing.given[name] = total if own is None else total - own
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _leave(self, targets: Mapping[int, str | Original], outgoing: Any, _: Any) -> None:
+    def _leave(self, targets: Mapping[int, str | ProgramTensor], outgoing: Any, _: Any) -> None:
         task = torch._C._current_graph_task_id()
         if crossing := self._crossings.get(task):
             with unobserved():
@@ -156,7 +156,7 @@ class Boundary:
         return str(edge[0].metadata.get(self._key, {}).get(edge[1], "")) if edge[0] else ""
 
 
-def _derivative(crossing: _Crossing, wanted: Collection[Original]) -> Derivative:
+def _derivative(crossing: _Crossing, wanted: Collection[ProgramTensor]) -> Derivative:
     return Derivative(crossing.given, wanted, crossing.keeps_graph, crossing.creates_graph)
 
 

@@ -20,12 +20,12 @@ from tensortap._diagnose.verdict import Decision
 from tensortap._models.pytorch import gradients, origins
 from tensortap._models.pytorch.code import kind_of
 from tensortap._models.pytorch.eager_call import EagerRun
-from tensortap._models.pytorch.originals import Edge, Original, is_dense, memory_of
+from tensortap._models.pytorch.originals import Edge, ProgramTensor, is_dense, memory_of
 from tensortap._numerics.comparison import Comparison
 from tensortap._watch.torch_compile.captured_graph import GraphCall
 
 
-def overwritten_and_needed(call: GraphCall) -> tuple[Original, Node] | None:
+def overwritten_and_needed(call: GraphCall) -> tuple[ProgramTensor, Node] | None:
     """An input that has changed since the forward pass, and the node that saved it in eager."""
     changed = {memory: x for x in call.originals.overwritten() for memory in x.memories()}
     roots = map(_edge, call.run.roots.values()) if call.run and changed else ()
@@ -45,7 +45,7 @@ def _saved_by(node: Any) -> Iterator[torch.Tensor]:
         yield from (x for x in each if isinstance(x, torch.Tensor))
 
 
-def on_overwritten(original: Original, reader: Node, comparison: Comparison) -> Decision:
+def on_overwritten(original: ProgramTensor, reader: Node, comparison: Comparison) -> Decision:
     """The reference has read the new numbers, where eager PyTorch itself would have raised."""
     if comparison.is_gross:
         raise NoReference(f"needs {original.name}, which the program has since changed")

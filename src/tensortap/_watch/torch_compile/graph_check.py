@@ -20,7 +20,7 @@ from tensortap._models.pytorch import failures, gradients
 from tensortap._models.pytorch.apart import COMMUNICATES
 from tensortap._models.pytorch.draws import Draws, recording
 from tensortap._models.pytorch.eager_call import Derivative
-from tensortap._models.pytorch.originals import Original
+from tensortap._models.pytorch.originals import ProgramTensor
 from tensortap._nonfinite import kinds, shared
 from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
@@ -83,7 +83,7 @@ class GraphCheck(EagerCheck):
     ) -> None:
         super().__init__(call, judging)
         self.steps, self._graph = JudgedKernels(), graph
-        self._overwritten: tuple[Original, torch.fx.Node] | None = None
+        self._overwritten: tuple[ProgramTensor, torch.fx.Node] | None = None
         self._has_agreed = False  # in the forward pass
         call.graphs.append(graph)
         with self.working():

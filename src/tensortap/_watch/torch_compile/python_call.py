@@ -15,7 +15,7 @@ from tensortap._core import lines
 from tensortap._core.results import Fact, Results
 from tensortap._core.subject import Call
 from tensortap._effects import places
-from tensortap._effects.places import UNSET, Place
+from tensortap._effects.places import UNSET, Location
 from tensortap._models.pytorch import facts, objects
 from tensortap._models.pytorch.eager_call import EagerCall, EagerRun
 from tensortap._models.pytorch.model import compiled_functions_in_eager, input_names
@@ -28,7 +28,7 @@ class _Entry(NamedTuple):
     """A variable, an attribute or an item that a run has assigned."""
 
     name: str
-    place: Place
+    place: Location
     key: Any
     old: Any
 

@@ -18,6 +18,8 @@ from tensortap._models.pytorch.translation import Translation, view_chain
 
 @dataclass(frozen=True)
 class Output:
+    """One output of a compiled graph."""
+
     name: str
     position: int
     meaning: Any  # AOTAutograd's description, such as `GradAOTOutput`

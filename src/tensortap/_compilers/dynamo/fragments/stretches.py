@@ -23,7 +23,7 @@ from tensortap._models.pytorch.evaluation import example_of
 from tensortap._models.pytorch.translation import Translation
 
 
-class Stretches(Fragments):
+class OperationRanges(Fragments):
     """The operations of all graphs of a model. A probe runs the model, and compiles only some."""
 
     def __init__(self, history: History, finding: Finding, runner: FragmentRunner) -> None:
@@ -61,9 +61,11 @@ class Stretches(Fragments):
         return None
 
 
-def of_finding(history: History, finding: Finding, runner: FragmentRunner) -> Iterator[Stretches]:
+def of_finding(
+    history: History, finding: Finding, runner: FragmentRunner
+) -> Iterator[OperationRanges]:
     if finding.crash:
-        yield Stretches(history, finding, runner)
+        yield OperationRanges(history, finding, runner)
 
 
 def _partly(

@@ -25,7 +25,7 @@ def is_float(port: Any) -> bool:
     return port.get_element_type().get_type_name() in _FLOATS
 
 
-class Reference:
+class IrReference:
     """The nodes of a model, by their position in its order."""
 
     def __init__(self, model: Any) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tensortap._compilers.openvino import runtime
-from tensortap._compilers.openvino.ir.evaluation import Reference
+from tensortap._compilers.openvino.ir.evaluation import IrReference
 from tensortap._core import dataflow, files, inputs, protected
 from tensortap._core.errors import Error, reworded
 from tensortap._core.graph import Nature, Operation, Source, UnusedNames
@@ -56,7 +56,7 @@ class IrGraph:
         self._names = _named(self.model, nodes)
         self.inputs = [self._spec(port) for port in self.model.inputs]
         self.output_names = tuple(self.name_of(x.input_value(0)) for x in self.model.get_results())
-        self._reference = Reference(self.model)
+        self._reference = IrReference(self.model)
         # The position of each operation's node in the order of the model, or of a copy of it.
         self.positions = {
             self._operation(position, node): position
