@@ -19,13 +19,13 @@ HEADLINE = re.compile(r"^(FAULT|DIVERGED|BENIGN|MATCH|NaN|NAN)\b.*", re.MULTILIN
 FOUND_SOMETHING = (1, 4)
 
 
-def run(command, folder):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+def run(command, folder, programs):
+    environment = {key: x for key, x in os.environ.items() if key != "PYTHONPATH"}
     done = subprocess.run(
         command,
         shell=True,
         cwd=folder,
-        env={**os.environ, "PATH": path},
+        env={**environment, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -47,20 +47,26 @@ def plain_compiler_differs(command):
     return actual.shape != expected.shape or not torch.allclose(actual, expected, atol=1e-4)
 
 
-def run_console(block, folder):
+def run_console(block, folder, programs, is_exact):
     for command, shown in COMMAND.findall(block):
-        done = run(command, folder)
+        done = run(command, folder, programs)
         headline = HEADLINE.search(shown)
         if headline and headline[1] == "FAULT" and not plain_compiler_differs(command):
             pytest.skip("this compiler does not have the bug that the page shows")
         assert done.returncode in (0, *FOUND_SOMETHING), f"{command}\n{done.stdout}"
-        assert not headline or headline[0] in done.stdout, f"{command}\n{done.stdout}"
+        lines = shown.splitlines() if is_exact else [headline[0]] if headline else []
+        assert [x for x in lines if x not in done.stdout] == [], f"{command}\n{done.stdout}"
 
 
-def run_python(blocks, folder):
-    """A page's blocks build on each other, so they run as one script."""
-    (folder / "page.py").write_text("\n".join(blocks))
-    done = run("python page.py", folder)
+def run_page(page, folder, programs, is_exact=False):
+    """`is_exact` asks for every line that is shown, and not only for the headline."""
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    blocks = BLOCK.findall(page.read_text())
+    for block in (text for kind, text in blocks if kind == "console"):
+        run_console(block, folder, programs, is_exact)
+    # A page's blocks build on each other, so they run as one script.
+    (folder / "page.py").write_text("\n".join(text for kind, text in blocks if kind == "python"))
+    done = run("python page.py", folder, programs)
     assert done.returncode == 0, done.stdout
 
 
@@ -70,12 +76,7 @@ def run_python(blocks, folder):
 )
 @pytest.mark.sampled(every=5)
 def test_a_page_works_as_written(page, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    blocks = BLOCK.findall(page.read_text())
-    for block in (text for kind, text in blocks if kind == "console"):
-        run_console(block, tmp_path)
-    if python := [text for kind, text in blocks if kind == "python"]:
-        run_python(python, tmp_path)
+    run_page(page, tmp_path, Path(sys.executable).parent)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from cli.command import MLP, SCALED, save_onnx
+from test_docs import run_page
 
 ROOT = Path(__file__).parents[1]
 
@@ -107,6 +108,13 @@ def test_each_extra_installs_and_checks_a_model(environment, tmp_path, source):
         "tvm",
     }
     assert environment.verdict("scaled.onnx", "--backend", "tvm") == "match"
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_readme_works_as_shown_from_a_wheel(environment, tmp_path):
+    environment.install(f"tensortap[all] @ {wheel(tmp_path)}")
+    run_page(ROOT / "README.md", tmp_path, environment.bin, is_exact=True)
 
 
 @pytest.mark.slow
