@@ -12,6 +12,7 @@ from watch.support import SCRIPTS, marked, on_two_ranks, python
 import tensortap as tt
 from tensortap._numerics.sketch import sketch_of
 from tensortap._recording import operations
+from tensortap._report.content import evidence_of
 
 pytestmark = pytest.mark.slow
 SCRIPT = SCRIPTS / "transformer_ranks.py"
@@ -35,7 +36,8 @@ def recorded(tmp_path_factory):
 @pytest.mark.sampled(every=4)
 def test_a_healthy_job_is_cleared(recorded, style):
     report = tt.diff(recorded("one"), recorded(style))
-    assert report.verdict == "benign", report
+    assert (report.verdict, report.unchecked) == ("benign", ()), report
+    assert not any(row.wrong for row in evidence_of(report).rows)
     assert "finding" not in python("-m", "tensortap", "view", recorded(style)).stdout
 
 

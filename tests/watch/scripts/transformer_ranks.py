@@ -42,12 +42,13 @@ class Decoder(nn.Module):
         super().__init__()
         self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
         self.blocks = nn.ModuleList([Block(False), Block(True)])
+        self.gain = nn.Parameter(torch.ones(1))  # of which one rank has an empty shard
 
     def forward(self, tokens, stamps):
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x, stamps)
-        return self.head(x)
+        return self.head(x * self.gain)
 
 
 def spread(model):

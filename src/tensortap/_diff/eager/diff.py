@@ -34,7 +34,8 @@ _KERNELS = ("torch", "CPU", "GPU", "cuDNN")  # the starts of the surroundings th
 _ROUNDOFFS = {"tf32": TF32_ROUNDOFF, "bf16": 2.0**-8}
 _LEAP = 1e3  # times that a harmless difference must grow in one operation to be told of
 _SHOWN_AFTER = 20  # iterations that the chart has beyond a divergence
-_ONLY_HERE = "nothing in A has these numbers, and no result needs that"
+_ONLY_HERE = "nothing in A has these numbers"
+_HEALED = "it differs from its counterpart, as one rank's share may, and the results agree"
 
 
 def report(a: Recording, b: Recording, is_exact: bool) -> Report:
@@ -60,7 +61,7 @@ class _Diff:
         self._first: tuple[int, Site] | None = None  # where the bits differ
         self._shown: StretchPairing | None = None
         self._operations = self._alone = self._results = self._offset = 0
-        self._are_identical = True
+        self._are_identical, self._has_differed = True, False
         try:
             if all(len(run.parts) == run.first.manifest.ranks for run in (a, b)):
                 self._offset = _offset(a, b)
@@ -143,8 +144,10 @@ class _Diff:
 
     def _note(self, pairing: StretchPairing, node: FoldedNode, found: Standing) -> None:
         """A value that differs by rounding may be the first to, or make the steepest leap."""
-        if not self._first and found.gap and found.gap.layout in ("same", "copied"):
+        # The bits of a value that is spread in another way cannot be compared.
+        if not self._has_differed and found.gap and found.gap.layout in ("same", "copied"):
             self._first = pairing.moments[1].iteration, node.site
+        self._has_differed = True
         before = max((pairing.standings[x].error for x in node.inputs), default=0.0)
         factor = found.error / max(
             before, roundoff_of([*node.inputs, *node.outputs]), FLOAT32_ROUNDOFF
@@ -158,7 +161,9 @@ class _Diff:
 
     def report(self) -> Report:
         audit, divergence = self._audit, self._audit.divergence
-        audit.rows = list(_rows(self._shown)) if self._shown and self._results else []
+        audit.rows = (
+            list(_rows(self._shown, not divergence)) if self._shown and self._results else []
+        )
         errors = [
             x
             for x in self._distances
@@ -181,9 +186,9 @@ class _Diff:
         warnings = gaps if divergence else ()
         found = report_on(decision, [audit], [self._scope()], warnings, None, coverage)
         if decision.cause and self._first and not self._growth:
-            found = with_evidence(
-                found, lines=self._first[1].lines[:1], module=self._first[1].module
-            )
+            site, shown = self._first[1], self._shown.b.nodes.values() if self._shown else ()
+            step = next((at for at, x in enumerate(shown) if x.site == site), None)
+            found = with_evidence(found, lines=site.lines[:1], module=site.module, step=step)
         if self._around:
             told = [f"{key} is {x}, and {y} in A" for key, (x, y) in self._around.items()]
             found = saying(found, f"Around the runs: {'; '.join(told)}.")
@@ -205,7 +210,8 @@ class _Diff:
         if self._first is None:
             return [told]
         iteration, site = self._first
-        where = "".join(f" ({line})" for line in site.lines[:1])
+        where = " of the backward pass" * (site.phase == "backward")
+        where += "".join(f" ({line})" for line in site.lines[:1])
         return [told, f"Their bits first differ in iteration {iteration}, at {site.kind}{where}."]
 
     def _scope(self) -> str:
@@ -263,7 +269,7 @@ def _apart(a: FoldedGraph, b: FoldedGraph) -> float:
     return min(statistics.median_high(errors), 1.0) if errors else 1.0
 
 
-def _rows(pairing: StretchPairing) -> Iterator[Row]:
+def _rows(pairing: StretchPairing, results_agree: bool) -> Iterator[Row]:
     """One for each node, by its first value."""
     names: dict[FoldedNode, str] = {}
     for index, node in enumerate(pairing.b.nodes.values()):
@@ -271,12 +277,13 @@ def _rows(pairing: StretchPairing) -> Iterator[Row]:
         kind = node.kind.strip("<>")
         name = names[node] = f"{title_of(node)} ({kind})" if node.name else f"{kind}_{index}"
         reads = tuple(names[x.node] for x in node.inputs)
-        code = f"{' + '.join(site.ops[::-1]) or kind}({', '.join(reads)})"
+        code = name if node.name else f"{name} = {' + '.join(site.ops[::-1]) or kind}"
+        code += f"({', '.join(reads)})" * (not node.name)
         step = Step(
             index, name, (name,), site.ops or (kind,), site.lines, site.module, site.phase, code
         )
-        if found.gap:
+        if found.gap and (found.agrees or not results_agree):
             allowance = None if found.agrees else found.allowance()
             yield Row(step, reads, min(found.gap.error, 1e3), allowance, wrong=not found.agrees)
         else:
-            yield Row(step, reads, unchecked=_ONLY_HERE)
+            yield Row(step, reads, unchecked=_HEALED if found.gap else _ONLY_HERE)

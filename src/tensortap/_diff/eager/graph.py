@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -100,6 +100,7 @@ class FoldedGraph:
         groups: dict[int, _Group] = {}
         origins: list[_Origin] = []  # of each value
         repeats: Counter[Hashable] = Counter()
+        collectives: defaultdict[Site, dict[Hashable, int]] = defaultdict(dict)
         for op in log:
             kind, read = op.site.kind, [origins[x] for x in op.inputs]
             is_data = kind not in _NAMED and all(groups[x.group].is_data for x in read)
@@ -110,6 +111,9 @@ class FoldedGraph:
             else:  # a loader may come by each micro-batch in another way, as when it prefetches
                 ways = (None if groups[x.group].is_data > is_data else x[::2] for x in read)
                 way = op.site, op.name, *ways
+                if op.collective:  # a rank with a shorter shard prepares it in another way
+                    earlier = collectives[op.site]
+                    way = op.site, earlier.setdefault(way, len(earlier))
             group = groups.setdefault(key := self._key(way), _Group(is_data, []))
             origins += (_Origin(key, len(group.members), at) for at in range(len(op.outputs)))
             group.members.append(op)

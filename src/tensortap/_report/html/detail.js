@@ -11,8 +11,10 @@ function status(row) {
   if (row.bad) return tag("bad", isJudged ? "beyond rounding" : row.blamed ? "at fault" : "has a NaN");
   if (row.unchecked) return tag("unsure", "unchecked");
   if (row.recomputed) return tag("", "recomputed");
-  if (isComparison && row.allowance === undefined) return row.error > 0 && tag("", "less precise");
-  if (isJudged && row.allowance === undefined) return tag("", isDiff ? "after the divergence" : "judged with a later step");
+  if (isJudged && row.allowance === undefined) {
+    if (!isDiff) return tag("", "judged with a later step");
+    if (row.error && row.number > rows.find((x) => x.bad)?.number) return tag("", "after the divergence");
+  }
   return isJudged && tag("good", row.error ? "within rounding" : "exact");
 }
 
@@ -69,7 +71,7 @@ function neighbours(title, indices) {
     return button;
   });
   const more = indices.length - buttons.length;
-  const remark = indices.length ? more && `and ${more} more` : "none that is known";
+  const remark = indices.length ? more && `and ${more} more` : "no other step";
   const ending = remark ? element("p", "muted", remark) : null;
   return element("div", "", element("h3", "", title), ...buttons, ending);
 }
@@ -123,7 +125,7 @@ function errorMap({ map, largest }, isBad) {
 
 function showDetail(index) {
   const row = rows[index];
-  const facts = [`Step ${row.number}`, row.backward && "backward", !row.picture && row.type, row.module];
+  const facts = [`Step ${row.number}`, row.backward && "backward", !row.picture && row.type, row.module && `in ${row.module}`];
   const isUnrecorded = !isJudged && row.blamed && !row.statistics;
   const isFusedAway = isUnrecorded || row.recomputed;
   const heading = element("h2", "", row.name, status(row));
@@ -142,7 +144,7 @@ function showDetail(index) {
   const pictures = picture ? [...histogram(picture), ...errorMap(picture, row.bad)] : [];
   const panel = document.getElementById("detail");
   const code = row.counterpart
-    ? [...operations(row.counterpart, " of the reference"), ...operations(row, " of the other model")]
+    ? [...operations(row.counterpart, " of the reference"), ...operations(row, ` of the ${data.other}`)]
     : operations(row, isDiff ? " of B" : "");
   panel.replaceChildren(...[parts, code, pictures].map((x) => element("div", "", ...x)));
   const blamed = panel.querySelector(".blamed");

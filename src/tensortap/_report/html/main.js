@@ -29,6 +29,7 @@ function chooseByAddress() {
   const wishes = [
     (row) => anchorOf(row) === address.get("step"),
     (row) => row === rows[data.focus],
+    (row) => row.node !== undefined && row.node === data.costliest,
     (row) => row.lines.some((line) => data.lines[line][0] === data.place),
     (row) => row.bad,
   ];

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from tensortap._core.text import listing
+from tensortap._core.text import listing, printable
 from tensortap._report import advice, text
 from tensortap._report.about import About, libraries, versions
 from tensortap._report.content import Loss, ReportContent, Workaround, evidence_of
@@ -48,12 +48,17 @@ def of_report(report: ReportContent) -> Page:
     is_paired = any(row.counterpart for row in evidence.rows)
     kind = "diff" if evidence.is_diff else "compare" if is_paired else "check"
     not_kept = ("The table of the steps was not kept.",) * bool(report.coverage.checked)
+    more = {
+        "place": "".join(map(str, evidence.lines[:1])),
+        "costliest": "".join(printable(x.node) for x in report.losses[:1]),
+        "other": "other model" if evidence.models else "varied call",
+    }
     return dataclasses.replace(
         _verdict(report),
         about=evidence.about if evidence.is_diff else _run_here(evidence.about),
         caption=evidence.caption if evidence.rows else not_kept,
         distances=chart_of(evidence.distances, getattr(report.culprit, "iteration", None)),
-        data=encoder.data(kind, evidence.step) | {"place": "".join(map(str, evidence.lines[:1]))},
+        data=encoder.data(kind, evidence.step) | more,
     )
 
 

@@ -70,7 +70,7 @@ function columnsFor(hasModules) {
     hasModules && ["Module", "module", (_, group) => group],
     ["Step", "index", (row) => `${row.recomputed ? "~" : ""}${row.number}`, (row) => row.number],
     isComparison && ["The reference", "code", (row) => codeCell(row.counterpart)],
-    [isComparison ? "The other model" : isDiff ? "Code of B" : "Code", "code", codeCell],
+    [isComparison ? `The ${data.other}` : isDiff ? "Code of B" : "Code", "code", codeCell],
     data.lines.length && !isComparison && ["Line", "place", placeOf],
     rows.some((row) => row.type) && ["Value", "type", (row) => row.type, elementsIn],
     ...(isJudged ? judged : traced),
