@@ -151,6 +151,10 @@ def test_a_tangent_of_forward_mode_is_a_result():
     def dropping(graph, _):
         return lambda x: [forward_ad.unpack_dual(y).primal for y in graph(x)]
 
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(3), torch.ones(3))
+        if forward_ad.unpack_dual(torch.compile(torch.sin, backend=dropping)(dual))[1] is not None:
+            pytest.skip("this release does not compile a function of a dual tensor")
     for backend, verdict in [("eager", "match"), (dropping, "fault")]:
         with checking(budget=0) as checker, forward_ad.dual_level():
             dual = forward_ad.make_dual(torch.ones(3), torch.ones(3))

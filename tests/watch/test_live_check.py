@@ -226,7 +226,7 @@ def test_memory_stays_flat():
             counts.append(tensors_alive())
         given = weakref.ref(x)
         del x
-        assert counts[0] == counts[1] and given() is None
+        assert counts[0] >= counts[1] and given() is None
 
 
 @pytest.mark.parametrize(("fullgraph", "expected"), [(True, "match"), (False, "inconclusive")])

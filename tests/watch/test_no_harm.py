@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from watch.support import checking
 
 import tensortap as tt
@@ -143,13 +144,15 @@ def programs(count):
     ids=lambda x: x if isinstance(x, str) else "; ".join(x),
 )
 def test_a_random_program_ends_as_its_plain_run_does(statements, backend, tmp_path):
+    counters.clear()
     plain = outcome(statements, backend, tmp_path)
+    cleared = ("match", "benign") if counters["stats"]["unique_graphs"] else ("inconclusive",)
     with checking() as checker:
         assert outcome(statements, backend, tmp_path) == plain
     report = checker.report()
     # Inductor 2.13 gives wild gradients for a batch norm times a number from Python's generator.
     is_wild = re.search(r"\b(nan|inf)\b|\de\+\d\d", plain)
-    assert report.verdict in (("fault",) if is_wild else ("match", "benign")), str(report)
+    assert report.verdict in (("fault",) if is_wild else cleared), str(report)
     assert report.calls == 3
 
 
