@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from compare.nets import traced
-from compilers.onnxruntime.graphs import model_of, run_plainly
+from compilers.onnxruntime.graphs import model_of, normal, run_plainly
 from compilers.onnxruntime.random_graphs import quantized, random_model
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
@@ -167,6 +167,16 @@ def test_a_healthy_copy_of_a_random_graph_is_not_called_another_model(seed, styl
     options = {"optimization_level": "disable"}
     report = tt.compare(model, quantized(model, feed, style, tmp_path), feed, options=options)
     assert report.verdict in ("match", "benign"), report
+
+
+@pytest.mark.parametrize("style", ["QDQ", "QOperator"])
+def test_a_range_may_stand_for_a_clip_and_be_too_narrow_as_well(style, tmp_path):
+    body, weight = "h = MatMul(x, w) c = Clip(h, low, high) y = MatMul(c, w)", normal(32, 32) / 6
+    model = model_of(body, FEEDS[0], w=weight, low=-0.5, high=6.0)
+    path = lowered(model, style, tmp_path)
+    assert "Clip" not in [node.op_type for node in onnx.load(path).graph.node]
+    report = tt.compare(model, path, {"x": 2 * FEEDS[0]["x"]})
+    assert (report.verdict, report.cause) == ("benign", "quantization"), report
 
 
 @pytest.mark.parametrize("gain", [0.8, 1.25])

@@ -66,10 +66,8 @@ def if_within_levels(
     `coarsest` is the largest roundoff in the part.
     """
     rounding = part_rounding(max(coarsest, FLOAT32_ROUNDOFF))
-    for way in _ways(levels):
-        with contextlib.suppress(OperationFailed):  # a kernel may take nothing but levels
-            value = conformed(real.run(way), real.expected)
-            way.has_run = True
+    for way, value in _runs(real, levels):
+        with contextlib.suppress(OperationFailed):
             allowed = _allowance(real, way, value, rounding)
             is_allowed = allowed is not None and allowed < math.inf
             if is_allowed and not _has_offset(real, on_zeros, way, value, rounding):
@@ -83,9 +81,7 @@ class _Way:
 
     levels: Mapping[Operation, OnLevels]
     rounds: bool = False
-    rectifies: bool = False
     dither: Dither | None = None
-    has_run: bool = False
     has_clipped: bool = False
 
     def __call__(self, op: Operation, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -96,7 +92,7 @@ class _Way:
             return natively(dataclasses.replace(op, evaluate=lambda *_: evaluate()), inputs)
 
         if declared and declared.unrounded and not self.rounds:
-            [exact] = run(functools.partial(declared.unrounded, inputs, self.rectifies))
+            [exact] = run(functools.partial(declared.unrounded, inputs))
             if dither:
                 return [dither.moved(exact, _UNROUNDED_DITHER)]
             self.has_clipped |= _distance(natively(op, inputs)[0], exact)[1] > 1
@@ -106,11 +102,19 @@ class _Way:
         return natively(op, inputs)
 
 
-def _ways(levels: Mapping[Operation, OnLevels]) -> Iterator[_Way]:
-    """A range may stand for a ReLU or a Clip of the reference, or it may be too narrow."""
-    yield (first := _Way(levels))
-    if first.has_clipped or not first.has_run:
-        yield from (_Way(levels, rectifies=True), _Way(levels, rounds=True))
+def _runs(probe: Probe, levels: Mapping[Operation, OnLevels]) -> Iterator[tuple[_Way, Array]]:
+    """The part without rounding, and with it only if that is needed to judge a clipped value."""
+    first, rounding, expected, unclipped = _Way(levels), _Way(levels, True), probe.expected, None
+    with contextlib.suppress(OperationFailed):  # a kernel may take nothing but levels
+        unclipped = conformed(probe.run(first), expected)
+    if unclipped is not None:
+        yield first, unclipped
+    if unclipped is None or first.has_clipped:
+        value = conformed(probe.run(rounding), expected)
+        # A range may stand for a ReLU or a Clip of the reference, or be too narrow, or both.
+        if unclipped is not None and value.shape == expected.shape:
+            value = np.clip(expected, np.minimum(value, unclipped), np.maximum(value, unclipped))
+        yield rounding, value
 
 
 def _allowance(probe: Probe, way: _Way, value: Array, rounding: float) -> float | None:
@@ -125,12 +129,12 @@ def _allowance(probe: Probe, way: _Way, value: Array, rounding: float) -> float 
         return rounding
     scatter = 2 / math.sqrt(max(value.shape, default=1))  # of a mean over few numbers
     is_scaled = _gain(value, expected) >= max(LEAST_GAIN, GAIN_SHARE * error / (size or 1))
-    most, has_moved = np.zeros(3), False
+    most, has_moved, before = np.zeros(3), False, probe.run(way) if way.rounds else value
     for trial in range(_TRIALS):
         moved = probe.run(dataclasses.replace(way, dither=Dither(trial)))
-        if math.isinf((distances := _distance(moved, value))[0]):
+        if math.isinf((distances := _distance(moved, before))[0]):
             continue
-        most = np.maximum(most, [*distances, _gain(moved, value)])
+        most = np.maximum(most, [*distances, _gain(moved, before)])
         has_moved = True
         move, largest_move, in_scale = most.tolist()
         allowed = (LEVEL_SHARE + scatter) * move

@@ -37,8 +37,7 @@ class OnLevels:
 
     dithered: Callable[[Sequence[Value], Dither], Sequence[Value]]
     # For one that rounds a value to a fixed range: its levels with their fractions, and unclipped.
-    # With the flag, a range that starts at 0 still clips there, as the ReLU that it may stand for.
-    unrounded: Callable[[Sequence[Value], bool], Sequence[Value]] | None = None
+    unrounded: Callable[[Sequence[Value]], Sequence[Value]] | None = None
 
 
 class RoundedWeight(Protocol):

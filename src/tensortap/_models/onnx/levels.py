@@ -79,13 +79,11 @@ def _with_moved_levels(
     return [np.where(plain.any(tuple(axes), keepdims=True), moved, plain)]
 
 
-def _unrounded(node: Node, inputs: Sequence[Value], rectifies: bool) -> list[Value]:
+def _unrounded(node: Node, inputs: Sequence[Value]) -> list[Value]:
     value, scale, *zero = inputs
     settings = {k: x for k, x in nodes.attributes(node).items() if k in ("axis", "block_size")}
     scaled = quantized.dequantize_linear(value, 1 / scale.astype(np.float32), **settings)
     shift = (-x.astype(np.float32) for x in zero)
-    if rectifies and all(x.dtype.kind in "iu" and (x == np.iinfo(x.dtype).min).all() for x in zero):
-        scaled = np.maximum(scaled, 0)
     return [quantized.dequantize_linear(scaled, np.ones((), np.float32), *shift, **settings)]
 
 
