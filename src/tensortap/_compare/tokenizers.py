@@ -24,10 +24,10 @@ def report_on(
     reference: Any, other: Any, texts: Sequence[str], notes: dict[str, None]
 ) -> Report | None:
     """None unless they split a text in different ways. `notes` is told if none can be compared."""
-    if not (tokenizer := choice.registration_of(other).tokenizer):
+    if not choice.registration_of(other).tokenizer:
         return None
     title = about.title_of(other)
-    if (found := registry.load(tokenizer)(other, texts)) is None:
+    if (found := choice.own_tokens(other, texts)) is None:
         notes[f"Not compared: the tokenizer, since {title} holds none."] = None
         return None
     for at, (own, theirs) in enumerate(zip(found, _tokens_of(reference, texts), strict=True)):
@@ -42,9 +42,8 @@ def report_on(
 
 
 def _tokens_of(model: Any, texts: Sequence[str]) -> list[list[int]]:
-    tokenizer = choice.registration_of(model).tokenizer
-    if found := tokenizer and registry.load(tokenizer)(model, texts):
-        return list(found)
+    if found := choice.own_tokens(model, texts):
+        return found
     inputs_for = registry.load("tensortap._models.pretrained.tokenizing:inputs_for")
     return [inputs_for(model, [text])[decoders.IDS][0].tolist() for text in texts]
 

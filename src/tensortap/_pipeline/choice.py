@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tensortap._core import decoders, protected, registry
@@ -73,6 +73,12 @@ def format_of(model: object) -> Format:
 
 def registration_of(model: object) -> registry.FormatRegistration:
     return registry.FORMATS[format_of(model)]
+
+
+def own_tokens(model: object, texts: Sequence[str]) -> list[list[int]] | None:
+    """Those of each text, if the model's file holds a tokenizer."""
+    tokenizer = registration_of(model).tokenizer
+    return registry.load(tokenizer)(model, texts) if tokenizer else None  # type: ignore[no-any-return]
 
 
 def open_side(model: object, options: Mapping[str, object] | None = None) -> Side:

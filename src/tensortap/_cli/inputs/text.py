@@ -11,7 +11,7 @@ from tensortap._core import decoders, registry
 from tensortap._core.errors import Error
 from tensortap._core.subject import Call
 from tensortap._core.text import listing
-from tensortap._pipeline.choice import open_side, registration_of
+from tensortap._pipeline.choice import open_side, own_tokens
 
 _OF_TRANSFORMERS = "tensortap._models.pretrained.tokenizing:inputs_for"
 
@@ -36,8 +36,7 @@ def call_for(model: Any, texts: Sequence[str], backend: str | None) -> Call:
 
 def _by_own_tokenizer(model: Any, texts: Sequence[str]) -> dict[str, Any] | None:
     """A batch that is padded on the right, if the model's file holds a tokenizer."""
-    tokenizer = registration_of(model).tokenizer
-    if not (rows := tokenizer and registry.load(tokenizer)(model, texts)):
+    if not (rows := own_tokens(model, texts)):
         return None
     if not all(rows):
         raise Error("A --text has no tokens. Give some words.")
