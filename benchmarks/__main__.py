@@ -1,6 +1,7 @@
 """python -m benchmarks [WORD ...] runs the benchmarks whose names hold every word."""
 
 import sys
+import traceback
 
 from benchmarks.measure import in_new_process
 
@@ -38,7 +39,12 @@ def main(words):
         sys.exit("No such benchmark. There are:\n" + "\n".join(map(" ".join, BENCHMARKS)))
     holds = True
     for name, *arguments in chosen:
-        for row in in_new_process(f"benchmarks.{name}", *arguments):
+        try:
+            rows = in_new_process(f"benchmarks.{name}", *arguments)
+        except Exception:  # the hours that the others take are not lost for one
+            traceback.print_exc()
+            rows, holds = [], False
+        for row in rows:
             print(row, flush=True)
             holds &= row.holds
     sys.exit(0 if holds else 1)

@@ -78,7 +78,7 @@ def registration_of(model: object) -> registry.FormatRegistration:
 def own_tokens(model: object, texts: Sequence[str]) -> list[list[int]] | None:
     """Those of each text, if the model's file holds a tokenizer."""
     tokenizer = registration_of(model).tokenizer
-    return registry.load(tokenizer)(model, texts) if tokenizer else None  # type: ignore[no-any-return]
+    return registry.load(tokenizer)(model, texts) if tokenizer else None
 
 
 def open_side(model: object, options: Mapping[str, object] | None = None) -> Side:
