@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import re
 import select
 import signal
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +23,7 @@ _T = TypeVar("_T")
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\([^()]*\)|\[[^][]*\]|\S*\d\S*""")
 _TELLING_WORDS = 8
 _MOST_IDLE_SECONDS = 3.0
+_STACK_RECORD_BYTES = 64  # more than a `stack_t` takes
 
 
 class Crash(Error):
@@ -79,7 +82,8 @@ class Native:
         was_running, self._is_running = self._is_running, True  # one run may hold another
         tell(True)
         try:
-            return function()
+            with _keeping_the_signal_stack():
+                return function()
         finally:
             self._is_running = was_running
             tell(was_running)
@@ -107,6 +111,17 @@ class Native:
             reason = signal.strsignal(-status) or f"signal {-status}"
             message = f"Native code crashes ({reason}) while the model is compiled or run."
             raise Crash(message, reason, is_native=True)
+
+
+@contextlib.contextmanager
+def _keeping_the_signal_stack() -> Iterator[None]:
+    """Each core of OpenVINO sets its own. Two can leave a freed one, and signals then crash."""
+    swap = ctypes.CDLL(None).sigaltstack if sys.platform == "linux" else lambda *_: None
+    swap(None, before := ctypes.create_string_buffer(_STACK_RECORD_BYTES))
+    try:
+        yield
+    finally:
+        swap(before, None)
 
 
 def _hangs(child: int, ended: int) -> bool:

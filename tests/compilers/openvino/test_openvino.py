@@ -1,5 +1,7 @@
 import functools
+import gc
 import runpy
+import signal
 from pathlib import Path
 
 import huggingface_hub
@@ -84,6 +86,17 @@ def test_a_live_fault_is_located(name, value, tmp_path):
     assert value in values and len(values) <= 5, report
     assert (workaround["scope"], workaround["verified"]) == ("operation", True), report
     assert exit_status(tmp_path / "r.py") == 1
+
+
+def test_a_signal_can_be_handled_after_a_workaround_has_made_cores_of_its_own():
+    with wrong_sine(lambda _: True):
+        assert check(layers()).workaround.verified
+    gc.collect()
+    received = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: received.append(1))
+    signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    assert received == [1]
 
 
 def test_the_report_says_that_outputs_were_added():
