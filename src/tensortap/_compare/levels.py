@@ -104,17 +104,18 @@ class _Way:
 
 def _runs(probe: Probe, levels: Mapping[Operation, OnLevels]) -> Iterator[tuple[_Way, Array]]:
     """The part without rounding, and with it only if that is needed to judge a clipped value."""
-    first, rounding, expected, unclipped = _Way(levels), _Way(levels, True), probe.expected, None
+    first, second = _Way(levels), _Way(levels, rounds=True)
+    expected, unclipped = probe.expected, None
     with contextlib.suppress(OperationFailed):  # a kernel may take nothing but levels
         unclipped = conformed(probe.run(first), expected)
     if unclipped is not None:
         yield first, unclipped
     if unclipped is None or first.has_clipped:
-        value = conformed(probe.run(rounding), expected)
+        value = conformed(probe.run(second), expected)
         # A range may stand for a ReLU or a Clip of the reference, or be too narrow, or both.
         if unclipped is not None and value.shape == expected.shape:
             value = np.clip(expected, np.minimum(value, unclipped), np.maximum(value, unclipped))
-        yield rounding, value
+        yield second, value
 
 
 def _allowance(probe: Probe, way: _Way, value: Array, rounding: float) -> float | None:

@@ -1,7 +1,9 @@
 import functools
 import gc
+import multiprocessing
 import runpy
 import signal
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
@@ -68,20 +70,16 @@ def wrong_sine(where):
 )
 def test_a_live_fault_is_located(name, value, tmp_path):
     model, feed = runpy.run_path(str(CASES / f"{name}.py"))["build"]()
-    if agree(
-        run_in_openvino(model, feed), onnx.reference.ReferenceEvaluator(model).run(None, feed)
-    ):
+    # For the first, OpenVINO writes past a buffer, so all runs are in other processes.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        plain = pool.submit(run_in_openvino, model, feed)
+    if isinstance(plain.exception(), BrokenProcessPool):
+        pytest.skip("this release crashes in place of returning wrong numbers")
+    if agree(plain.result(), onnx.reference.ReferenceEvaluator(model).run(None, feed)):
         pytest.skip("this release does not have the bug")
-    # OpenVINO writes past a buffer in some fragments of the first, and the command survives that.
-    words = (
-        "--backend",
-        "openvino",
-        "--option",
-        f"config={IN_FLOAT32}",
-        "--repro",
-        tmp_path / "r.py",
-    )
-    report = in_own_process("check", f"{CASES / name}.py:build", *words, "--json").json
+    words = ["--backend", "openvino", "--option", f"config={IN_FLOAT32}", "--json"]
+    words += ["--repro", tmp_path / "r.py"]
+    report = in_own_process("check", f"{CASES / name}.py:build", *words).json
     values, workaround = report["culprit"]["values"], report["workaround"]
     assert value in values and len(values) <= 5, report
     assert (workaround["scope"], workaround["verified"]) == ("operation", True), report

@@ -79,10 +79,10 @@ class SwitchedNodes(Mix):
         self.places = sorted(by_error, key=by_error.__getitem__, reverse=True)
         self.errors = [matched.error for matched in compared.kept]
         self._switches = switches_of(self._sites)
-        self._call = functools.lru_cache(1)(self._call)  # type: ignore[method-assign]
+        self._call = functools.lru_cache(1)(self._load)
         self._in_float = functools.lru_cache(1)(lambda at: self._run((), self._call(at)[1], 0))
 
-    def _call(self, at: int) -> tuple[Matched, Feed]:
+    def _load(self, at: int) -> tuple[Matched, Feed]:
         self._compared.turn_to(at)
         return self._compared.kept[at], self._compared.reference.call.kwargs
 
