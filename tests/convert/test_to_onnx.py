@@ -139,3 +139,4 @@ def test_a_model_that_cannot_be_exported_is_an_error_with_its_line():
 
     with pytest.raises(tt.Error, match=rf"(?s)cannot be exported.*:{line_of(branching, 'sum')}"):
         tt.check(branching, X, backend="onnxruntime")
+    assert not torch.nn.modules.module._global_buffer_registration_hooks
