@@ -101,16 +101,18 @@ class Proposers:
         errors = {pair: self._error(value, pair) for pair in nearest.values()}
         least = min(errors.values(), default=math.inf)
         rivals = sorted((x for x in errors if errors[x] <= AS_NEAR * least), key=errors.__getitem__)
-        for pair in rivals:
-            if (pair := pairs.judged(pair, value, assumed)).deviation.is_wrong:
+        judged = []
+        for rival in rivals:
+            judged.append(pair := pairs.judged(rival, value, assumed))
+            if pair.deviation.is_wrong:
                 continue
             # A pair in a trial only shows that what was assumed leads somewhere.
             if assumed or self._is_borne_out(pair):
                 return pair
             if len(rivals) == 1 and not self._has_later_rival(pair, value, least):
                 return pair
-        wrong = (x for x in rivals[:1] if not assumed and self._is_borne_out(x))
-        return next((pairs.judged(x, value) for x in wrong), None)
+        is_wrong = judged and judged[0].deviation.is_wrong
+        return judged[0] if is_wrong and not assumed and self._is_borne_out(judged[0]) else None
 
     def _error(self, value: Array, pair: Pair) -> float:
         expected = pair.layout.apply(self._store[pair.counterpart])

@@ -20,9 +20,9 @@ def mix_for(compared: Compared) -> Iterator[Mix | None]:
     is_lower = compared.is_quantized
     if walk:
         is_lower |= walk.pairs.run.coarsest() > max(HALF_ROUNDOFF, walk.pairs.store.run.coarsest())
-    own = choice.registration_of(other.model).mix if type(reference) is type(other) else None
-    makers = [registry.load(own)] if own else []
     if is_lower and not (reference.draws() or other.draws()):
+        own = choice.registration_of(other.model).mix
+        makers = [registry.load(own)] if own and type(reference) is type(other) else []
         for make in (*makers, weights.mix_of, flows.mix_of):
             with make(compared) as mix:
                 if mix:

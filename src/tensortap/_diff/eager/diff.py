@@ -277,8 +277,8 @@ def _rows(pairing: StretchPairing, results_agree: bool) -> Iterator[Row]:
         kind = node.kind.strip("<>")
         name = names[node] = f"{title_of(node)} ({kind})" if node.name else f"{kind}_{index}"
         reads = tuple(names[x.node] for x in node.inputs)
-        code = name if node.name else f"{name} = {' + '.join(site.ops[::-1]) or kind}"
-        code += f"({', '.join(reads)})" * (not node.name)
+        call = f"{' + '.join(site.ops[::-1]) or kind}({', '.join(reads)})"
+        code = name if node.name else f"{name} = {call}"
         step = Step(
             index, name, (name,), site.ops or (kind,), site.lines, site.module, site.phase, code
         )
