@@ -117,6 +117,7 @@ def test_without_time_nothing_is_ranked_or_called_verified(tmp_path):
     path = lowered(chain(), "dynamic", tmp_path)
     report = tt.compare(chain(), path, CALLS, max_error=0.05, budget=0)
     assert (report.verdict, report.losses, report.workaround) == ("diverged", (), None)
+    assert "ran out, with 0 of 4 nodes ranked" in report.warnings[0]
     with pytest.raises(tt.Error, match="none was found"):
         report.save_repaired(tmp_path / "mixed.onnx")
 

@@ -166,6 +166,8 @@ def test_the_ranking_is_a_chart(visit, tmp_path):
     assert second / first == pytest.approx(
         report.losses[1].effect / report.losses[0].effect, abs=0.01
     )
+    left, right = (x.bounding_box() for x in page.locator("[aria-label=Source]").all())
+    assert left["y"] == right["y"]
     expect(page.locator(CHOSEN)).to_contain_text("h2 = MatMul(h1, w2)")
     page.locator(".losses li").nth(1).click()
     expect(page.locator(CHOSEN)).to_be_in_viewport()

@@ -174,7 +174,7 @@ class _Comparer(contextlib.ExitStack):
     def _ranked(self, worst: _Judged, calls: Sequence[Call]) -> Report:
         """With the losses and the repair, if the other model has a lower precision."""
         report, matched, parts = worst.report, worst.matched, worst.parts
-        if report.verdict in ("match", "fault") or not self._budget:
+        if report.verdict in ("match", "fault") or not (self._budget or self._max_error):
             return report
         sides, setup = (self._reference, self._other), (self._backend, self._options or {})
         compared = Compared(*sides, *setup, calls, self._kept, worst.call, matched, parts)
@@ -186,7 +186,7 @@ class _Comparer(contextlib.ExitStack):
                 ranking.repair()
         if report.verdict == "diverged" and not parts.audit.divergence:
             for place in list(ranking.effects)[:1]:
-                parts.audit.divergence = place.as_culprit(evidence_of(report).findings)
+                parts.audit.divergence = mix.culprit_at(place, evidence_of(report).findings)
                 report = self._on_call(matched, matched.comparison(_REFERENCE), parts)
         return ranking.completed(report)
 

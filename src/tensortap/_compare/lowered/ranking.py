@@ -32,16 +32,6 @@ class Place:
     module: str | None
     operation: Operation | None = None  # that shows where it is
 
-    def as_culprit(self, sentences: Sequence[str]) -> Divergence:
-        """For the costliest, where the results differ by more than is allowed."""
-        values = () if self.name == self.module else (self.name,)
-        found = Divergence(tuple(sentences), values, module=self.module, call=0)
-        if (op := self.operation) is None:
-            return found
-        lines = (op.site,) if isinstance(op.site, Line) else op.lines
-        found = found if lines else dataclasses.replace(found, values=op.outputs)
-        return dataclasses.replace(found, ops=(op.kind,), code=(op.code(),), lines=lines)
-
 
 @dataclass(frozen=True)
 class Repair:
@@ -68,6 +58,16 @@ class Mix(ABC):
     @abstractmethod
     def repairs(self, kept: Sequence[Place]) -> Iterator[Repair]:
         """Ways to keep these in float, the simplest first, each tried on all calls."""
+
+    def culprit_at(self, place: Place, sentences: Sequence[str]) -> Divergence:
+        """The costliest place as the culprit, where the results differ by more than is allowed."""
+        values = () if place.name == place.module else (place.name,)
+        found = Divergence(tuple(sentences), values, module=place.module, call=0)
+        if (op := place.operation) is None:
+            return found
+        lines = (op.site,) if isinstance(op.site, Line) else op.lines
+        found = found if lines else dataclasses.replace(found, values=op.outputs)
+        return dataclasses.replace(found, ops=(op.kind,), code=(op.code(),), lines=lines)
 
     def completed(self, report: Report) -> Report:
         """With what else it has to say."""

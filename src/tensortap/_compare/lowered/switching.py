@@ -13,11 +13,13 @@ import numpy as np
 import onnx
 
 from tensortap._compare.auditing import restricted
+from tensortap._compare.culprits import divergence_at
 from tensortap._compare.lowered.compared import Compared
 from tensortap._compare.lowered.mixing import SWITCHES, Mixer, embedded, switches_of
 from tensortap._compare.lowered.ranking import Mix, Place, Repair, listed
 from tensortap._compare.lowered.segments import Segment, Segments
 from tensortap._core import registry
+from tensortap._core.findings import Divergence
 from tensortap._core.model import Feed, Outputs
 from tensortap._core.progress import announce
 from tensortap._core.text import counted, listing
@@ -129,6 +131,12 @@ class SwitchedNodes(Mix):
         core = (x for x in self._segments.core(segment) if traits.is_quantized(x))
         rewritten = (x.name.removesuffix("_quant") for x in core if x.name.endswith("_quant"))
         return [name, *(x for x in rewritten if x.startswith(name))]
+
+    def culprit_at(self, place: Place, sentences: Sequence[str]) -> Divergence:
+        segments, segment = self._segments, self.segment_of[place]
+        own = [op for op in reversed(segment.own) if op.outputs[0] in segments.own.variables]
+        found = divergence_at((segments.own, own), (segments.theirs, [segment.main]), sentences)
+        return dataclasses.replace(found, values=segment.main.outputs)  # as the user knows them
 
     def completed(self, report: Report) -> Report:
         if report.cause:
