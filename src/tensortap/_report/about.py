@@ -59,8 +59,13 @@ def libraries() -> dict[str, str]:
     return {
         "python": platform.python_version(),
         "tensortap": importlib.metadata.version("tensortap"),
-        **{name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in loaded},
+        **{name: _version_of(name) for name in loaded},
     }
+
+
+def _version_of(name: str) -> str:
+    installed = (x.version for x in importlib.metadata.distributions(name=name))
+    return str(getattr(sys.modules[name], "__version__", None) or next(installed, "unknown"))
 
 
 def versions(of: Mapping[str, str]) -> str:

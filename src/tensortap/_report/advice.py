@@ -44,7 +44,8 @@ def _after_fault(report: ReportContent) -> str:
     if evidence.headline in ("NaN", "INFINITY") and not is_compilers:
         return "Keep the operands of that line in its range, as with a clamp or an epsilon."
     if not (evidence.save_repro or report.workaround):
-        return "Do that line in another way, or in eager, and report the bug upstream."
+        way = "Do that line in another way, or in eager" if evidence.lines else "Run it uncompiled"
+        return f"{way}, and report the bug upstream."
     use = "Use the workaround" if report.workaround else "Try a larger --budget for a workaround"
     script = ": --repro writes a script for that" if evidence.save_repro else ""
     return f"{use}, and report the bug upstream{script}."

@@ -35,7 +35,7 @@ _ROUNDOFFS = {"tf32": TF32_ROUNDOFF, "bf16": 2.0**-8}
 _LEAP = 1e3  # times that a harmless difference must grow in one operation to be told of
 _SHOWN_AFTER = 20  # iterations that the chart has beyond a divergence
 _ONLY_HERE = "nothing in A has these numbers"
-_HEALED = "it differs from its counterpart, as one rank's share may, and the results agree"
+_HEALED = "it differs from its counterpart, as one rank's share may, but no compared result does"
 
 
 def report(a: Recording, b: Recording, is_exact: bool) -> Report:
