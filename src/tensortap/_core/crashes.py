@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import re
 import select
 import signal
-import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,7 +21,6 @@ _T = TypeVar("_T")
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\([^()]*\)|\[[^][]*\]|\S*\d\S*""")
 _TELLING_WORDS = 8
 _MOST_IDLE_SECONDS = 3.0
-_STACK_RECORD_BYTES = 64  # more than a `stack_t` takes
 
 
 class Crash(Error):
@@ -73,6 +70,8 @@ class Native:
     rehearses = False
     # Is told when a compiler, or its code, starts to run and when it ends.
     on_running: Callable[[bool], None] | None = None
+    # Undoes what a compiler has done to the process, after each run.
+    clean_up: Callable[[], None] | None = None
     _is_running = False
 
     def run(self, function: Callable[[], _T]) -> _T:
@@ -82,9 +81,10 @@ class Native:
         was_running, self._is_running = self._is_running, True  # one run may hold another
         tell(True)
         try:
-            with _keeping_the_signal_stack():
-                return function()
+            return function()
         finally:
+            if self.clean_up:
+                self.clean_up()
             self._is_running = was_running
             tell(was_running)
 
@@ -111,17 +111,6 @@ class Native:
             reason = signal.strsignal(-status) or f"signal {-status}"
             message = f"Native code crashes ({reason}) while the model is compiled or run."
             raise Crash(message, reason, is_native=True)
-
-
-@contextlib.contextmanager
-def _keeping_the_signal_stack() -> Iterator[None]:
-    """Each core of OpenVINO sets its own. Two can leave a freed one, and signals then crash."""
-    swap = ctypes.CDLL(None).sigaltstack if sys.platform == "linux" else lambda *_: None
-    swap(None, before := ctypes.create_string_buffer(_STACK_RECORD_BYTES))
-    try:
-        yield
-    finally:
-        swap(before, None)
 
 
 def _hangs(child: int, ended: int) -> bool:

@@ -1,8 +1,10 @@
+import ctypes
 import functools
 import gc
 import multiprocessing
 import runpy
 import signal
+import sys
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
@@ -95,6 +97,20 @@ def test_a_signal_can_be_handled_after_a_workaround_has_made_cores_of_its_own():
     signal.raise_signal(signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, before)
     assert received == [1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a core set a signal stack")
+def test_the_signal_stack_of_a_core_that_is_collected_during_a_check_is_not_left_in_force():
+    def stack():
+        ctypes.CDLL(None).sigaltstack(None, record := (ctypes.c_size_t * 3)())
+        return record[0]
+
+    cores = [openvino.Core()]
+    cores[0].get_property("CPU", HINT)
+    freed = stack()
+    with before_compiling(lambda _: cores.clear()):
+        assert check(layers()).verdict == "match"
+    assert not cores and not (freed and stack() == freed)
 
 
 def test_the_report_says_that_outputs_were_added():

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import io
 import itertools
 import re
+import struct
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,8 +40,19 @@ _NOT_IN_NUMPY = {
     "i4": onnx.TensorProto.INT4,
     "u4": onnx.TensorProto.UINT4,
 }
+_NO_SIGNAL_STACK = struct.pack("PiN", 0, 2, 0)  # a `stack_t` with SS_DISABLE
 
 
+def _drop_signal_stack() -> None:
+    """Each core sets its own, and can leave a freed one in force, on which any signal crashes.
+
+    The one from before a run cannot be put back, since its core may have been collected.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).sigaltstack(_NO_SIGNAL_STACK, None)
+
+
+native.clean_up = _drop_signal_stack
 _shared_core = functools.cache(openvino.Core)
 
 
