@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tensortap._core.errors import Error
@@ -13,6 +14,8 @@ from tensortap._core.errors import Error
 _T = TypeVar("_T")
 _NAME = "tensortap-native"
 _waiting: list[queue.SimpleQueue[tuple[Any, BaseException | None]]] = []
+# The threads at the time of an abort. One may fail the same assertion when the next run has begun.
+_left_behind: set[int] = set()
 
 
 class Aborted(Error):
@@ -25,9 +28,14 @@ def handler(message: bytes = b"a C++ exception was not caught") -> None:
     if not thread.name.startswith((_NAME, "Dummy")):
         print(text, file=sys.stderr)
         return
-    for outcome in _waiting:
+    for outcome in () if threading.get_native_id() in _left_behind else _waiting:
         outcome.put((None, Aborted(text.rpartition("/src/")[2].strip())))
     threading.Event().wait()
+
+
+def _threads() -> set[int]:
+    """The native ids of this process's threads, on Linux."""
+    return {int(task.name) for task in Path("/proc/self/task").glob("*")}
 
 
 def survived(run: Callable[[], _T], failure: str) -> _T:
@@ -40,6 +48,8 @@ def survived(run: Callable[[], _T], failure: str) -> _T:
             outcome.put((None, error))
 
     outcome = queue.SimpleQueue[tuple[Any, BaseException | None]]()
+    if _left_behind:  # the number of one that has ended may be given out again
+        _left_behind.intersection_update(_threads())
     _waiting.append(outcome)
     try:
         threading.Thread(target=work, name=_NAME, daemon=True).start()
@@ -50,6 +60,7 @@ def survived(run: Callable[[], _T], failure: str) -> _T:
     finally:
         _waiting.remove(outcome)
     if isinstance(error, Aborted):
+        _left_behind.update(_threads())
         raise Aborted(f"{failure}, since it fails an assertion: {error}")
     if error:
         raise error
