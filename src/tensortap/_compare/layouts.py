@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -100,23 +101,35 @@ def as_it_is(array: Array, shape: tuple[int, ...]) -> Layout:
 
 def nearest(array: Array, target: Array) -> tuple[float, Layout]:
     """The layout that brings an array nearest to a target of its size, going by a sample."""
-    positions = np.linspace(0, 1, _SAMPLE) ** 1.1 * (array.size - 1)  # out of step with the axes
-    sample = positions.astype(np.int64)
-    a, t = array.squeeze(), target.squeeze()
-
-    def error(layout: Layout) -> float:
-        x, y = a.transpose(layout.before).flat[sample], t.transpose(layout.after).flat[sample]
-        if arrays.is_inexact(x) and arrays.is_inexact(y) and x.dtype != y.dtype:
-            x, y = arrays.widen(x), arrays.widen(y)
-        return measure.relative_error(y, x, 2.0)
-
-    best = math.inf, as_it_is(array, target.shape)
-    for layout in _layouts(best[1]):
-        if (found := error(layout)) < best[0] * 0.9:
-            best = found, layout
-        if best[0] < 1e-4 and layout == best[1] and np.unique(t.flat[sample]).size > _SAMPLE // 2:
-            break
+    layouts, in_array, in_target = _samples(array.shape, target.shape)
+    x, y = array.flat[in_array], target.flat[in_target]
+    if arrays.is_inexact(x) and arrays.is_inexact(y) and x.dtype != y.dtype:
+        x, y = arrays.widen(x), arrays.widen(y)
+    best = math.inf, layouts[0]
+    for layout, error in zip(layouts, measure.errors_of_rows(y, x, 2.0), strict=True):
+        if error < best[0] * 0.9:
+            best = error, layout
+            if error < 1e-4 and np.unique(y[0]).size > _SAMPLE // 2:
+                break
     return best
+
+
+@functools.lru_cache(256)
+def _samples(shape: tuple[int, ...], target: tuple[int, ...]) -> tuple[list[Layout], Array, Array]:
+    """The layouts between two shapes, and for each a row of flat positions that meet under it."""
+    spaced = np.linspace(0, 1, _SAMPLE) ** 1.1  # out of step with the axes
+    sample = (spaced * (math.prod(shape) - 1)).astype(np.int64)
+
+    def positions(sizes: list[int], order: tuple[int, ...]) -> Array:
+        index = np.unravel_index(sample, [sizes[x] for x in order] or [1])
+        return np.asarray(
+            np.ravel_multi_index([index[x] for x in np.argsort(order or [0])], sizes or [1])
+        )
+
+    ours, theirs = _long_axes(shape), _long_axes(target)
+    layouts = list(_layouts(Layout(tuple(range(len(ours))), target, tuple(range(len(theirs))))))
+    in_array = np.stack([positions(ours, x.before) for x in layouts])
+    return layouts, in_array, np.stack([positions(theirs, x.after) for x in layouts])
 
 
 def _layouts(plain: Layout) -> Iterator[Layout]:

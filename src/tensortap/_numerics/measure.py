@@ -173,6 +173,20 @@ def relative_error(actual: Value, expected: Value, most: float = 1.0) -> float:
         return most
     a, e = arrays.in_memory_order(a, e)
     error, size = _quick_norms(a, e) or (distance(a, e, a.dtype)[0], magnitude(e, a.dtype)[0])
+    return _share(error, size, most)
+
+
+def errors_of_rows(actual: Array, expected: Array, most: float) -> Iterator[float]:
+    """The `relative_error` of each row of two small matrices."""
+    if all(x.dtype == np.float32 and is_ordinary(x, x.dtype) for x in (actual, expected)):
+        a, e = as_real(actual), as_real(expected)
+        for error, size in np.linalg.norm([a - e, e], axis=2).T.tolist():
+            yield _share(error, size, most)
+    else:
+        yield from (relative_error(a, e, most) for a, e in zip(actual, expected, strict=True))
+
+
+def _share(error: float, size: float, most: float) -> float:
     return error / size if error < most * size else most if error > 0 else 0.0
 
 
