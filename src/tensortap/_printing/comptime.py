@@ -95,5 +95,4 @@ class _Lines:
 
 # Called from code that runs in eager, they must not be compiled as frames of their own.
 for _function in (comptime_print, debug_repr):
-    _skip = compat.FrameAction.SKIP
-    compat.set_code_strategy(_function.__code__, compat.FrameStrategy(_skip, _skip))
+    compat.never_compile(_function)

@@ -200,6 +200,7 @@ _NEEDED_BY: Mapping[str, Iterable[str]] = {
         "_C:_pop_torch_dispatch_stack",
         "_C:_push_on_torch_dispatch_stack",
         "_C:_dynamo.eval_frame set_code_exec_strategy _FrameExecStrategy _FrameAction",
+        "autograd:_engine_run_backward",
         "autograd:_get_sequence_nr",
         "autograd:_make_grads",
         "nn:Module._call_impl",
@@ -269,10 +270,11 @@ def count_frame_as_compiled() -> None:
             set_count(1)
 
 
-def never_compile(function: Any) -> None:
-    """Keep Dynamo from a function and all that it calls, without importing Dynamo."""
+def never_compile(function: Any, callees: bool = True) -> None:
+    """Keep Dynamo from a function, and from its `callees`, without importing Dynamo."""
     frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    inside = frames._FrameAction.SKIP if callees else frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, inside)
     frames.set_code_exec_strategy(inspect.unwrap(function).__code__, strategy)
 
 

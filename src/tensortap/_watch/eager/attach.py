@@ -15,7 +15,7 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensortap._torch import compat
-from tensortap._watch import returns
+from tensortap._watch import backward_thread, returns
 from tensortap._watch.eager.events import EventFollower
 from tensortap._watch.eager.judging import JudgingFollower
 from tensortap._watch.eager.nans import NanFollower
@@ -152,6 +152,7 @@ def _patch(stack: contextlib.ExitStack) -> None:
     for function in (_Mode.__torch_dispatch__, _stepping, _stepped):
         compat.never_compile(function)
     stack.enter_context(returns.in_use)
+    stack.enter_context(backward_thread.kept)
     stack.enter_context(compat.patched(threading.Thread, "start", _inheriting))
     stack.enter_context(compat.patched(_python_dispatch, _FLAG, _unless_internal))
     stack.enter_context(optimizers.register_optimizer_step_pre_hook(_stepping))

@@ -18,7 +18,7 @@ from torch._dynamo import eval_frame
 
 from tensortap._compilers.dynamo import redirect
 from tensortap._torch import compat
-from tensortap._watch import returns
+from tensortap._watch import backward_thread, returns
 from tensortap._watch.torch_compile import backends, engine, frames
 from tensortap._watch.torch_compile.compiled_call import CompiledCall, running_call
 from tensortap._watch.torch_compile.scope import Scope
@@ -154,6 +154,7 @@ def _noting_scale(method: Callable[..., Any]) -> Any:
 
 def _patch(stack: contextlib.ExitStack) -> None:
     stack.enter_context(returns.in_use)
+    stack.enter_context(backward_thread.kept)
     stack.enter_context(redirect.routed_by_default(_route))
     stack.enter_context(engine.followed(functools.partial(_between_calls, is_over=True)))
     stack.enter_context(compat.patched(threading.Thread, "start", _inheriting))

@@ -31,9 +31,7 @@ def followed(after: Callable[[], None]) -> Iterator[None]:
             ended(None)
             return found
 
-        # Called from a compiled function, it must not be captured, nor keep its callees from that.
-        skipped = compat.FrameStrategy(compat.FrameAction.SKIP, compat.FrameAction.DEFAULT)
-        compat.set_code_strategy(run_backward.__code__, skipped)
+        compat.never_compile(run_backward, callees=False)  # a compiled function may call it
         return run_backward
 
     with compat.patched(torch.autograd, "_engine_run_backward", wrap):
