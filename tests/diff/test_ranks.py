@@ -41,6 +41,11 @@ def test_a_healthy_job_is_cleared(recorded, style):
     assert "finding" not in python("-m", "tensortap", "view", recorded(style)).stdout
 
 
+def test_a_value_that_differs_while_no_result_does_is_listed_as_unchecked(recorded):
+    rows = evidence_of(tt.diff(recorded("one"), recorded("fsdp"))).rows
+    assert any("but no compared result does" in str(row.unchecked) for row in rows)
+
+
 @pytest.mark.parametrize(
     ("words", "said", "code"),
     [

@@ -28,8 +28,9 @@ def handler(message: bytes = b"a C++ exception was not caught") -> None:
     if not thread.name.startswith((_NAME, "Dummy")):
         print(text, file=sys.stderr)
         return
-    for outcome in () if threading.get_native_id() in _left_behind else _waiting:
-        outcome.put((None, Aborted(text.rpartition("/src/")[2].strip())))
+    if threading.get_native_id() not in _left_behind:
+        for outcome in _waiting:
+            outcome.put((None, Aborted(text.rpartition("/src/")[2].strip())))
     threading.Event().wait()
 
 
