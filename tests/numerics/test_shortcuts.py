@@ -156,3 +156,12 @@ def test_a_part_clears_nothing_that_the_whole_would_blame(monkeypatch):
             cleared += tests._in_part(name) is not None
             blamed += whole.is_wrong
     assert cleared > 10 and blamed > 10
+
+
+@pytest.mark.parametrize("special", [1.0, np.nan, -np.inf, np.finfo(np.float32).min])
+def test_the_errors_of_rows_are_those_of_each_row_alone(special):
+    expected = np.random.default_rng(0).standard_normal((5, 48)).astype(np.float32)
+    expected[1, 3], expected[4] = special, 0
+    actual = expected + np.array([[0], [1e-3], [0.5], [9], [1]], np.float32)
+    alone = [measure.relative_error(a, e, 2.0) for a, e in zip(actual, expected, strict=True)]
+    assert list(measure.errors_of_rows(actual, expected, 2.0)) == pytest.approx(alone, 1e-5)

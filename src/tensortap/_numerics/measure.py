@@ -180,8 +180,8 @@ def errors_of_rows(actual: Array, expected: Array, most: float) -> Iterator[floa
     """The `relative_error` of each row of two small matrices."""
     if all(x.dtype == np.float32 and is_ordinary(x, x.dtype) for x in (actual, expected)):
         a, e = as_real(actual), as_real(expected)
-        for error, size in np.linalg.norm([a - e, e], axis=2).T.tolist():
-            yield _share(error, size, most)
+        errors, sizes = np.linalg.norm([a - e, e], axis=2).tolist()
+        yield from (_share(error, size, most) for error, size in zip(errors, sizes, strict=True))
     else:
         yield from (relative_error(a, e, most) for a, e in zip(actual, expected, strict=True))
 
