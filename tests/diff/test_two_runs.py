@@ -34,6 +34,9 @@ def words(text):
     return tuple(filter(None, text.split(", ")))
 
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("program", "a", "b", "verdict"),
     [
@@ -41,11 +44,11 @@ def words(text):
         ("decoder", "dropout", "dropout, checkpoint", "match"),
         ("decoder", "", "scaler", "match"),
         ("decoder", "", "fused, by hand", "benign"),
-        ("decoder", "", "parts", "benign"),
-        ("decoder", "parts, fast", "fused", "benign"),
+        slow("decoder", "", "parts", "benign"),
+        slow("decoder", "parts, fast", "fused", "benign"),
         ("decoder", "", "autocast", "benign"),
-        ("decoder", "", "parts, padded", "benign"),
-        pytest.param("decoder", "", "compiled", "benign", marks=pytest.mark.slow),
+        slow("decoder", "", "parts, padded", "benign"),
+        slow("decoder", "", "compiled", "benign"),
         pytest.param(
             "decoder",
             "autocast",
@@ -74,8 +77,8 @@ def test_a_harmless_change_is_cleared(recorded, program, a, b, verdict):
         ("decoder", "", "fused, clip", "number", 0, "is 0.2, and 0.3 in A"),
         ("decoder", "", "fused, scale", "code", 0, "B computes scaled_dot_product"),
         ("decoder", "", "fused, tanh", "code", 0, "where A computes gelu"),
-        ("decoder", "", "parts, smoothing", "code", 6, "the loss"),
-        ("decoder", "loose", "loose, parts, summed", "code", 0, "summed where A averages"),
+        slow("decoder", "", "parts, smoothing", "code", 6, "the loss"),
+        slow("decoder", "loose", "loose, parts, summed", "code", 0, "summed where A averages"),
         ("decoder", "", "fused, python", "code", 5, "only B has"),
         ("decoder", "autocast", "autocast, fused, python", "code", 5, "only B has"),
         ("decoder", "", "frozen", "code", 0, "head.bias"),
