@@ -190,3 +190,13 @@ class Audit:
     # Places where a fault could have passed unseen, in words.
     blind_spots: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether no step is wrong, and no fault could have passed unseen."""
+        return not (self.blind_spots or any(row.wrong for row in self.rows))
+
+    @property
+    def largest_error(self) -> float:
+        """Of the steps that were cleared."""
+        return max((row.error or 0.0 for row in self.rows if not row.wrong), default=0.0)

@@ -59,6 +59,8 @@ class Operation:
     moves: bool = False
     # Where the model's own code has it, whoever calls that: its innermost line, or its node.
     site: Hashable = None
+    # For each input of a product: its own axis for each of the free axes that it has a part in.
+    operand_axes: tuple[Mapping[int, int], ...] = ()
 
 
 def as_operation(kind: str, lines: tuple[Line, ...], module: str | None = None) -> Operation:

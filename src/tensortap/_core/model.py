@@ -60,6 +60,7 @@ class Model(ABC):
     options: Collection[str] = ()  # those of the user's that its conversion takes, as keywords
     reference_name: str
     feed: Feed  # the example inputs
+    samples: Mapping[str, Value] = {}  # some elements of each value of the last `reference`
 
     @property
     def converted(self) -> Model:
@@ -184,6 +185,7 @@ class Executable(ABC):
     compiler: Compiler
     notes: Sequence[str] = ()
     keeps_draws = True  # an observed run draws the random numbers that a plain one does
+    imports = True  # its kernels are held to another form of the model than the one that it got
 
     @property
     def stand_in(self) -> str | None:

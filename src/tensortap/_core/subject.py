@@ -100,6 +100,11 @@ class Subject(ABC):
         """What the user should know about this check, such as a weakness of the reference."""
         return ()
 
+    @property
+    def samples(self) -> Mapping[str, Value]:
+        """Some elements of each value of `reference`, if the kernels are held to its operations."""
+        return {}
+
     @abstractmethod
     def run(self, call: Call | None, observer: Observer) -> object:
         """Run the compiled model, on the example inputs by default, and return its outputs."""

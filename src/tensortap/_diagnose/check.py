@@ -24,6 +24,7 @@ from tensortap._nonfinite import shared
 from tensortap._numerics import results
 from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
+from tensortap._numerics.usual import Usual
 from tensortap._observe.log import logged
 from tensortap._report.content import CLEARED, with_evidence
 from tensortap._report.report import Report
@@ -78,26 +79,38 @@ class CallCheck:
 
     def _judge_kernels(self, plain: Results, own: Results) -> Comparison:
         subject, early = self._subject, self._comparison
-        # A reference runs alongside only to explain a difference.
-        observed = self._observe(follows=bool(results.differing(plain, own) or subject.stand_in))
+        differing = results.differing(plain, own)
+        # The steps are followed only to explain a difference. For a slight one, samples will do.
+        samples = {} if subject.stand_in else subject.samples
+        if samples and not all(results.is_near(plain.get(x), own.get(x)) for x in differing):
+            samples = {}
+        observed = self._observe(bool(differing or subject.stand_in), samples)
         if early and not subject.stand_in:
             reference = early.reference.with_declared_precision(self._kernels)
         else:
             run = plain if observed is None else observed
             reference = subject.reference_for(run, own).with_declared_precision(self._kernels)
-        comparison = (
-            early if early and early.reference is reference else Comparison(plain, reference)
-        )
+        if early and early.reference is reference:
+            comparison = early
+        elif samples and (steps := self._kernels[0]).is_clean:
+            # No other stage has a part in the difference, so float64 could blame nothing.
+            comparison = Comparison(plain, reference, Usual(), steps.largest_error)
+        else:
+            comparison = Comparison(plain, reference)
+        if samples and comparison.far:  # a sample may miss the elements that explain it
+            observed = self._observe(follows=True)
         if observed is not None:
             comparison = self._reconcile_runs(observed, comparison)
             self._warnings += shared.warnings(comparison, subject.observed)
+        if samples and differing and not comparison.far:
+            self._scope += explain.sampled(self._kernels[0])
         if comparison is not early:
             self._compare(comparison)
         return comparison
 
-    def _observe(self, follows: bool) -> Results | None:
+    def _observe(self, follows: bool, samples: Results | None = None) -> Results | None:
         """Judge the steps. None where a closed program runs and its stand-in does not."""
-        subject, auditor = self._subject, Auditor(self._subject.kernel_stage, follows)
+        subject, auditor = self._subject, Auditor(self._subject.kernel_stage, follows, samples)
         announce("judging each step")
         self._kernels = [auditor.audit]
         try:

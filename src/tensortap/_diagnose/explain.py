@@ -180,6 +180,11 @@ def growths(found: Sequence[Growth]) -> Iterator[str]:
         yield _GROWS_BECAUSE[growth.cause].format(op=where, change=change, grows=grows)
 
 
+def sampled(steps: Audit) -> list[str]:
+    is_partial = any(row.picture and row.picture.is_sample for row in steps.rows)
+    return ["The growth of the difference is estimated from samples."] * is_partial
+
+
 def coverage(found: Coverage) -> str:
     if found.checked < found.steps:
         return f"{found.checked:,} of {counted(found.steps, 'step')} checked."

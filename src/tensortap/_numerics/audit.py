@@ -15,7 +15,8 @@ from tensortap._core.records import Stage, Step, Value
 from tensortap._core.replay import RANDOM, replay
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import Deviation
-from tensortap._numerics.judge import Judgement, cause_of, first_flip, judge
+from tensortap._numerics.following import Alongside, Sampled
+from tensortap._numerics.judge import Judgement, cause_of, judge
 from tensortap._numerics.picture import picture
 from tensortap._observe.live import LiveValues
 from tensortap._observe.numbering import Labels, Numbering
@@ -29,13 +30,19 @@ _NOT_AS_WRITTEN = Mismatch(
 class Auditor(Observer):
     """The observer that fills `audit` for one call. Its findings are put down to `stage`.
 
-    If it `follows`, a reference run goes alongside, for the drifts and the accumulated errors.
+    If it `follows`, it finds the drifts and the accumulated errors: from the `samples` of an
+    earlier reference run, or else from one that goes alongside.
     """
 
-    def __init__(self, stage: Stage | None = "codegen", follows: bool = True) -> None:
+    def __init__(
+        self,
+        stage: Stage | None = "codegen",
+        follows: bool = True,
+        samples: Mapping[str, Value] | None = None,
+    ) -> None:
         self.audit = Audit()
         self.stage: Stage | None = stage
-        self.follows = follows
+        self.follows, self.samples = follows, samples
         # It gets each kernel of the next graph that is plainly wrong, and what that has read.
         self.on_fault: Callable[[Kernel, Mapping[str, Value]], None] | None = None
         self._numbering = Numbering()
@@ -56,17 +63,16 @@ class _AuditTap(Tap):
         self._follows, self._on_fault = auditor.follows, auditor.on_fault
         self._labels = labels
         self._live = live
-        # What a reference run of the whole graph would hold, where that differs from the real run.
-        self._shadow: dict[str, Value] = {}
         self._drifts: dict[str, Drift] = {}
         self._findings: dict[str, int] = {}  # by their positions in the audit
+        samples = auditor.samples
+        self._follower = Sampled(samples) if samples else Alongside(live, self._findings)
         # The rows of kernels that compute a part of an operation which is yet to be judged.
         self._parts: dict[Operation, list[int]] = {}
 
     def refresh(self, values: Mapping[str, Value]) -> None:
         self._live.keep(values)
-        for name in values:
-            self._shadow.pop(name, None)
+        self._follower.forget(values)
 
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
         step = self._labels.next_step(kernel)
@@ -82,9 +88,7 @@ class _AuditTap(Tap):
         self._settle_parts(kernel)
         self._note_returned(kernel, step, {**inputs, **values} if self._graph.returned else {})
         self._live.advance(kernel, values)
-        for name in kernel.reads:
-            if not self._live.is_needed(name):
-                self._shadow.pop(name, None)
+        self._follower.forget(name for name in kernel.reads if not self._live.is_needed(name))
 
     def _note_returned(self, kernel: Kernel, step: Step, seen: Mapping[str, Value]) -> None:
         if any(op.nature == "opaque" for op in kernel.operations):  # it may still be writing
@@ -129,36 +133,15 @@ class _AuditTap(Tap):
     def _follow(
         self, kernel: Kernel, step: Step, inputs: Mapping[str, Value], judgement: Judgement
     ) -> float | None:
-        """Advance the reference run by this step, and return how far the real run is from it."""
-        values = judgement.observed
-        drifted = {name: self._shadow[name] for name in kernel.reads if name in self._shadow}
-        shadow = judgement.native
-        if drifted:
-            shadow = replay(kernel.operations, {**inputs, **drifted}, values)
-        errors = {
-            name: measure.relative_error(values[name], shadow.values[name])
-            for name in judgement.deviations
-            if shadow.computed(name)
-        }
-        if not errors:
-            return None
-        for name, error in errors.items():
-            if self._live.is_needed(name) and (error or name in self._findings):
-                self._shadow[name] = arrays.copy(shadow.values[name])
-
-        @functools.cache
-        def flipped() -> Operation | None:
-            if judgement.flipped or not drifted:
-                return judgement.flipped
-            own = judgement.native.in_full(kernel.operations)
-            return first_flip(kernel.operations, own, shadow.values)
-
+        """Note the drifts of this step's values, and return the largest."""
+        accumulated = self._follower.after(kernel, inputs, judgement)
+        flipped = functools.cache(lambda: judgement.flipped or accumulated.flipped())
         source = Source(kernel.operations)
-        for name, error in errors.items():
+        for name, error in accumulated.errors.items():
             behind = source.behind([name])
             reads = outside_inputs(behind)
             before = Drift.largest(map(self._drifts.get, reads))
-            array = arrays.on_device(values[name])
+            array = arrays.on_device(judgement.observed[name])
             # What is too small to measure can make a difference grow only in a later step.
             own = [x for x, found in judgement.deviations.items() if found.is_wrong]
             near = tuple(self._findings[x] for x in (*reads, *own) if x in self._findings)
@@ -168,7 +151,7 @@ class _AuditTap(Tap):
             if any(x.step is step for x in drift.growths) and (op := flipped()) in behind:
                 self._drifts[name] = after(op, cause=cause_of(op))
             self._audit.drifts.append(self._drifts[name])
-        return max(errors.values())
+        return max(accumulated.errors.values(), default=None)
 
     def _row(
         self,

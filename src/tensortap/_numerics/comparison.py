@@ -134,7 +134,8 @@ class Comparison:
         """An error beyond all rounding is that of a result which is really zero."""
         error, roundoff = self._errors[name], self.roundoff(Difference(name))
         is_noise = error > max(margin_for(roundoff) * most_rounding(roundoff), ILL_CONDITIONED)
-        return Difference(name, 0.0 if is_noise else error, 0.0)
+        error, size = 0.0 if is_noise else error, math.prod(self.expected[name].shape)
+        return Difference(name, error, 0.0, as_whole=(size, error))
 
     @functools.cached_property
     def _errors(self) -> dict[str, float]:

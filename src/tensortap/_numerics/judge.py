@@ -228,7 +228,9 @@ def _at(
             yield from (run(noise.Noisy(native.values, rounding, x, {})) for x in range(trials))
 
     for one in runs():
-        if not one.computed(name) or first_flip(part.operations, one.values, exact.values):
+        if not one.computed(name) or tuple(one.values[name].shape) != part.shape:
+            return None
+        if first_flip(part.operations, one.values, exact.values):
             return None
         found.append(measure.as_real(arrays.to_numpy(one.values[name][part.index])))
     return found if np.isfinite(found).all() else None

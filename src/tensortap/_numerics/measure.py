@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ _USUAL_TOLERANCES = {
     "float64": (1e-7, 1e-7),
     "complex128": (1e-7, 1e-7),
 }
+
+_SAMPLE = 4096  # elements
 
 
 def roundoff(dtype: np.dtype[Any]) -> float:
@@ -58,6 +61,14 @@ def for_subtraction(*values: Array) -> list[Array]:
     """As `as_real`, unless all are float32: the difference of near numbers is exact in that."""
     are_single = all(value.dtype == np.float32 for value in values)
     return list(values if are_single else map(as_real, values))
+
+
+def sample(value: Value) -> Array:
+    """Evenly spaced elements, at the same places in all values of one size. All of a small one."""
+    array = arrays.on_device(value)
+    # A stride that shares a factor with an axis would always pass over the same channels.
+    strides = itertools.count(max(array.size // _SAMPLE, 1))
+    return array.flat[:: next(x for x in strides if math.gcd(x, array.size) == 1)]
 
 
 def rms(array: Array) -> float:

@@ -26,6 +26,7 @@ class Excerpt:
     operations: Sequence[Operation]
     inputs: Mapping[str, Value]
     index: tuple[Array, ...]
+    shape: tuple[int, ...]  # of the part, unless a cut has failed, as for a product with a vector
 
 
 def part_of(
@@ -34,7 +35,7 @@ def part_of(
     """`operations` lead from `values` to `name`. It is wanted at those flat `positions`."""
     shape = tuple(values[name].shape)
     index, cuts = list(np.unravel_index(positions, shape)), {}
-    for axis in operations[-1].free_axes:
+    for axis in (x for x in operations[-1].free_axes if -x <= len(shape)):
         kept, among_kept = np.unique(index[axis], return_inverse=True)
         if len(kept) < shape[axis]:
             cuts[axis], index[axis] = (shape[axis], kept), among_kept
@@ -47,7 +48,8 @@ def part_of(
             inputs = replay([op], inputs, {}).values
         else:
             rest.append(op)
-    return Excerpt(rest, inputs, tuple(index))
+    lengths = (len(cuts[x][1]) if x in cuts else shape[x] for x in range(-len(shape), 0))
+    return Excerpt(rest, inputs, tuple(index), tuple(lengths))
 
 
 def _cut_down(operations: Sequence[Operation], cuts: _Cuts) -> list[Operation]:
@@ -60,11 +62,13 @@ def _cut_down(operations: Sequence[Operation], cuts: _Cuts) -> list[Operation]:
         last_first.append(
             dataclasses.replace(op, inputs=tuple(renamed.get(x, x) for x in op.inputs))
         )
-        cut = functools.partial(_cut, {axis: cuts[axis] for axis in sorted(axes)})
-        for old, new in renamed.items():
-            last_first.append(Operation("cut", (old,), (new,), cut, str, moves=True))
-        for read in op.inputs:
-            spare[read] = spare.get(read, axes) & axes if read in renamed else set()
+        operands = dict(zip(op.inputs, op.operand_axes, strict=False))
+        for read in dict.fromkeys(op.inputs):
+            own = operands.get(read, {axis: axis for axis in axes}) if read in renamed else {}
+            if read in renamed:
+                cut = functools.partial(_cut, {own[x]: cuts[x] for x in sorted(axes & own.keys())})
+                last_first.append(Operation("cut", (read,), (renamed[read],), cut, str, moves=True))
+            spare[read] = {x for x in spare.get(read, axes) & axes if own.get(x) == x}
     return last_first[::-1]
 
 

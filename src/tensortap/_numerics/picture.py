@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-
 import numpy as np
 
 from tensortap._core import arrays
@@ -13,7 +10,7 @@ from tensortap._core.findings import Picture
 from tensortap._core.records import Value
 from tensortap._numerics import measure
 
-_SAMPLE, _MAP_SAMPLE = 4096, 1 << 16  # elements
+_MAP_SAMPLE = 1 << 16  # elements
 _BINS = 24
 _MAP_ROWS, _MAP_COLUMNS = 12, 24
 
@@ -26,19 +23,17 @@ def picture(value: Value, reference: Value | None = None, roughly: bool = False)
     array = arrays.on_device(value)
     if array.size == 0 or not measure.is_numeric(array):
         return None
-    # A stride that shares a factor with an axis would always pass over the same channels.
-    strides = itertools.count(max(array.size // _SAMPLE, 1))
-    stride = next(x for x in strides if math.gcd(x, array.size) == 1)
-    sample = measure.as_real(array.flat[::stride]).ravel()
+    some = measure.sample(array)
+    sample, is_sample = measure.as_real(some).ravel(), some.size < array.size
     is_drawn = _is_drawn(sample, array)
     left_out, sample = _kinds(sample[~is_drawn]), sample[is_drawn]
-    if stride > 1:
+    if is_sample:
         sample = np.concatenate([sample, _extremes(array)])
     low, high = (float(sample.min()), float(sample.max())) if sample.size else (0.0, 0.0)
     bins = ((sample - low) / (high - low or 1.0) * _BINS).astype(np.int64)
     counts = tuple(np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS).tolist())
     errors = () if reference is None else _error_map(array, arrays.on_device(reference), roughly)
-    return Picture(arrays.describe(array), low, high, counts, errors, left_out, stride > 1)
+    return Picture(arrays.describe(array), low, high, counts, errors, left_out, is_sample)
 
 
 def _is_drawn(numbers: Array, array: Array) -> Array:

@@ -8,12 +8,15 @@ import numpy as np
 
 from tensortap._core import arrays
 from tensortap._core.findings import Mismatch
+from tensortap._core.precision import FLOAT32_ROUNDOFF
 from tensortap._core.records import Value
 from tensortap._core.results import Fact, Results
 from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation
 from tensortap._numerics.bands import bands_of, split
 from tensortap._numerics.binades import in_one_pass
+from tensortap._numerics.difference import relative_distance
+from tensortap._numerics.thresholds import most_rounding
 
 
 def identical(first: Results, second: Results) -> bool:
@@ -77,6 +80,15 @@ def agree(actual: Value, expected: Value) -> bool:
                 if over.max() > measure.usual_tolerance(e.dtype, band.scale)[1]:
                     return False
     return True
+
+
+def is_near(actual: Value | None, expected: Value | None) -> bool:
+    """Whether two results differ by no more than a well-conditioned model builds up in float32."""
+    if not (arrays.is_inexact(actual) and arrays.is_inexact(expected)):
+        return False
+    a, e = arrays.on_device(actual), arrays.on_device(expected)
+    is_alike = (a.shape, a.dtype) == (e.shape, e.dtype)
+    return is_alike and relative_distance(a, e) <= most_rounding(FLOAT32_ROUNDOFF)
 
 
 def mismatch_of(

@@ -9,14 +9,14 @@ import functools
 import heapq
 import threading
 import typing
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from tensortap._core.crashes import Crash, native
 from tensortap._core.experiments import Failure, Fragments, Passes, Scope, UntriedWorkaround
 from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.model import Compiler, Executable, Feed, Model
 from tensortap._core.observer import Observer
-from tensortap._core.records import Stage
+from tensortap._core.records import Stage, Value
 from tensortap._core.results import Reference, Results
 from tensortap._core.subject import Call, Subject
 from tensortap._numerics import results
@@ -48,6 +48,10 @@ class Pipeline(Subject):
     @property
     def notes(self) -> Sequence[str]:
         return [*self._model.notes, *self._executable.notes]
+
+    @property
+    def samples(self) -> Mapping[str, Value]:
+        return {} if self._executable.imports else self._model.samples
 
     def run(self, call: Call | None, observer: Observer) -> object:
         model, executable, feed = self._compiled_for(call)

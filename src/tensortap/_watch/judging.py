@@ -91,8 +91,7 @@ class Judging:
         self.first_fault.keep(None, lambda: as_model(*kernel_and_inputs))
 
     def largest_step_error(self) -> float:
-        rows = (row for _, audit in self._audits for row in audit.rows if not row.wrong)
-        return max((row.error or 0.0 for row in rows), default=0.0)
+        return max((audit.largest_error for _, audit in self._audits), default=0.0)
 
     def add(self, decision: Decision) -> None:
         self._decisions.append(decision)

@@ -76,6 +76,7 @@ class _Sessions(Executable):
     """What does not depend on whether the kernels can be seen."""
 
     compiler: OrtCompiler
+    imports = False
     is_dear = False  # to make a session for
 
     def __init__(self, compiler: OrtCompiler, model: OnnxModel) -> None:

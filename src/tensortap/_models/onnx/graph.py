@@ -18,7 +18,7 @@ from tensortap._core.graph import Operation, Source
 from tensortap._core.records import Value
 from tensortap._core.subject import Call
 from tensortap._core.text import listing, printable
-from tensortap._models.onnx import inputs, loading, nodes, traits, weights
+from tensortap._models.onnx import inputs, loading, locality, nodes, traits, weights
 from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.evaluation import NodeEvaluator, Specification
 from tensortap._models.onnx.nodes import Node, Proto
@@ -136,7 +136,9 @@ class OnnxGraph:
             sums=traits.sums(node),
             nature=traits.nature(node, self._is_zero),
             settings=traits.settings(node),
+            free_axes=locality.free_axes(node),
             site=nodes.yields(node),
+            operand_axes=locality.operand_axes(node),
         )
 
     def _is_zero(self, name: str) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import onnx
 
+from tensortap._core import arrays
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
 from tensortap._core.experiments import UntriedWorkaround
@@ -20,6 +22,7 @@ from tensortap._models.onnx.draws import OnnxDraws
 from tensortap._models.onnx.fragment import GraphCutter
 from tensortap._models.onnx.graph import REFERENCE_NAME, OnnxGraph, results_of
 from tensortap._models.onnx.nodes import Proto
+from tensortap._numerics import measure
 
 
 class OnnxModel(GraphModel[OnnxGraph]):
@@ -36,7 +39,16 @@ class OnnxModel(GraphModel[OnnxGraph]):
         return results_of(outputs)
 
     def reference(self, precise: bool = False) -> Results:
-        return results_of(self.graph.reference(self.feed, precise))
+        graph, outputs, samples = self.graph, {}, {}
+        computed = (op.outputs for op in graph.source.behind(graph.output_names) if op.inputs)
+        names = itertools.chain(graph.output_names, *computed)
+        for name, value in graph.stream(names, graph.with_defaults(self.feed), precise):
+            if name in graph.output_names:
+                outputs[name] = value
+            if arrays.is_array(value) and not precise:
+                samples[name] = measure.sample(value)
+        self.samples = samples or self.samples
+        return results_of({name: outputs[name] for name in graph.output_names})
 
     def noting_draws(self, observer: Observer) -> Observer:
         self.draws = OnnxDraws(self.graph.source)
