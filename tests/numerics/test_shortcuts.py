@@ -4,11 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from compilers.onnxruntime.graphs import model_of
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from tensortap._compilers.inductor.tabulating import tabulate
 from tensortap._core import arrays
+from tensortap._core.dataflow import in_float64
 from tensortap._core.replay import replay
+from tensortap._models.onnx.graph import OnnxGraph
 from tensortap._models.pytorch.translation import Translation
 from tensortap._numerics import allowance, binades, judge, measure, results
 from tensortap._numerics.bands import bands_of
@@ -104,6 +107,7 @@ def scattered(x, y):
     return x.new_zeros(9, 48).index_put((rows,), (x * y)[:1].expand(48, 48, 48), accumulate=True)
 
 
+CONVOLVED = (1, 48, 9, 48), (48, 48, 3, 3), (48,)
 PROGRAMS = [
     softmax_gradient,
     normalized,
@@ -115,7 +119,25 @@ PROGRAMS = [
 ]
 
 
+# In ONNX, with the shapes of x, w and b. Axes of one length would hide a cut along the wrong one.
+PROGRAMS += [
+    ("p = MatMul(x, w) s = Add(p, b) y = Relu(s)", (3, 48, 48), (48, 48), (48,)),
+    ("e = Exp(x) p = MatMul(e, w) y = Mul(p, b)", (3, 1, 48, 48), (4, 48, 48), (48, 1)),
+    ("p = Gemm<transA=1>(x, w, b) y = Sub(p, x)", (48, 48), (48, 48), (48, 1)),
+    ("y = Gemm<transB=1, beta=2.0>(x, w, b)", (48, 48), (48, 48), (48,)),
+    ("c = Conv<strides=[1, 1], pads=[1, 1, 1, 1]>(x, w, b) y = Add(c, x)", *CONVOLVED),
+    ("p = MatMul(x, x) s = Add(p, b) y = Mul(s, w)", (48, 48), (48, 48), (48,)),
+]
+
+
 def translated(program, seed):
+    """Its operations, their inputs, and the name of the result."""
+    if isinstance(program, tuple):
+        r, (body, *shapes) = np.random.default_rng(seed), program
+        inputs = {
+            name: r.standard_normal(x, np.float32) for name, x in zip("xwb", shapes, strict=True)
+        }
+        return OnnxGraph(model_of(body, inputs)).source.behind(["y"]), inputs, "y"
     given = list(torch.randn(2, 3, 48, 48, generator=torch.Generator().manual_seed(seed)))
     translation = Translation(make_fx(program)(*given).graph)
     (name,) = translation.outputs
@@ -128,23 +150,30 @@ def test_a_part_has_the_elements_of_the_whole(program):
     operations, inputs, name = translated(program, 0)
     whole = replay(operations, inputs, {}).values[name]
     for count in (1, 3, 20):
-        positions = np.random.default_rng(count).choice(whole.numel(), count)
+        positions = np.random.default_rng(count).choice(len(whole.ravel()), count)
         part = part_of(operations, {**inputs, name: whole}, name, positions)
         found = replay(part.operations, part.inputs, {}).values[name]
-        assert found.numel() < whole.numel()
+        assert found.shape == part.shape != whole.shape
         torch.testing.assert_close(
             found[part.index], whole.ravel()[positions], rtol=1e-4, atol=1e-3
         )
+
+
+@pytest.mark.parametrize("shapes", [[(48,), (48, 48, 48)], [(48, 48), (48,)]])
+def test_a_product_with_a_vector_is_judged_whole(shapes):
+    operations, inputs, name = translated(("y = MatMul(x, w)", *shapes, ()), 0)
+    values = replay(operations, inputs, {}).values
+    assert judge._at(operations, values, name, np.array([5, 40]), 0) is None
 
 
 def test_a_part_clears_nothing_that_the_whole_would_blame(monkeypatch):
     r, cleared, blamed = np.random.default_rng(0), 0, 0
     for seed, program in enumerate(PROGRAMS * 3):
         operations, inputs, name = translated(program, seed)
-        honest = program(*(x.double() for x in inputs.values())).numpy()
+        honest = arrays.to_numpy(replay(operations, inputs, {}, in_float64).values[name])
         for fault in FAULTS[:4]:
             value = fault(honest, r.random(honest.shape) < 0.002, r, 2.0**-24 * r.choice([1, 4]))
-            observed = {name: torch.from_numpy(value).float()}
+            observed = {name: arrays.like(value.astype(np.float32), next(iter(inputs.values())))}
             monkeypatch.setattr(judge, "_WORTH_CUTTING", np.inf)
             whole = judge.judge(operations, inputs, observed).deviations[name]
             monkeypatch.setattr(judge, "_WORTH_CUTTING", 0)

@@ -7,6 +7,8 @@ import onnxruntime
 import pytest
 
 import tensortap as tt
+from tensortap._models.onnx.evaluation import NodeEvaluator
+from tensortap._numerics.comparison import Comparison
 
 CLEAR = ("match", "benign")
 
@@ -86,6 +88,51 @@ def test_an_unstable_model_is_called_so_and_its_amplifier_is_named():
     report = tt.check(model, normal(512))
     assert report.verdict == "benign" and "numerically unstable" in str(report), report
     assert "grows most at Sin" in str(report)
+
+
+def evaluations(monkeypatch):
+    """The operators that the reference is asked for, each with whether in float64."""
+    asked, evaluate = [], NodeEvaluator.__call__
+
+    def noting(self, inputs, precise):
+        asked.append((self._node.op_type, precise))
+        return evaluate(self, inputs, precise)
+
+    monkeypatch.setattr(NodeEvaluator, "__call__", noting)
+    return asked
+
+
+def test_the_rounding_of_a_step_takes_no_further_run_of_the_model(monkeypatch):
+    body = "p = MatMul(x, w) y = Neg(p)"
+    model = parse(f"(float[128,8192] x) => (float[128,96] y) {{ {body} }}", w=normal(8192, 96))
+    asked = evaluations(monkeypatch)
+    report = tt.check(model, normal(128, 8192))
+    assert asked.count(("Neg", False)) == 2 and ("Neg", True) not in asked
+    if report.verdict != "match":  # NumPy may add in the same order
+        assert report.verdict == "benign" and "grows most at MatMul" in str(report), report
+        assert "estimated from samples" in str(report)
+
+
+def test_samples_name_the_step_that_a_whole_run_names(monkeypatch):
+    body = "a = Tanh(x) e = Mul(a, gain) s = Sin(e) y = Neg(s)"
+    model = parse(f"(float[64,512] x) => (float[64,512] y) {{ {body} }}", gain=np.float32(100))
+    sampled = str(tt.check(model, normal(64, 512)))
+    monkeypatch.setattr("tensortap._numerics.results.is_near", lambda *_: False)
+    whole = str(tt.check(model, normal(64, 512)))
+    assert "estimated from samples" in sampled and "samples" not in whole
+    assert "grows most at Sin" in sampled and "grows most at Sin" in whole
+
+
+def test_a_far_difference_is_explained_by_elements_that_no_sample_has(monkeypatch):
+    monkeypatch.setattr("tensortap._numerics.results.is_near", lambda *_: True)
+    monkeypatch.setattr("tensortap._numerics.measure._SAMPLE", 1)
+    body = "a = Tanh(x) e = Mul(a, gain) y = Sin(e)"
+    model = parse(f"(float[512] x) => (float[512] y) {{ {body} }}", gain=np.float32(1e4))
+    x = np.linspace(0, 9, 512, dtype=np.float32) * (np.arange(512) > 400)
+    monkeypatch.setattr(Comparison, "is_far", lambda self, found: True)
+    report = tt.check(model, x)
+    assert report.verdict == "benign" and "grows most at Sin" in str(report), report
+    assert "samples" not in str(report)
 
 
 def test_saturated_gates_inside_an_lstm_are_not_a_fault():

@@ -72,8 +72,12 @@ class PartialSession:
 
     def run(self, feed: Mapping[str, Value], afresh: bool) -> dict[str, Value]:
         """With `afresh` it draws what a new session would, and later runs do not notice."""
-        kept = None if afresh and self._draws else self._session
-        session = kept or self._open(self._options.for_session())
+        session = None if afresh and self._draws else self._session
+        if session is None:
+            settings = self._options.for_session()
+            # NumPy's threads still spin from a reference, and make way for those that wake.
+            settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            session = self._open(settings)
         values = dict(zip(self.outputs, session.run(feed), strict=True))
         return values | {x.unblocked: x.reshaped(values) for x in self._blocked}
 

@@ -41,6 +41,7 @@ _OPERATORS: Mapping[str, Callable[..., Any]] = {
     "QLinearConv": quantized.q_linear_conv,
     "QLinearMatMul": quantized.q_linear_mat_mul,
     "QuantizeLinear": quantized.quantize_linear,
+    "Relu": dense.relu,
     "Resize": sampling.resize,
     "RMSNormalization": dense.rms_normalization,
     "Slice": dense.slice_,

@@ -32,7 +32,7 @@ def erf(x: Array) -> Array:
     flat, result = x.reshape(-1), np.empty(x.size, x.dtype)
     for start in range(0, x.size, _CACHE_SIZED):
         piece = flat[start : start + _CACHE_SIZED]
-        size = np.minimum(np.abs(piece), _ERF_SATURATES, dtype=series.dtype)
+        size = np.abs(piece, dtype=series.dtype).clip(0, _ERF_SATURATES)
         knot = np.rint(size * _ERF_KNOTS_PER_UNIT)
         index, offset = knot.astype(np.intp), size - knot / _ERF_KNOTS_PER_UNIT
         total = series[0].take(index, mode="clip")
@@ -53,6 +53,12 @@ def power(x: Array, exponent: Array, **early: Any) -> Any:
     """NumPy takes a hundred times as long for a cube, as in a GELU, as for three products."""
     is_cube = not early and x.dtype.kind == "f" and exponent.shape == () and exponent == 3
     return (np.square(x, dtype=np.float64) * x).astype(x.dtype) if is_cube else NotImplemented
+
+
+def relu(x: Array, **early: Any) -> Array:
+    """NumPy is five times as fast against an array of zeros as against one zero."""
+    result = np.zeros_like(x)
+    return np.maximum(x, result, out=result)
 
 
 def gelu(x: Array, *, approximate: str = "none") -> Any:

@@ -85,14 +85,16 @@ def _taps(x: Array, axes: Sequence[_Axis], fill: Any, beyond: Any = None) -> Ite
     padding = [(axis.before, axis.after) for axis in axes]
     overhang = [(0, axis.overhang) for axis in axes]
     for margins, value in (padding, fill), (overhang, fill if beyond is None else beyond):
-        if np.any(margins):
+        if any(map(any, margins)):
             x = np.pad(x, [(0, 0), (0, 0), *margins], constant_values=value)
     for positions in itertools.product(*(range(axis.kernel) for axis in axes)):
         yield x[_last_axes(map(_Axis.tap, axes, positions))]
 
 
 def _add_bias(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
+    if bias is not None:
+        y += bias.reshape(-1, *[1] * (y.ndim - 2))
+    return y
 
 
 def conv(
@@ -108,8 +110,10 @@ def conv(
     filters = weight.reshape(group, len(weight) // group, -1)
     y = np.empty((len(x), len(weight), *(axis.windows for axis in axes)), x.dtype)
     for sample in range(len(x)):  # one at a time, as the columns are many times the input
-        columns = np.stack(list(_taps(x[sample : sample + 1], axes, 0)), axis=2)
-        y[sample] = (filters @ columns.reshape(group, filters.shape[2], -1)).reshape(y.shape[1:])
+        taps = list(_taps(x[sample : sample + 1], axes, 0))
+        columns = np.stack(taps, axis=2) if len(taps) > 1 else taps[0]
+        columns = columns.reshape(group, filters.shape[2], -1)
+        np.matmul(filters, columns, out=y[sample].reshape(*filters.shape[:2], columns.shape[2]))
     return _add_bias(y, bias)
 
 
