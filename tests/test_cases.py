@@ -177,8 +177,7 @@ def test_script(path, tmp_path):
     report = json.loads(done.stdout)
     assert report["verdict"] == "fault", report
     assert marked_lines(path) & {line["line"] for line in report["culprit"]["lines"][:3]}, report
-    if report["culprit"]["phase"] == "forward":  # the others take the script's own backward pass
-        assert report["workaround"]["scope"] != "backend", report
+    assert report["workaround"]["scope"] != "backend" and (tmp_path / "repro.py").exists(), report
     if report["culprit"]["call"] == 1:
         assert "an earlier call" in (tmp_path / "repro.py").read_text()
 

@@ -78,7 +78,19 @@ def test_outputs_that_feed_each_other_and_have_hooks_are_cleared(backend):
     assert (report := verdict_on(work)).verdict == "match", str(report)
 
 
-def test_a_batch_that_is_overwritten_before_the_backward_pass():
+@pytest.mark.slow
+def test_a_lost_gradient_gets_a_workaround_and_a_reproducer(tmp_path):
+    with checking() as checker:
+        rebuilt, code = torch.compile(Coder())(leaf())
+        torch.autograd.grad(rebuilt.square().sum() + code.sum(), code)
+    report = checker.report()
+    assert report.verdict == "fault" and "siblings" in str(report), str(report)
+    assert "disable(lambda: self.encode(x))" in report.workaround.text
+    report.save_repro(tmp_path / "repro.py")  # which runs it
+
+
+@pytest.mark.slow
+def test_a_batch_that_is_overwritten_before_the_backward_pass(tmp_path):
     def embed(layer, x):
         return layer(x).tanh()  # culprit
 
@@ -92,6 +104,14 @@ def test_a_batch_that_is_overwritten_before_the_backward_pass():
             pytest.skip("this compiler raises, as eager does")
     report = checker.report()
     assert report.verdict == "fault" and line_of(report) == marked(embed, "culprit"), str(report)
+    report.save_repro(tmp_path / "repro.py")
+    names = {"torch": torch, "compiled": torch.compile(embed), "layer": layer, "x": batch.clone()}
+    exec(f"{report.workaround.text}\n    loss = compiled(layer, x).sum()", names)
+    names["x"].normal_()
+    found, right = (
+        torch.autograd.grad(x, layer.weight) for x in (names["loss"], embed(layer, batch).sum())
+    )
+    torch.testing.assert_close(found, right)
 
 
 def test_an_overwritten_input_that_no_gradient_needs_is_harmless():

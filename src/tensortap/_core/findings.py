@@ -58,7 +58,7 @@ class Finding:
     crash: Crash | None = None  # where there is no wrong value, since the compiler raised
     needs_earlier_calls: bool = False
     is_eager: bool = False  # no compiler had a part in it
-    cause: str | None = None  # a sentence, where the cure has told
+    cause: str | None = None  # in words, where the cure or the program's own calls have told
     gone_if: str | None = None  # the text of a `Change` to its first suspect that cures it
 
     @property

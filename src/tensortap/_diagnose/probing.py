@@ -169,7 +169,7 @@ class Probing:
     def _rank(self, budget: Budget) -> None:
         """To take out any line of a pattern cures it, so the first is found by changing them."""
         failure, suspects = self.failure, self.finding.suspects
-        if failure is None or len({op.lines[:1] or op for op in suspects}) < 2:
+        if failure is None or self._whole.cause or len({op.lines[:1] or op for op in suspects}) < 2:
             return
         fragments, operations = failure.fragments, failure.operations
 
@@ -203,6 +203,8 @@ class Probing:
 
     def _adopt(self, failure: Failure) -> None:
         self.failure = failure
+        if self._whole.cause:  # it has told more than the operations could
+            return
         # A crash has no step to fall back on.
         is_placed = self.finding.suspects or self.finding.lines or not self.finding.crash
         if is_placed and len(failure.operations) > max(_MOST_TO_BLAME, len(self.finding.suspects)):

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 from tensortap._core import arrays
 from tensortap._core.crashes import Crash
 from tensortap._core.errors import Error
+from tensortap._core.experiments import execute
 from tensortap._core.subject import Call
 from tensortap._models.pytorch import control_flow, files, gradients, objects, origins
 from tensortap._models.pytorch.draws import Drawn, Draws
@@ -76,6 +77,8 @@ class TorchModel:
         self.exported = model if isinstance(model, torch.export.ExportedProgram) else None
         self.function: Any = self.exported.module() if self.exported else uncompiled(model)
         self.backward = backward
+        # Python that defines `use(function, *inputs)`, which then makes each run.
+        self.use: str | None = None
         self._origin = origin
         self._with_facts = with_facts
         self._elsewhere: list[objects.Child] = []  # state that only a run brings to light
@@ -176,6 +179,8 @@ class TorchModel:
 
         `doing` words a failure, as in "fails at run time".
         """
+        if self.use:
+            function = functools.partial(execute(self.use, torch=torch)["use"], function)
         with self._snapshot(None) as (call, snapshot), explained(doing):
             record, leaves = Draws(), gradients.leaves_among(snapshot.tensors)
             with contextlib.ExitStack() as stack:

@@ -32,7 +32,7 @@ from tensortap._numerics import results
 from tensortap._numerics.comparison import Comparison
 from tensortap._numerics.judge import judge
 from tensortap._numerics.usual import Usual
-from tensortap._watch.torch_compile.kept import KeptCall, fresh_copy
+from tensortap._watch.torch_compile.kept import KeptCall, MakeSubject, fresh_copy
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -144,9 +144,10 @@ class CapturedGraph:
     def labelling(self) -> Labelling:
         return self._captured.labelling()
 
-    def keep(self, call: GraphCall) -> KeptCall:
+    def keep(self, call: GraphCall, subject: MakeSubject | None = None) -> KeptCall:
         assert self.settings is not None
-        return KeptCall(self._captured.module, call.copied_arguments(), self.settings, call.modes)
+        arguments = call.copied_arguments()
+        return KeptCall(self._captured.module, arguments, self.settings, call.modes, subject)
 
     def keep_for(self, examples: Sequence[Any]) -> KeptCall:
         """With the inputs that it was to be compiled for."""

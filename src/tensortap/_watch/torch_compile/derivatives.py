@@ -15,8 +15,6 @@ from tensortap._core.findings import Finding, Mismatch
 from tensortap._core.graph import Operation, as_operation
 from tensortap._core.records import Line
 from tensortap._core.results import NoReference
-from tensortap._diagnose import verdict
-from tensortap._diagnose.verdict import Decision
 from tensortap._models.pytorch import gradients, origins
 from tensortap._models.pytorch.code import kind_of
 from tensortap._models.pytorch.eager_call import EagerRun
@@ -45,20 +43,19 @@ def _saved_by(node: Any) -> Iterator[torch.Tensor]:
         yield from (x for x in each if isinstance(x, torch.Tensor))
 
 
-def on_overwritten(original: ProgramTensor, reader: Node, comparison: Comparison) -> Decision:
+def on_overwritten(original: ProgramTensor, reader: Node, comparison: Comparison) -> Finding:
     """The reference has read the new numbers, where eager PyTorch itself would have raised."""
     if comparison.is_gross:
         raise NoReference(f"needs {original.name}, which the program has since changed")
     mismatch = Mismatch(f"in that it reads {original.name}, which has since been overwritten")
-    finding = Finding("autograd", mismatch, (_operation(reader),), "backward")
     remedy = (
         f"Eager PyTorch raises an error here. Change {original.name} only after the backward pass, "
         "or give the model a copy."
     )
-    return verdict.on_finding(finding, remedy)
+    return Finding("autograd", mismatch, (_operation(reader),), "backward", cause=remedy)
 
 
-def lost_way(call: GraphCall, output: str, through: Collection[str]) -> Decision | None:
+def lost_way(call: GraphCall, output: str, through: Collection[str]) -> Finding | None:
     """The fault, if in eager one of the outputs `through` is computed from `output`."""
     roots = (call.run or EagerRun(call)).roots
     others = (name for name in through if name in roots and output in roots)
@@ -73,12 +70,13 @@ def lost_way(call: GraphCall, output: str, through: Collection[str]) -> Decision
     asking = lines.from_stack(Line(frame.f_code.co_filename, number) for frame, number in frames)
     mismatch = Mismatch(f"in that it lacks all that comes through {late}")
     suspects = (_operation(nodes[output]),) if output in nodes else ()
-    finding = Finding("autograd", mismatch, suspects, "backward", lines=asking[:1], result=output)
     remedy = (
         f"Compiled together, {early} and {late} are siblings, and neither depends on the other. "
         "Compute the second in another compiled function than the first."
     )
-    return verdict.on_finding(finding, remedy)
+    return Finding(
+        "autograd", mismatch, suspects, "backward", lines=asking[:1], result=output, cause=remedy
+    )
 
 
 def _edge(tensor: torch.Tensor) -> Edge:

@@ -14,6 +14,7 @@ from tensortap._core.crashes import Crash
 from tensortap._core.findings import Audit, Finding, Severity
 from tensortap._core.observer import Observer
 from tensortap._core.results import NoReference, Reference, Results
+from tensortap._core.subject import Subject
 from tensortap._diagnose import verdict
 from tensortap._diagnose.verdict import Decision
 from tensortap._models.pytorch import failures, gradients
@@ -27,11 +28,12 @@ from tensortap._numerics.audit import Auditor
 from tensortap._numerics.comparison import Comparison
 from tensortap._torch import compat
 from tensortap._watch.judging import JudgedKernels, Judging
-from tensortap._watch.torch_compile import derivatives
+from tensortap._watch.torch_compile import derivatives, uses
 from tensortap._watch.torch_compile.boundary import Gradients
 from tensortap._watch.torch_compile.captured_graph import CapturedGraph, GraphCall
 from tensortap._watch.torch_compile.compiled_call import CompiledCall, running_call
 from tensortap._watch.torch_compile.eager_check import EagerCheck
+from tensortap._watch.torch_compile.kept import KeptCall, MakeSubject
 
 _REPEATS = 3
 _ONLY_UNOBSERVED = (
@@ -154,9 +156,10 @@ class GraphCheck(EagerCheck):
 
     def asked_for(self, output: str, through: Collection[str]) -> None:
         with self.working():
-            if self.eager and (decision := derivatives.lost_way(self.eager, output, through)):
-                self.judging.add(decision)
-                self.judging.first_fault.keep(None, None)
+            if self.eager and (finding := derivatives.lost_way(self.eager, output, through)):
+                names = [node and self._graph.name(node) for node in self._graph.outputs]
+                position = names.index(output) if output in names else None
+                self._add_for_use(finding, functools.partial(uses.AskedAtOutputs, position))
                 self.call.publish()
 
     def judge(self, actual: Results, reference: Reference) -> bool:
@@ -174,8 +177,9 @@ class GraphCheck(EagerCheck):
             self.judging.largest_step_error(),
         )
         if self._overwritten:
-            self.judging.add(derivatives.on_overwritten(*self._overwritten, comparison))
-            self.judging.first_fault.keep(None, None)
+            finding = derivatives.on_overwritten(*self._overwritten, comparison)
+            subject = functools.partial(uses.Overwritten, self._overwritten[0].data.clone())
+            self._add_for_use(finding, subject)
         elif not comparison.is_empty:  # another graph of the call may have results
             stages = verdict.judged_once(functools.partial(self._stages, comparison))
             self._add(verdict.decide(comparison, audits, stages))
@@ -219,12 +223,17 @@ class GraphCheck(EagerCheck):
     def _add(self, decision: Decision) -> None:
         self.judging.add(decision)
         if decision.finding and self.eager:
-            keep = (
-                functools.partial(self._graph.keep, self.eager)
-                if self._graph.is_inductors
-                else None
-            )
-            self.judging.first_fault.keep(self.call.as_model(), keep)
+            self.judging.first_fault.keep(self.call.as_model(), self._keeping())
+
+    def _add_for_use(self, finding: Finding, subject: Callable[..., Subject]) -> None:
+        """The call alone does not show this fault, but a `subject` that uses it so does."""
+        self.judging.add(verdict.on_finding(finding))
+        self.judging.first_fault.keep(None, self._keeping(functools.partial(subject, finding)))
+
+    def _keeping(self, subject: MakeSubject | None = None) -> Callable[[], KeptCall] | None:
+        if not (self.eager and self._graph.is_inductors):
+            return None
+        return functools.partial(self._graph.keep, self.eager, subject)
 
     def _rerun(self, observer: Observer) -> None:
         """A backward graph has used up its inputs, so it takes a stand-in to run it again."""

@@ -32,6 +32,9 @@ from tensortap._models.pytorch.translation import Translation
 _OF_DYNAMO = ("example_value", "grapharg", "unbacked_bindings")
 _OF_THE_SOURCE = ("stack_trace", "nn_module_stack")
 
+# From the graph as a model, and the keywords of `torch.compile`.
+MakeSubject = Callable[[TorchModel, dict[str, Any]], Subject]
+
 
 def fresh_copy(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Without Dynamo's records of the inputs, which belong to a compile that is long over."""
@@ -50,8 +53,9 @@ class KeptCall:
         arguments: Sequence[Any],
         settings: Mapping[str, Any],
         modes: Modes,
+        subject: MakeSubject | None = None,
     ) -> None:
-        self._module, self._modes = module, modes
+        self._module, self._modes, self._subject = module, modes, subject or GraphSubject
         needs_gradient = any(getattr(x, "requires_grad", False) for x in arguments)
         self._backward = modes.records_gradients and needs_gradient
         self._call = Call(tuple(Copier().tree(list(arguments))))
@@ -67,7 +71,7 @@ class KeptCall:
             stack.enter_context(torch._inductor.config.patch(compile_threads=1))
             stack.enter_context(self._modes.entered())
             model = _model(fresh_copy(self._module), self._call, self._backward)
-            subject = _GraphSubject(model, self._call, self._keywords, self._backward)
+            subject = self._subject(model, self._keywords)
             yield stack.enter_context(contextlib.closing(subject))
 
 
@@ -110,8 +114,17 @@ def _model(module: torch.fx.GraphModule, call: Call, backward: bool) -> TorchMod
     return _GraphModel(module, call, backward, with_facts=True, origin="fragment")
 
 
-class _GraphSubject(InductorSubject):
+class GraphSubject(InductorSubject):
     """The user's Python does not run, so an edit of a line is tried on that line's nodes."""
+
+    def __init__(self, model: TorchModel, keywords: dict[str, Any]) -> None:
+        super().__init__(model, model.call, keywords, model.backward)
+
+    def twin(self, module: torch.fx.GraphModule) -> TorchModel:
+        """Another graph, called and used as this one is."""
+        model = _model(module, self.model.call, self.model.backward)
+        model.use = self.model.use
+        return model
 
     def leaving_to_eager(self, finding: Finding) -> Iterable[UntriedWorkaround]:
         for edit in rewrite.edits_for(finding.all_lines):
@@ -124,8 +137,7 @@ class _GraphSubject(InductorSubject):
             if node.op in ("call_function", "call_method") and edit.covers(origins.lines_of(node)):
                 node.op, node.target = "call_function", _in_eager(node.target)
         module.recompile()
-        history = History(_model(module, self.model.call, self.model.backward))
-        return run_once(history, self.keywords, self.recording_backend)
+        return run_once(History(self.twin(module)), self.keywords, self.recording_backend)
 
 
 def _in_eager(target: Any) -> Callable[..., Any]:

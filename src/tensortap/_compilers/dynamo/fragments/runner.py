@@ -34,7 +34,7 @@ _RUN = """\
     {unpack} = load(call)
     torch.manual_seed(0)
     with torch.set_grad_enabled({backward}):
-        output = function({arguments})
+        output = {call}
 {backward_pass}    return {result}
 
 
@@ -45,7 +45,7 @@ _BACKWARD_PASS = """\
     torch.autograd.backward(roots, [torch.randn(root.shape).to(root) for root in roots])
 """
 _EAGERS_DRAWS = "torch._inductor.config.fallback_random = True  # the same numbers as in eager"
-RESERVED = ("call", "function", "load", "model", "output", "roots")
+RESERVED = ("call", "function", "load", "model", "output", "roots", "use")
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,13 @@ class FragmentRunner:
     keywords: Mapping[str, Any]
     backward: bool
     crash: Crash | None = None
+    # Gives the `TorchModel.use` for some inputs, or None if they cannot show the fault.
+    use_for: Callable[[Sequence[Any]], str | None] | None = None
     title: ClassVar[str] = "torch.compile"
 
     def under(self, backend: MakeBackend) -> FragmentRunner:
-        return FragmentRunner(backend, self.backend_name, self.keywords, self.backward, self.crash)
+        settings = self.backend_name, self.keywords, self.backward, self.crash, self.use_for
+        return FragmentRunner(backend, *settings)
 
     def run(self, history: History) -> Run:
         return run_once(history, self.keywords, self.backend)
@@ -114,12 +117,18 @@ class FragmentRunner:
                 TorchModel(module.model, Call(tuple(inputs)), self.backward, True, "fragment")
                 for inputs in (*fragment.earlier, fragment.inputs.values())
             )
+            first.use = self._use(fragment)
+            if self.use_for and not first.use:
+                return None
             history = History(first)
             history.shapes = None  # a script starts afresh
             for model in later:
                 history.keep()
                 history.model = model
             return self._probe(fragment, history)
+
+    def _use(self, fragment: PythonFragment) -> str | None:
+        return self.use_for(list(fragment.inputs.values())) if self.use_for else None
 
     def _probe(self, fragment: PythonFragment, history: History) -> WrongResult | None:
         model = history.model
@@ -153,7 +162,7 @@ class FragmentRunner:
         return None
 
     def _code(self, fragment: PythonFragment, result: str, draws: bool) -> Code:
-        inputs = list(fragment.inputs)
+        inputs, use = list(fragment.inputs), self._use(fragment)
         settings = [_EAGERS_DRAWS] if draws and self.backend_name == "inductor" else []
         gpus = [x.device for x in tree_leaves(dict(fragment.inputs)) if is_on_gpu(x)]
         settings += [*flags.statements(bool(gpus)), *flags.compiler_settings()]
@@ -162,7 +171,7 @@ class FragmentRunner:
         statements, loading = self._what_it_reads(fragment)
         parts = dict.fromkeys([*fragment.preamble(), *statements])
         imports = [part for part in parts if part.startswith(("import ", "from "))]
-        definitions = ["\n".join(settings), *(part for part in parts if part not in imports)]
+        definitions = ["\n".join(settings), *(part for part in parts if part not in imports), use]
         running = _RUN.format(
             autocast="".join(
                 f'@torch.autocast("{device}", {dtype})\n'
@@ -170,8 +179,8 @@ class FragmentRunner:
             ),
             unpack=code.tuple_of(inputs),
             backward=self.backward,
-            arguments=", ".join(inputs),
-            backward_pass=_BACKWARD_PASS if self.backward else "",
+            call=f"{'use(function, ' if use else 'function('}{', '.join(inputs)})",
+            backward_pass=_BACKWARD_PASS if self.backward and not use else "",
             result=result,
             compiling=self.compiling(),
         )
