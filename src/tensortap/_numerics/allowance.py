@@ -200,11 +200,15 @@ def _continuous(
 ) -> Deviation:
     """The bands are measured first. Only if one is wrong are the elements sought."""
     given = (actual, native) if exact is native else (actual, native, exact)
+    all_ordinary: set[int] = set()  # the starts of such pieces, which a later pass need not test
 
     def pieces() -> Iterator[_Piece]:
         start, moves = 0, [] if spread is None else [spread]
         for chunk in measure.chunks(*given, *moves, widened=False):
-            numbers = ordinary(chunk[0], chunk[1], chunk[len(given) - 1], native.dtype)
+            a, n, e = chunk[0], chunk[1], chunk[len(given) - 1]
+            numbers = (None, a, n, e) if start in all_ordinary else ordinary(a, n, e, native.dtype)
+            if numbers[1] is a:
+                all_ordinary.add(start)
             yield _Piece(start, chunk[len(given) :], *numbers)
             start += chunk[0].size
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from tensortap._core import arrays
@@ -70,15 +72,16 @@ def _error_map(actual: Array, expected: Array, roughly: bool) -> tuple[tuple[flo
     if roughly and (stride := min(a.size // _MAP_SAMPLE, len(a) // (2 * _MAP_ROWS))) > 1:
         a, e = a[:: stride | 1], e[:: stride | 1]
     edges = np.linspace(0, columns, min(columns, _MAP_COLUMNS), endpoint=False).astype(np.int64)
-    bands = min(len(a), _MAP_ROWS)
-    rows = []
-    for x, y in zip(np.array_split(a, bands), np.array_split(e, bands), strict=True):
+    is_complex = "c" in (a.dtype.kind, e.dtype.kind)
+    bands, rows = min(len(a), _MAP_ROWS), []
+    for start, stop in itertools.pairwise(len(a) * band // bands for band in range(bands + 1)):
+        x, y = a[start:stop], e[start:stop]
         with np.errstate(all="ignore"):
-            is_complex = "c" in (x.dtype.kind, y.dtype.kind)
             x, y = (x, y.astype(np.complex128)) if is_complex else measure.for_subtraction(x, y)
             error = np.abs(x - y)
-        if not np.isfinite(error).all():
-            error[np.isnan(error)] = np.inf
-            error[(x == y) | (np.isnan(x) & np.isnan(y))] = 0.0
-        rows.append(tuple(np.maximum.reduceat(error.max(axis=0), edges).tolist()))
+            if not np.isfinite((largest := error.max(axis=0)).max()):
+                error[np.isnan(error)] = np.inf
+                error[(x == y) | (np.isnan(x) & np.isnan(y))] = 0.0
+                largest = error.max(axis=0)
+        rows.append(tuple(np.maximum.reduceat(largest, edges).tolist()))
     return tuple(rows) if any(map(any, rows)) else ()
