@@ -81,9 +81,8 @@ class CallCheck:
         subject, early = self._subject, self._comparison
         differing = results.differing(plain, own)
         # The steps are followed only to explain a difference. For a slight one, samples will do.
-        samples = {} if subject.stand_in else subject.samples
-        if samples and not all(results.is_near(plain.get(x), own.get(x)) for x in differing):
-            samples = {}
+        are_near = (results.is_near(plain.get(name), own.get(name)) for name in differing)
+        samples = subject.samples if subject.samples and all(are_near) else {}
         observed = self._observe(bool(differing or subject.stand_in), samples)
         if early and not subject.stand_in:
             reference = early.reference.with_declared_precision(self._kernels)

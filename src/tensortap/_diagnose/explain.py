@@ -181,6 +181,7 @@ def growths(found: Sequence[Growth]) -> Iterator[str]:
 
 
 def sampled(steps: Audit) -> list[str]:
+    """For steps that were followed by samples, of which a small value's is all of it."""
     is_partial = any(row.picture and row.picture.is_sample for row in steps.rows)
     return ["The growth of the difference is estimated from samples."] * is_partial
 

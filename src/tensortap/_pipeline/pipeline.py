@@ -51,7 +51,7 @@ class Pipeline(Subject):
 
     @property
     def samples(self) -> Mapping[str, Value]:
-        return {} if self._executable.imports else self._model.samples
+        return {} if self._executable.imports or self.stand_in else self._model.samples
 
     def run(self, call: Call | None, observer: Observer) -> object:
         model, executable, feed = self._compiled_for(call)
