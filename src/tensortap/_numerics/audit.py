@@ -66,13 +66,13 @@ class _AuditTap(Tap):
         self._drifts: dict[str, Drift] = {}
         self._findings: dict[str, int] = {}  # by their positions in the audit
         samples = auditor.samples
-        self._follower = Sampled(samples) if samples else Alongside(live, self._findings)
+        self._reference = Sampled(samples) if samples else Alongside(live, self._findings)
         # The rows of kernels that compute a part of an operation which is yet to be judged.
         self._parts: dict[Operation, list[int]] = {}
 
     def refresh(self, values: Mapping[str, Value]) -> None:
         self._live.keep(values)
-        self._follower.forget(values)
+        self._reference.forget(values)
 
     def step(self, kernel: Kernel, values: Mapping[str, Value], seconds: float | None) -> None:
         step = self._labels.next_step(kernel)
@@ -88,7 +88,7 @@ class _AuditTap(Tap):
         self._settle_parts(kernel)
         self._note_returned(kernel, step, {**inputs, **values} if self._graph.returned else {})
         self._live.advance(kernel, values)
-        self._follower.forget(name for name in kernel.reads if not self._live.is_needed(name))
+        self._reference.forget(name for name in kernel.reads if not self._live.is_needed(name))
 
     def _note_returned(self, kernel: Kernel, step: Step, seen: Mapping[str, Value]) -> None:
         if any(op.nature == "opaque" for op in kernel.operations):  # it may still be writing
@@ -134,7 +134,7 @@ class _AuditTap(Tap):
         self, kernel: Kernel, step: Step, inputs: Mapping[str, Value], judgement: Judgement
     ) -> float | None:
         """Note the drifts of this step's values, and return the largest."""
-        accumulated = self._follower.after(kernel, inputs, judgement)
+        accumulated = self._reference.after(kernel, inputs, judgement)
         flipped = functools.cache(lambda: judgement.flipped or accumulated.flipped())
         source = Source(kernel.operations)
         for name, error in accumulated.errors.items():

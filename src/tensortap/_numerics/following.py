@@ -24,7 +24,7 @@ class Accumulated:
     flipped: Callable[[], Operation | None] = lambda: None
 
 
-class Follower(ABC):
+class ReferenceRun(ABC):
     """A reference run of the whole graph, to which each step's values are held in turn."""
 
     @abstractmethod
@@ -36,7 +36,7 @@ class Follower(ABC):
         """These are not read again, or are now the same in both runs."""
 
 
-class Alongside(Follower):
+class Alongside(ReferenceRun):
     """One that goes along with the steps. `found` are the values with a finding."""
 
     def __init__(self, live: LiveValues, found: Container[str]) -> None:
@@ -67,7 +67,7 @@ class Alongside(Follower):
             self._values.pop(name, None)
 
 
-class Sampled(Follower):
+class Sampled(ReferenceRun):
     """One that is over, and of which a `measure.sample` of each value was kept."""
 
     def __init__(self, samples: Mapping[str, Value]) -> None:
