@@ -83,7 +83,8 @@ def test_a_live_fault_is_located(name, value, tmp_path):
     words += ["--repro", tmp_path / "r.py"]
     report = in_own_process("check", f"{CASES / name}.py:build", *words).json
     values, workaround = report["culprit"]["values"], report["workaround"]
-    assert value in values and len(values) <= 5, report
+    # OpenVINO 2026.0 fuses the norm only with its scale, which makes six nodes.
+    assert value in values and len(values) <= 6, report
     assert (workaround["scope"], workaround["verified"]) == ("operation", True), report
     assert exit_status(tmp_path / "r.py") == 1
 
