@@ -192,9 +192,9 @@ class Audit:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def is_clean(self) -> bool:
-        """Whether no step is wrong, and no fault could have passed unseen."""
-        return not (self.blind_spots or any(row.wrong for row in self.rows))
+    def is_sound(self) -> bool:
+        """Whether no step is off by more than a faint difference."""
+        return not any(finding.mismatch.severity for finding in self.findings)
 
     @property
     def largest_error(self) -> float:

@@ -91,7 +91,7 @@ class CallCheck:
             reference = subject.reference_for(run, own).with_declared_precision(self._kernels)
         if early and early.reference is reference:
             comparison = early
-        elif samples and (steps := self._kernels[0]).is_clean:
+        elif samples and (steps := self._kernels[0]).is_sound and not steps.blind_spots:
             # No other stage has a part in the difference, so float64 could blame nothing.
             comparison = Comparison(plain, reference, Usual(), steps.largest_error)
         else:

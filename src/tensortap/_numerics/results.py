@@ -15,8 +15,8 @@ from tensortap._numerics import measure
 from tensortap._numerics.allowance import deviation
 from tensortap._numerics.bands import bands_of, split
 from tensortap._numerics.binades import in_one_pass
-from tensortap._numerics.difference import relative_distance
 from tensortap._numerics.thresholds import most_rounding
+from tensortap._numerics.usual import Usual
 
 
 def identical(first: Results, second: Results) -> bool:
@@ -84,11 +84,7 @@ def agree(actual: Value, expected: Value) -> bool:
 
 def is_near(actual: Value | None, expected: Value | None) -> bool:
     """Whether two results differ by no more than a well-conditioned model builds up in float32."""
-    if not (arrays.is_inexact(actual) and arrays.is_inexact(expected)):
-        return False
-    a, e = arrays.on_device(actual), arrays.on_device(expected)
-    is_alike = (a.shape, a.dtype) == (e.shape, e.dtype)
-    return is_alike and relative_distance(a, e) <= most_rounding(FLOAT32_ROUNDOFF)
+    return Usual().covers("", actual, expected, most_rounding(FLOAT32_ROUNDOFF))
 
 
 def mismatch_of(

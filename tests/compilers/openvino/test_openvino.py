@@ -84,7 +84,8 @@ def test_a_live_fault_is_located(name, value, tmp_path):
     report = in_own_process("check", f"{CASES / name}.py:build", *words).json
     values, workaround = report["culprit"]["values"], report["workaround"]
     # OpenVINO 2026.0 fuses the norm only with its scale, which makes six nodes.
-    assert value in values and len(values) <= 6, report
+    most = 6 if openvino.__version__.startswith("2026.0") else 5
+    assert value in values and len(values) <= most, report
     assert (workaround["scope"], workaround["verified"]) == ("operation", True), report
     assert exit_status(tmp_path / "r.py") == 1
 

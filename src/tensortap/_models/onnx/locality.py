@@ -21,13 +21,14 @@ def free_axes(node: Node) -> tuple[int, ...]:
 
 def operand_axes(node: Node) -> tuple[Mapping[int, int], ...]:
     """As in `Operation`."""
-    reads = nodes.reads(node)
-    if not nodes.is_standard(node) or len({*reads}) < len(reads):
+    if not (nodes.is_standard(node) and node.op_type in ("Conv", "Gemm", "MatMul")):
+        return ()
+    if len({*(reads := nodes.reads(node))}) < len(reads):
         return ()
     if node.op_type == "MatMul":
         batch = {axis: axis for axis in _ALL[:-2]}
         return {**batch, -2: -2}, {**batch, -1: -1}
-    settings = nodes.attributes(node) if node.op_type in ("Conv", "Gemm") else {}
+    settings = nodes.attributes(node)
     if node.op_type == "Gemm":
         rows, columns = -1 if settings.get("transA") else -2, -2 if settings.get("transB") else -1
         return ({-2: rows}, {-1: columns}, {-2: -2, -1: -1})[: len(reads)]

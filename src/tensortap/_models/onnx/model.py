@@ -39,15 +39,17 @@ class OnnxModel(GraphModel[OnnxGraph]):
         return results_of(outputs)
 
     def reference(self, precise: bool = False) -> Results:
+        if precise:
+            return results_of(self.graph.reference(self.feed, precise))
         graph, outputs, samples = self.graph, {}, {}
         computed = (op.outputs for op in graph.source.behind(graph.output_names) if op.inputs)
         names = itertools.chain(graph.output_names, *computed)
-        for name, value in graph.stream(names, graph.with_defaults(self.feed), precise):
+        for name, value in graph.stream(names, graph.with_defaults(self.feed)):
             if name in graph.output_names:
                 outputs[name] = value
-            if arrays.is_array(value) and not precise:
+            if arrays.is_array(value):
                 samples[name] = measure.sample(value)
-        self.samples = samples or self.samples
+        self.samples = samples
         return results_of({name: outputs[name] for name in graph.output_names})
 
     def noting_draws(self, observer: Observer) -> Observer:

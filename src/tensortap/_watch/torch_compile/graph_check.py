@@ -168,8 +168,7 @@ class GraphCheck(EagerCheck):
             self.steps.excuse(_OVERFLOWED)
             self.call.overflowed(_OVERFLOWED)
             return True
-        is_sound = not any(x.mismatch.severity for audit in audits for x in audit.findings)
-        usual = self._graph.usual if is_sound else None
+        usual = self._graph.usual if all(audit.is_sound for audit in audits) else None
         comparison = Comparison(
             actual,
             reference.with_declared_precision(audits),
